@@ -1,0 +1,1 @@
+"""What to compute: operators, the stage graph, gradients and declaration checks."""

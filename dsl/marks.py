@@ -1,0 +1,55 @@
+"""What a declaration can say beyond its values. Each mark is an attribute of a `te.compute`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import te
+
+STOP_GRADIENT = "opkiln.stop_gradient"
+CUSTOM_GRADIENT = "opkiln.custom_gradient"
+REQUIREMENT = "opkiln.requirement"
+SCATTER = "opkiln.scatter"
+DERIVED_FROM = "opkiln.derived_from"
+NOTE = "opkiln.note"
+
+# From a head per output to a gradient, or None, per input.
+Pullback = Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]]
+
+
+class CustomGradient:
+    """A hand-written gradient that stands in for all that lies between `inputs` and `outputs`."""
+
+    def __init__(
+        self, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], pullback: Pullback
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.pullback = pullback
+
+
+def mark_of(tensor: te.Tensor, key: str) -> Any:
+    """The value of the mark `key` on `tensor`, or None."""
+    attrs = tensor.op.attrs
+    return attrs[key] if attrs and key in attrs else None
+
+
+def _marked(tensor: te.Tensor, key: str, value: Any) -> te.Tensor:
+    return te.compute(tensor.shape, lambda *i: tensor(*i), name=tensor.op.name, attrs={key: value})
+
+
+def stop_gradient(x: te.Tensor) -> te.Tensor:
+    """`x` itself, with no gradient flowing back through it."""
+    return _marked(x, STOP_GRADIENT, True)
+
+
+def with_gradient(
+    inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], pullback: Pullback
+) -> list[te.Tensor]:
+    """`outputs`, with `pullback` in place of their derived gradient."""
+    gradient = CustomGradient(inputs, outputs, pullback)
+    return [_marked(output, CUSTOM_GRADIENT, [gradient, i]) for i, output in enumerate(outputs)]
+
+
+def require(tensor: te.Tensor, condition: Any, message: str) -> te.Tensor:
+    """`tensor`, in a kernel that refuses run-time dimensions for which `condition` is false."""
+    return _marked(tensor, REQUIREMENT, [condition, message])

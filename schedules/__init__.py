@@ -1,0 +1,1 @@
+"""How to loop: rewrites, fusion and the scheduling rules."""

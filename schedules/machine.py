@@ -1,0 +1,17 @@
+"""The description of a CPU, from which the rules derive every tile size."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    architecture: str  # "x86_64" or "aarch64"
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int  # data cache of one core
+    l2_bytes: int  # of one core
+    threads: int
+
+    def lanes(self, element_bytes: int) -> int:
+        """How many elements of this size fill a vector register."""
+        return self.vector_bytes // element_bytes

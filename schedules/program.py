@@ -1,0 +1,77 @@
+"""What scheduling hands to a target: functions to compile, and plain data on how to call them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import tvm
+
+from opkiln.dsl.formula import Formula
+
+# Workspace offsets and scratch sizes are multiples of this.
+ALIGNMENT = 64
+# What a status buffer holds when its check has passed.
+NO_FAULT = -(2**63)
+
+Role = Literal["input", "output", "status", "packed", "workspace"]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A dense row-major array that steps read or write."""
+
+    name: str
+    # "packed" is written once by the set-up steps; "status" is one int64 that a check writes.
+    role: Role
+    dtype: str
+    shape: tuple[Formula, ...]
+    offset: Formula = 0  # of a workspace buffer, in bytes
+    # Of a status buffer: what went wrong, with "{index}" standing for the value that it holds.
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One C function, to be called on disjoint ranges that together cover `range(tasks)`:
+
+        void function(void **buffers, int64_t *dimensions, void *scratch,
+                      int64_t begin, int64_t end)
+
+    The calls may run at once, each thread with a scratch of its own. A step ends before the
+    next begins.
+    """
+
+    function: str
+    tasks: Formula
+    cycles: Formula  # a rough cost of all the tasks on one core, to keep small steps off the pool
+    scratch_bytes: Formula
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on the run-time dimensions, to be tested before anything is allocated."""
+
+    holds: Formula
+    message: str
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All that is needed to call a compiled program."""
+
+    dimensions: tuple[str, ...]
+    # Every input in order (constants too), then every output in order, then the rest. A pointer
+    # that no step of a phase uses may be null in that phase.
+    buffers: tuple[Buffer, ...]
+    requirements: tuple[Requirement, ...]
+    setup: tuple[Step, ...]  # run once, on the constant inputs alone, to fill the packed buffers
+    steps: tuple[Step, ...]
+    workspace_bytes: Formula  # shared by all threads; scratch comes on top
+    used_buffers: tuple[int, ...]  # those that `steps` touch
+
+
+@dataclass(frozen=True)
+class Program:
+    module: tvm.IRModule  # already low-level: flat buffers and explicit vectors
+    interface: Interface
+    config: str  # JSON
+    explanation: str

@@ -1,0 +1,1 @@
+"""Make it run: machine detection, compiling, launching and export."""

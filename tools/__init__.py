@@ -1,0 +1,1 @@
+"""What people use: `op`, `build`, the harness, the benchmark and the command line."""
