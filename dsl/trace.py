@@ -1,0 +1,178 @@
+"""Call a user's function on placeholders, to get the tensors that it declares."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import te, tirx
+
+from opkiln.dsl.dtypes import SUPPORTED
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+
+Shape: TypeAlias = tuple[int | str, ...]
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**59  # so that a size in bytes fits an int64
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    inputs: tuple[te.Tensor, ...]
+    outputs: tuple[te.Tensor, ...]
+    dimensions: dict[str, Any]  # int64 variables by name, in order of first appearance
+    single: bool  # the function returned one tensor, not a sequence
+
+
+def trace(
+    fn: Callable[..., Any],
+    shapes: Sequence[Sequence[int | str]],
+    dtypes: Any = "float32",
+    attrs: Mapping[str, Any] | None = None,
+) -> Declaration:
+    """What `fn(*tensors, **attrs)` declares for inputs of these shapes and dtypes."""
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
+    checked = check_shapes(shapes)
+    names = _parameter_names(fn, len(checked), attrs := _check_attrs(attrs))
+    dimensions = {
+        extent: te.var(extent, "int64")
+        for extent in dict.fromkeys(extent for shape in checked for extent in shape)
+        if isinstance(extent, str)
+    }
+    inputs = tuple(
+        te.placeholder(
+            [dimensions[e] if isinstance(e, str) else tirx.const(e, "int64") for e in shape],
+            dtype,
+            name,
+        )
+        for shape, dtype, name in zip(
+            checked, check_dtypes(dtypes, len(checked)), names, strict=True
+        )
+    )
+    result = call_declaring(fn, inputs, attrs)
+    return Declaration(inputs, as_outputs(fn, result), dimensions, isinstance(result, te.Tensor))
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """What to call `fn` in a message."""
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """`fn(*args, **attrs)`, with whatever it raises turned into an opkiln error."""
+    try:
+        return fn(*args, **attrs)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        # TVM puts a C++ backtrace first and the cause last.
+        cause = (str(error).strip().splitlines() or [""])[-1]
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
+        given = ", ".join(_describe(a) for a in args if isinstance(a, te.Tensor))
+        raise kind(
+            f"{name_of(fn)}({given}) could not be declared: {type(error).__name__}: {cause}"
+        ) from error
+
+
+def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:
+    """What `fn` returned, as a tuple of tensors."""
+    is_sequence = isinstance(result, Sequence) and not isinstance(result, te.Tensor | str)
+    outputs = tuple(result) if is_sequence else (result,)
+    if not outputs or not all(isinstance(output, te.Tensor) for output in outputs):
+        raise ArgumentTypeError(
+            f"{name_of(fn)} returned {result!r}; it must return a te.Tensor or a sequence of them"
+        )
+    for position, output in enumerate(outputs):
+        if str(output.dtype) not in SUPPORTED:
+            raise UnsupportedError(
+                f"output {position} of {name_of(fn)} has dtype {output.dtype}; "
+                f"allowed are {', '.join(SUPPORTED)}"
+            )
+    return outputs
+
+
+def check_shapes(shapes: Any) -> tuple[Shape, ...]:
+    """`shapes` as tuples of plain ints and strings."""
+    if not isinstance(shapes, list | tuple):
+        raise ArgumentTypeError(
+            f"shapes is {shapes!r}; it must be a list of one shape per input, such as [(2, 3)]"
+        )
+    return tuple(_check_shape(shape, f"shapes[{i}]") for i, shape in enumerate(shapes))
+
+
+def check_dtypes(dtypes: Any, count: int) -> tuple[str, ...]:
+    """The name of each of `count` inputs' dtype."""
+    if not isinstance(dtypes, list | tuple):
+        return (_check_dtype(dtypes, "dtypes"),) * count
+    if len(dtypes) != count:
+        raise ArgumentError(
+            f"dtypes is {dtypes!r}; give one name, or one for each of {count} inputs"
+        )
+    return tuple(_check_dtype(dtype, f"dtypes[{i}]") for i, dtype in enumerate(dtypes))
+
+
+def _check_shape(shape: Any, label: str) -> Shape:
+    if not isinstance(shape, list | tuple):
+        raise ArgumentTypeError(
+            f"{label} is {shape!r}; each shape must be a tuple of extents, as in [(2, 3)]"
+        )
+    if len(shape) > MAX_RANK:
+        raise ArgumentError(f"{label} has rank {len(shape)}; the largest allowed is {MAX_RANK}")
+    allowed = "an extent is a whole number from 0, or the name of a run-time dimension"
+    for extent in shape:
+        if isinstance(extent, bool) or not isinstance(extent, numbers.Integral | str):
+            raise ArgumentTypeError(f"{label} is {shape!r}, which holds {extent!r}; {allowed}")
+        if extent == "" or (not isinstance(extent, str) and extent < 0):
+            raise ArgumentError(f"{label} is {shape!r}, which holds {extent!r}; {allowed}")
+    plain = tuple(extent if isinstance(extent, str) else int(extent) for extent in shape)
+    if math.prod(extent or 1 for extent in plain if isinstance(extent, int)) > MAX_ELEMENTS:
+        raise ArgumentError(f"{label} is {shape!r}; a tensor may have at most 2**59 elements")
+    return plain
+
+
+def _check_dtype(dtype: Any, label: str) -> str:
+    is_numpy = isinstance(dtype, np.dtype) or (
+        isinstance(dtype, type) and issubclass(dtype, np.generic)
+    )
+    name = np.dtype(dtype).name if is_numpy else str(dtype).removeprefix("torch.")
+    if name not in SUPPORTED:
+        raise ArgumentTypeError(f"{label} is {dtype!r}; allowed dtypes are {', '.join(SUPPORTED)}")
+    return name
+
+
+def _check_attrs(attrs: Any) -> Mapping[str, Any]:
+    if attrs is None:
+        return {}
+    if not isinstance(attrs, Mapping) or not all(isinstance(name, str) for name in attrs):
+        raise ArgumentTypeError(f"attrs is {attrs!r}; it must be a dict from names to values")
+    return attrs
+
+
+def _parameter_names(fn: Callable[..., Any], count: int, attrs: Mapping[str, Any]) -> list[str]:
+    """A name for each of `count` inputs, once they and `attrs` are known to fit `fn`."""
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # a built-in that does not tell its signature
+        return [f"input{position}" for position in range(count)]
+    try:
+        bound = signature.bind(*range(count), **attrs)
+    except TypeError as error:
+        parameters = ", ".join(signature.parameters)
+        raise ArgumentTypeError(
+            f"{name_of(fn)}({parameters}) cannot take {count} tensors "
+            f"and the attributes {list(attrs)}: {error}"
+        ) from None
+    names = []
+    for name, value in bound.arguments.items():
+        is_variadic = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}{i}" for i in range(len(value))] if is_variadic else [name]
+    return names[:count]
+
+
+def _describe(tensor: te.Tensor) -> str:
+    extents = (str(getattr(e, "value", getattr(e, "name", e))) for e in tensor.shape)
+    return f"{tensor.op.name}: {tensor.dtype}[{', '.join(extents)}]"
