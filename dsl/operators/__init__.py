@@ -1,0 +1,1 @@
+"""The built-in operators, each a plain `te` formula with no scheduling in it."""
