@@ -1,0 +1,150 @@
+"""Expressions of `te`, flattened into a list of NumPy steps that runs on a block of points."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import ir, te, tirx
+
+from opkiln.dsl.dtypes import FLOATS, numpy_dtype
+from opkiln.dsl.errors import UnsupportedError
+from opkiln.dsl.evaluator import values
+from opkiln.dsl.evaluator.functions import COMPARISONS, FUNCTIONS
+from opkiln.dsl.evaluator.values import Read, Value
+
+Key: TypeAlias = tuple[Any, int]
+
+
+def key_of(tensor: te.Tensor) -> Key:
+    return tensor.op, int(tensor.value_index)
+
+
+@dataclass(frozen=True)
+class Context:
+    tensors: Mapping[Key, Value]
+    dimensions: Mapping[Any, int]
+    bounded: bool  # track errors
+    rounding: bool  # round at casts to a narrower floating type
+
+
+Step: TypeAlias = Callable[..., Value]  # of the context and the operands' values
+
+
+class Tape:
+    """A function from values of `parameters` to the values of `expressions`."""
+
+    def __init__(self, parameters: Sequence[tirx.Var], expressions: Sequence[tirx.Expr]) -> None:
+        self.loads: list[te.Tensor] = []
+        self._steps: list[tuple[Step, list[int]]] = []
+        self._slots: dict[Any, int] = {variable: i for i, variable in enumerate(parameters)}
+        self._first = len(parameters)
+        self._results = [self._record(expression) for expression in expressions]
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def run(self, context: Context, arguments: Sequence[Value]) -> list[Value]:
+        slots = list(arguments)
+        for step, operands in self._steps:
+            slots.append(step(context, *(slots[operand] for operand in operands)))
+        return [slots[result] for result in self._results]
+
+    def _record(self, root: tirx.Expr) -> int:
+        # A loop, as a long chain of additions is deeper than Python's stack.
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            if node in self._slots:
+                pending.pop()
+                continue
+            if isinstance(node, tirx.Let):
+                self._slots[node.var] = self._record(node.value)
+                self._slots[node] = self._record(node.body)
+                continue
+            step, operands = self._translate(node)
+            if missing := [operand for operand in operands if operand not in self._slots]:
+                pending += missing
+                continue
+            self._slots[node] = self._first + len(self._steps)
+            self._steps.append((step, [self._slots[operand] for operand in operands]))
+        return self._slots[root]
+
+    def _translate(self, node: Any) -> tuple[Step, list[Any]]:
+        if isinstance(node, tirx.IterVar):
+            return lambda _, value: value, [node.var]
+        dtype = str(node.ty.dtype)
+        if isinstance(node, tirx.IntImm | tirx.FloatImm):
+            return functools.partial(_constant, node.value, dtype), []
+        if isinstance(node, tirx.Var):
+            return functools.partial(_dimension, node), []
+        if isinstance(node, tirx.Cast):
+            source = str(node.value.ty.dtype)
+            return lambda c, a: values.cast(source, dtype, c.rounding, c.bounded, a), [node.value]
+        name, operands = _operation(node)
+        if name == "tensor_load":
+            tensor, *index = operands
+            self.loads.append(tensor)
+            return functools.partial(_load, key_of(tensor), tensor.op.name), index
+        if name in _LAZY:
+            return _LAZY[name], operands
+        if name in COMPARISONS:
+            return lambda _, a, b: values.compare(COMPARISONS[name], a, b), operands
+        if name in FUNCTIONS:
+            return lambda c, *a: values.apply(FUNCTIONS[name], dtype, c.bounded, *a), operands
+        raise UnsupportedError(f"the evaluator cannot compute {name}; give check a reference")
+
+
+_TRUE, _FALSE = Value(np.True_), Value(np.False_)
+# These read an operand only where it decides the result, so a guard protects it.
+_LAZY: dict[str, Step] = {
+    "Select": lambda _, *operands: values.select(*operands),
+    "if_then_else": lambda _, *operands: values.select(*operands),
+    "And": lambda _, a, b: values.select(a, b, _FALSE),
+    "Or": lambda _, a, b: values.select(a, _TRUE, b),
+}
+
+
+def _operation(node: Any) -> tuple[str, list[Any]]:
+    if isinstance(node, ir.Call):
+        return node.op.name.rpartition(".")[2], list(node.args)
+    if isinstance(node, tirx.Select):
+        return "Select", [node.condition, node.true_value, node.false_value]
+    return type(node).__name__, [getattr(node, name) for name in "ab" if hasattr(node, name)]
+
+
+def _constant(number: Any, dtype: str, context: Context) -> Value:
+    if dtype not in FLOATS:
+        return Value(np.asarray(number).astype(numpy_dtype(dtype)))
+    data = np.float64(number)
+    error = values.distance(data, data.astype(values.working_type(dtype))) if context.bounded else 0
+    return Value(data, error or None)
+
+
+def _dimension(variable: tirx.Var, context: Context) -> Value:
+    if variable not in context.dimensions:
+        raise UnsupportedError(
+            f"the variable {variable.name} is neither an axis in scope nor a dimension of an input"
+        )
+    return Value(np.int64(context.dimensions[variable]))
+
+
+def _load(key: Key, name: str, context: Context, *index: Value) -> Value:
+    tensor, faults = context.tensors[key], values.faults_of(*index)
+    shape, positions = tensor.data.shape, [i.data for i in index]
+    outside = np.False_
+    for position, extent in zip(positions, shape, strict=True):
+        if position.min() < 0 or position.max() >= extent:
+            outside = outside | (position < 0) | (position >= extent)
+    if outside.any():
+        faults[Read(name, shape, positions)] = outside
+    if tensor.data.size == 0:
+        return Value(np.zeros((), tensor.data.dtype), None, faults)
+    wide = tuple(position.astype(np.int64, copy=False) for position in positions)
+    offset = np.ravel_multi_index(wide, shape, mode="clip") if shape else 0
+    error = None if tensor.error is None else tensor.error.take(offset)
+    for i in index:
+        if i.error is not None:
+            error = np.where(i.error > 0, np.inf, 0.0 if error is None else error)
+    return Value(tensor.data.take(offset), error, faults)
