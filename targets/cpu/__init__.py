@@ -1,0 +1,1 @@
+"""Compile programs with LLVM and run them on this machine's cores."""

@@ -1,0 +1,63 @@
+"""Turn low-level TVM functions, or LLVM IR, into assembly."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.targets.cpu.processor import Processor
+
+# Directives that make a symbol global, and those of the debug information that TVM always emits.
+_UNWANTED_LINES = re.compile(r"^\t(?:\.(?:globl|weak|loc|file)\s|(?:#|//)DEBUG_).*\n", re.MULTILINE)
+_DEBUG_SECTIONS = re.compile(
+    r"^\t\.section\t\.debug_.*\n(?:(?!\t\.(?:section|text|data|bss)\b).*\n)*", re.MULTILINE
+)
+
+
+def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
+    """`module` as optimised LLVM IR.
+
+    TVM's usual pipeline is left out: the module needs no lowering, and the simplifier in that
+    pipeline is slow and not IEEE-safe.
+    """
+    target = processor.tvm_target()
+    try:
+        lowered = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(module))
+        return tvm_ffi.get_global_func("target.build.llvm")(lowered, target)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ExecutionError(f"LLVM could not compile the kernel: {error}") from error
+
+
+def assemble(module: tvm.IRModule, processor: Processor) -> str:
+    """`module` as assembly in which every symbol is local, so that any two can be linked."""
+    text = generate(module, processor).inspect_source("asm")
+    return _UNWANTED_LINES.sub("", _DEBUG_SECTIONS.sub("", text))
+
+
+def wrap_assembly(assembly: str, functions: Sequence[str]) -> str:
+    """LLVM IR that holds `assembly` and declares its `functions`."""
+    escaped = assembly.replace("\\", "\\5C").replace('"', "\\22")
+    declarations = "".join(f'declare dso_local void @"{name}"()\n' for name in functions)
+    return f'module asm "{escaped}\t.text"\n{declarations}'
+
+
+def function_table(functions: Sequence[str]) -> str:
+    """The type and value, in LLVM IR, of an array of pointers to `functions`."""
+    pointers = ", ".join(f'ptr @"{name}"' for name in functions)
+    return f"[{len(functions)} x ptr] [{pointers}]"
+
+
+def parse(ir: str, processor: Processor) -> tvm_ffi.Module:
+    """A module of LLVM IR, which is compiled as it stands, with no optimisation."""
+    target = str(processor.tvm_target())
+    header = tvm_ffi.get_global_func("codegen.LLVMModuleCreate")(target, "opkiln").inspect_source()
+    # TVM reads LLVM IR only from a path.
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        path = Path(folder, "module.ll")
+        path.write_text(header + ir)
+        return tvm_ffi.load_module(str(path), keep_module_alive=False)

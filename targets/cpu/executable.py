@@ -1,0 +1,143 @@
+"""Run an image in this process: one native call per kernel call."""
+
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.errors import ExecutionError, OutOfRangeError
+from opkiln.dsl.formula import evaluate
+from opkiln.schedules.program import ALIGNMENT, Interface, Step
+from opkiln.targets import memory
+from opkiln.targets.cpu import jit, pool
+from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
+from opkiln.targets.cpu.processor import Processor, lacking_here
+from opkiln.targets.image import Image, passed_buffers
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Launch:
+    """Some steps of a program, with every formula evaluated."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        steps: Sequence[Step],
+        code: jit.Code,
+        fixed: Mapping[int, np.ndarray],
+        passed: Sequence[int],
+        values: Mapping[str, int],
+    ) -> None:
+        """`fixed` holds buffers by position, and `passed` lists those that a call brings."""
+        arena = lay_out(interface, steps)
+        records = [
+            pool.Step(code.addresses[step.function], tasks, evaluate(threads, values))
+            for step, threads in zip(steps, arena.step_threads, strict=True)
+            if (tasks := evaluate(step.tasks, values)) > 0
+        ]
+        sizes = [values[name] for name in interface.dimensions]
+        plan = pool.Plan(
+            steps=(pool.Step * len(records))(*records),
+            step_count=len(records),
+            dimensions=(ctypes.c_int64 * len(sizes))(*sizes),
+            status_count=len(arena.statuses),
+            scratch_offset=evaluate(arena.scratch_offset, values),
+            scratch_bytes=evaluate(arena.scratch_bytes, values),
+        )
+        self._pointed_at = (plan, code, fixed)
+        self._plan = ctypes.addressof(plan)
+        self._run = pool.runner()
+        self._pack = struct.Struct(f"{len(interface.buffers)}P").pack
+        self._table = [
+            memory.address(fixed[i]) if i in fixed else 0 for i in range(len(interface.buffers))
+        ]
+        self._passed = passed
+        self._offsets = [(i, evaluate(offset, values)) for i, offset in arena.offsets.items()]
+        self._messages = [interface.buffers[i].message for i in arena.statuses]
+        self._arena_bytes = evaluate(arena.total_bytes, values)
+        self.workspace_bytes = evaluate(arena.workspace_bytes, values)
+
+    def __call__(self, addresses: list[int], queue: pool.OpenMP | None) -> None:
+        table = self._table.copy()
+        for i, position in enumerate(self._passed):
+            table[position] = addresses[i]
+        start = 0
+        if self._arena_bytes:
+            arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
+            start = memory.address(arena)
+            start += -start % ALIGNMENT
+            for position, offset in self._offsets:
+                table[position] = start + offset
+        if fault := self._run(self._plan, self._pack(*table), start, queue and queue.address):
+            index = ctypes.c_int64.from_address(start + (fault - 1) * STATUS_BYTES).value
+            raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
+
+
+class Executable:
+    device = "cpu"
+    reproducible = True  # tasks share no sums, so the order in which they run changes no bit
+
+    def __init__(
+        self, image: Image, constants: Mapping[int, np.ndarray], processor: Processor
+    ) -> None:
+        self._interface = interface = image.interface
+        self._processor = processor
+        self._passed = passed_buffers(interface, constants)
+        self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
+        if not self._lacking:
+            self._code = load(image.code, (*interface.setup, *interface.steps))
+            self._fixed = fixed_buffers(interface, self._code, constants, processor.machine.threads)
+
+    def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
+        arena = lay_out(self._interface, self._interface.steps)
+        return evaluate(arena.workspace_bytes, self._values(dimensions))
+
+    def prepare(self, dimensions: Mapping[str, int]) -> Launch:
+        if self._lacking:
+            raise ExecutionError(
+                f"the kernel was built for {self._processor.model}, and this CPU lacks "
+                f"{', '.join(self._lacking)}; export it, or build it for target='llvm'"
+            )
+        interface, values = self._interface, self._values(dimensions)
+        return Launch(interface, interface.steps, self._code, self._fixed, self._passed, values)
+
+    def _values(self, dimensions: Mapping[str, int]) -> dict[str, int]:
+        return {**dimensions, THREADS: self._processor.machine.threads}
+
+
+def load(assembly: str, steps: Sequence[Step]) -> jit.Code:
+    return _load(assembly, functions_of(steps))
+
+
+def functions_of(steps: Sequence[Step]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(step.function for step in steps))
+
+
+_load = functools.lru_cache(maxsize=64)(jit.load_assembly)
+
+
+def fixed_buffers(
+    interface: Interface, code: jit.Code, constants: Mapping[int, np.ndarray], threads: int
+) -> dict[int, np.ndarray]:
+    """The constants and packed buffers that the steps read, by position. Runs the set-up."""
+    values = dict.fromkeys(interface.dimensions, 0) | {THREADS: threads}
+    buffers = dict(constants)
+    for i, buffer in enumerate(interface.buffers):
+        if buffer.role == "packed":
+            count = math.prod(evaluate(extent, values) for extent in buffer.shape)
+            buffers[i] = _aligned_zeros(count * itemsize(buffer.dtype))
+    if interface.setup:
+        Launch(interface, interface.setup, code, buffers, (), values)([], None)
+    return {i: array for i, array in buffers.items() if i in interface.used_buffers}
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    """Zeros, so that gaps in a packed buffer carry nothing of this process into a library."""
+    padded = memory.empty((size + ALIGNMENT,), _BYTE)
+    padded.fill(0)
+    return padded[-memory.address(padded) % ALIGNMENT :][:size]

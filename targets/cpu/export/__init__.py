@@ -1,0 +1,1 @@
+"""Write kernels as a C library that needs neither Python nor TVM."""

@@ -1,0 +1,141 @@
+/* What the functions of an exported library share. Its one generated C file includes this. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
+#define OPKILN_PUBLIC __attribute__((visibility("default")))
+
+/* Declares `name`, an array in `section` that holds the contents of `file`. */
+#define OPKILN_EMBED(name, file, section)            \
+  __asm__(".pushsection " section "\n.balign 64\n"   \
+          #name ": .incbin \"" file "\"\n.popsection"); \
+  extern const char name[] __attribute__((visibility("hidden")))
+
+typedef void (*opkiln_function)(void **, int64_t *, void *, int64_t, int64_t);
+
+struct opkiln_step {
+  opkiln_function function;
+  int64_t tasks, threads;
+};
+
+struct opkiln_plan {
+  struct opkiln_step *steps;
+  int64_t step_count;
+  int64_t *dimensions;
+  int64_t status_count, scratch_offset, scratch_bytes;
+};
+
+struct opkiln_argument {
+  const void *data;
+  int64_t elements, element_bytes;
+};
+
+int64_t opkiln_pool_run(struct opkiln_plan *, void **buffers, void *arena, void *openmp);
+void opkiln_pool_reset(void);
+void opkiln_pool_close(void);
+
+/* The operators of a formula. They saturate, so a size that overflows is refused as too large. */
+static inline int64_t opkiln_add(int64_t a, int64_t b) {
+  int64_t sum;
+  return __builtin_add_overflow(a, b, &sum) ? (a < 0 ? -INT64_MAX : INT64_MAX) : sum;
+}
+static inline int64_t opkiln_mul(int64_t a, int64_t b) {
+  int64_t product;
+  return __builtin_mul_overflow(a, b, &product) ? ((a ^ b) < 0 ? -INT64_MAX : INT64_MAX) : product;
+}
+static inline int64_t opkiln_mod(int64_t a, int64_t b) {
+  int64_t rest = b && b != -1 ? a % b : 0;
+  return rest && (rest ^ b) < 0 ? rest + b : rest;
+}
+static inline int64_t opkiln_div(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return opkiln_mul(a, b);
+  return a / b - (a % b && (a ^ b) < 0);
+}
+static inline int64_t opkiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t opkiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t opkiln_at_least(int64_t a, int64_t b) { return a >= b; }
+static inline int64_t opkiln_equal(int64_t a, int64_t b) { return a == b; }
+static inline int64_t opkiln_select(int64_t c, int64_t a, int64_t b) { return c ? a : b; }
+
+static int opkiln_check_arguments(const struct opkiln_argument *all, int count, int inputs) {
+  for (int i = 0; i < count; i++)
+    if (all[i].elements > OPKILN_MAX_ELEMENTS) return OPKILN_BAD_DIMENSION;
+  for (int i = 0; i < count; i++) {
+    if (all[i].elements == 0) continue;
+    uintptr_t start = (uintptr_t)all[i].data, end = start + all[i].elements * all[i].element_bytes;
+    if (!start) return OPKILN_NULL_POINTER;
+    if (start % all[i].element_bytes) return OPKILN_MISALIGNED;
+    for (int j = 0; i >= inputs && j < i; j++) {
+      uintptr_t other = (uintptr_t)all[j].data, size = all[j].elements * all[j].element_bytes;
+      if (size && other < end && start < other + size) return OPKILN_OVERLAP;
+    }
+  }
+  return 0;
+}
+
+/* One arena is kept between calls, which spares the next call its page faults. */
+struct opkiln_arena {
+  int64_t capacity;
+  char bytes[] __attribute__((aligned(OPKILN_ALIGNMENT)));
+};
+static struct opkiln_arena *opkiln_spare;
+
+static struct opkiln_arena *opkiln_take_arena(int64_t size) {
+  struct opkiln_arena *arena = __atomic_exchange_n(&opkiln_spare, NULL, __ATOMIC_ACQ_REL);
+  if (arena && arena->capacity >= size) return arena;
+  free(arena);
+  const size_t huge_page = 2 << 20, total = sizeof *arena + (size_t)size;
+  void *memory;
+  if (size > OPKILN_MAX_ELEMENTS ||
+      posix_memalign(&memory, total < huge_page ? OPKILN_ALIGNMENT : huge_page, total))
+    return NULL;
+  if (total >= huge_page) madvise(memory, total, MADV_HUGEPAGE);
+  arena = memory;
+  arena->capacity = size;
+  return arena;
+}
+
+static void opkiln_give_arena(struct opkiln_arena *arena) {
+  free(__atomic_exchange_n(&opkiln_spare, arena, __ATOMIC_ACQ_REL));
+}
+
+/* Runs `plan` and gives `arena` back. A check that fails returns a code from `first_fault` on. */
+static int opkiln_run(struct opkiln_plan *plan, void **buffers, struct opkiln_arena *arena,
+                      int first_fault) {
+  int64_t kept = 0;
+  for (int64_t i = 0; i < plan->step_count; i++)
+    if (plan->steps[i].tasks > 0) plan->steps[kept++] = plan->steps[i];
+  plan->step_count = kept;
+  int64_t fault = opkiln_pool_run(plan, buffers, arena->bytes, NULL);
+  opkiln_give_arena(arena);
+  return fault ? first_fault + (int)fault - 1 : 0;
+}
+
+static int opkiln_supported;
+static int64_t opkiln_threads;
+
+__attribute__((constructor)) static void opkiln_open(void) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+#endif
+  opkiln_supported = OPKILN_CPU_TEST;
+  const char *text = getenv("OPKILN_NUM_THREADS");
+  cpu_set_t allowed;
+  opkiln_threads = text ? strtol(text, NULL, 10) : 0;
+  if (opkiln_threads < 1)
+    opkiln_threads = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+  opkiln_threads = opkiln_min(opkiln_threads, OPKILN_MAX_THREADS);
+  opkiln_pool_reset();
+  pthread_atfork(NULL, NULL, opkiln_pool_reset);
+}
+
+__attribute__((destructor)) static void opkiln_close(void) {
+  opkiln_pool_close();
+  opkiln_give_arena(NULL);
+}

@@ -1,0 +1,45 @@
+"""Load code into this process with TVM's JIT, which needs no C compiler."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+
+from opkiln.dsl.errors import UnsupportedError
+from opkiln.targets.cpu import codegen
+from opkiln.targets.cpu.processor import this_processor
+
+# The JIT shows only functions with TVM's calling convention. This one returns the table's address.
+_ENTRY = """
+@opkiln.table = private constant {table}
+define i32 @__tvm_ffi_table(ptr %self, ptr %arguments, i32 %count, ptr %result) nounwind {{
+  store {{ i32, i32, ptr }} {{ i32 1, i32 0, ptr @opkiln.table }}, ptr %result  ; 1 is kTVMFFIInt
+  ret i32 0
+}}
+"""
+_CALLED = re.compile(r"^\t(?:bl|b)\t([A-Za-z_]\w*)$|(\w+)@(?:PLT|GOTPCREL)", re.MULTILINE)
+_PROCESS = ctypes.CDLL(None)
+
+
+class Code:
+    """Machine code that stays mapped for as long as this object lives."""
+
+    def __init__(self, ir: str, functions: Sequence[str]) -> None:
+        entry = _ENTRY.format(table=codegen.function_table(functions))
+        self._module = codegen.parse(ir + entry, this_processor())
+        table = (ctypes.c_void_p * len(functions)).from_address(self._module["table"]())
+        self.addresses: dict[str, int] = dict(zip(functions, table, strict=True))
+
+
+def load_assembly(assembly: str, functions: Sequence[str]) -> Code:
+    """The code of `assembly`. Assembling is quick, so a stored kernel loads in milliseconds."""
+    _check_calls(assembly)
+    return Code(codegen.wrap_assembly(assembly, functions), functions)
+
+
+def _check_calls(assembly: str) -> None:
+    """Refuse a call to a function that does not exist, on which the JIT would crash."""
+    for name in {arm or x86 for arm, x86 in _CALLED.findall(assembly)}:
+        if f"\n{name}:" not in assembly and not hasattr(_PROCESS, name):
+            raise UnsupportedError(
+                f"the kernel calls the C function {name}, which no loaded library defines"
+            )

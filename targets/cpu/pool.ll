@@ -1,0 +1,381 @@
+; Runs the steps of a program on several threads. This is LLVM IR so that the JIT needs no C
+; compiler; exported libraries link the same code. pool.py and export/runtime.h mirror %step and
+; %plan, and pool.py adds @relax, the CPU's hint that a thread is spinning.
+
+%step = type { ptr, i64, i64 }                 ; function, tasks, threads
+%plan = type { ptr, i64, ptr, i64, i64, i64 }  ; steps, their count, dimensions, count of statuses,
+                                               ; offset of the scratches, size of one
+%openmp = type { ptr, ptr }                    ; GOMP_parallel, omp_get_thread_num
+%share = type { i64, i64, [6 x i64] }          ; next task, end; a cache line to itself
+%job = type { ptr, ptr, ptr, ptr, ptr, ptr }   ; step, plan, buffers, arena, shares, openmp
+
+; Only the caller that has set @taken writes the next five.
+@taken = internal global i64 0, align 64
+@workers = internal global i64 0
+@handles = internal global [1024 x ptr] zeroinitializer
+@closing = internal global i64 0, align 64
+@job = internal global ptr null
+@epoch = internal global i64 0                 ; advances whenever there is news for the workers
+@visitors = internal global i64 0, align 64    ; workers that may be looking at @job
+@sleepers = internal global i64 0, align 64
+@mutex = internal global [8 x i64] zeroinitializer
+@news = internal global [8 x i64] zeroinitializer
+
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(ptr, ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @sched_yield()
+declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
+
+; Runs `plan`. The arena begins with the statuses. Returns 0, or one more than the position of the
+; first status that a step has set, in which case no later step has run.
+define hidden i64 @opkiln_pool_run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) nounwind {
+entry:
+  %p = load %plan, ptr %plan
+  %steps = extractvalue %plan %p, 0
+  %count = extractvalue %plan %p, 1
+  %statuses = extractvalue %plan %p, 3
+  br label %clear
+clear:
+  %c = phi i64 [ 0, %entry ], [ %c.next, %clear.one ]
+  %cleared = icmp eq i64 %c, %statuses
+  br i1 %cleared, label %next, label %clear.one
+clear.one:
+  %c.at = getelementptr i64, ptr %arena, i64 %c
+  store i64 u0x8000000000000000, ptr %c.at     ; NO_FAULT
+  %c.next = add i64 %c, 1
+  br label %clear
+next:
+  %i = phi i64 [ 0, %clear ], [ %i.next, %check ]
+  %finished = icmp eq i64 %i, %count
+  br i1 %finished, label %done, label %run
+run:
+  %step = getelementptr %step, ptr %steps, i64 %i
+  call void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp)
+  %i.next = add i64 %i, 1
+  br label %check
+check:
+  %s = phi i64 [ 0, %run ], [ %s.next, %check.one ]
+  %checked = icmp eq i64 %s, %statuses
+  br i1 %checked, label %next, label %check.one
+check.one:
+  %s.at = getelementptr i64, ptr %arena, i64 %s
+  %status = load i64, ptr %s.at
+  %s.next = add i64 %s, 1
+  %passed = icmp eq i64 %status, u0x8000000000000000
+  br i1 %passed, label %check, label %done
+done:
+  %result = phi i64 [ 0, %next ], [ %s.next, %check.one ]
+  ret i64 %result
+}
+
+; Readies the pool: once before any other call, and again in the child of a fork, which has the
+; parent's counts but none of its workers.
+define hidden void @opkiln_pool_reset() nounwind {
+  store i64 0, ptr @taken
+  store i64 0, ptr @workers
+  store ptr null, ptr @job
+  store i64 0, ptr @visitors
+  store i64 0, ptr @sleepers
+  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
+  call i32 @pthread_cond_init(ptr @news, ptr null)
+  ret void
+}
+
+; Ends the workers, unless a call is under way. Later calls stay on their callers' threads.
+define hidden void @opkiln_pool_close() nounwind {
+entry:
+  %was = atomicrmw xchg ptr @taken, i64 1 acquire
+  %idle = icmp eq i64 %was, 0
+  br i1 %idle, label %close, label %done
+close:
+  store atomic i64 1, ptr @closing seq_cst, align 8
+  call void @announce()
+  %count = load i64, ptr @workers
+  br label %next
+next:
+  %i = phi i64 [ 0, %close ], [ %i.next, %join ]
+  %joined = icmp eq i64 %i, %count
+  br i1 %joined, label %done, label %join
+join:
+  %at = getelementptr ptr, ptr @handles, i64 %i
+  %handle = load ptr, ptr %at
+  call i32 @pthread_join(ptr %handle, ptr null)
+  %i.next = add i64 %i, 1
+  br label %next
+done:
+  ret void
+}
+
+; Runs all the tasks of one step: alone, on OpenMP's threads, or with the workers. A caller that
+; finds the workers taken by another runs alone, as the cores are busy anyway.
+define internal void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) nounwind {
+entry:
+  %job = alloca %job
+  %s = load %step, ptr %step
+  %tasks = extractvalue %step %s, 1
+  %threads = extractvalue %step %s, 2
+  %shares = alloca %share, i64 %threads, align 64
+  %j.0 = insertvalue %job poison, ptr %step, 0
+  %j.1 = insertvalue %job %j.0, ptr %plan, 1
+  %j.2 = insertvalue %job %j.1, ptr %buffers, 2
+  %j.3 = insertvalue %job %j.2, ptr %arena, 3
+  %j.4 = insertvalue %job %j.3, ptr %shares, 4
+  %j.5 = insertvalue %job %j.4, ptr %openmp, 5
+  store %job %j.5, ptr %job
+  %small = icmp eq i64 %threads, 1
+  br i1 %small, label %alone, label %divide
+divide:
+  call void @divide(ptr %shares, i64 %tasks, i64 %threads)
+  %own = icmp eq ptr %openmp, null
+  br i1 %own, label %take, label %borrow
+borrow:
+  ; The team keeps its default size: libgomp ends the threads that a smaller team leaves out.
+  %parallel = load ptr, ptr %openmp
+  call void %parallel(ptr @work_in_team, ptr %job, i32 0, i32 0)
+  ret void
+take:
+  %was = atomicrmw xchg ptr @taken, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %lead, label %alone
+lead:
+  call void @hire(i64 %threads)
+  store atomic ptr %job, ptr @job seq_cst, align 8
+  call void @announce()
+  call void @work(ptr %job, i64 0)
+  ; Every task is now claimed, so workers that have not come yet need not be waited for.
+  store atomic ptr null, ptr @job seq_cst, align 8
+  br label %wait
+wait:
+  %spins = phi i64 [ 0, %lead ], [ %spins.next, %spin ]
+  %visitors = load atomic i64, ptr @visitors seq_cst, align 8
+  %left = icmp eq i64 %visitors, 0
+  br i1 %left, label %release, label %spin
+spin:
+  %spins.next = call i64 @spin(i64 %spins)
+  br label %wait
+release:
+  store atomic i64 0, ptr @taken release, align 8
+  ret void
+alone:
+  call void @run_tasks(ptr %job, i64 0, i64 0, i64 %tasks)
+  ret void
+}
+
+; Gives each thread a contiguous share of the tasks. A thread gets the same part of every step, so
+; it tends to read what it wrote.
+define internal void @divide(ptr %shares, i64 %tasks, i64 %threads) nounwind {
+entry:
+  br label %next
+next:
+  %t = phi i64 [ 0, %entry ], [ %t.next, %next ]
+  %begin = phi i64 [ 0, %entry ], [ %end, %next ]
+  %tasks.left = sub i64 %tasks, %begin
+  %threads.left = sub i64 %threads, %t
+  %size = udiv i64 %tasks.left, %threads.left
+  %end = add i64 %begin, %size
+  %next.at = getelementptr %share, ptr %shares, i64 %t, i32 0
+  %end.at = getelementptr %share, ptr %shares, i64 %t, i32 1
+  store i64 %begin, ptr %next.at
+  store i64 %end, ptr %end.at
+  %t.next = add i64 %t, 1
+  %more = icmp ult i64 %t.next, %threads
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}
+
+; Empties the thread's own share, then the others'. Each claim is half of what is left of a share,
+; down to a sixteenth of the whole: few calls, and little to wait for at the end.
+define internal void @work(ptr %job, i64 %thread) nounwind {
+entry:
+  %j = load %job, ptr %job
+  %step = extractvalue %job %j, 0
+  %shares = extractvalue %job %j, 4
+  %s = load %step, ptr %step
+  %tasks = extractvalue %step %s, 1
+  %threads = extractvalue %step %s, 2
+  %pieces = mul i64 %threads, 16
+  %piece = udiv i64 %tasks, %pieces
+  %least = call i64 @llvm.smax.i64(i64 %piece, i64 1)
+  %needed = icmp ult i64 %thread, %threads
+  br i1 %needed, label %visit, label %done
+visit:
+  %visited = phi i64 [ 0, %entry ], [ %visited.next, %emptied ]
+  %turn = add i64 %thread, %visited
+  %owner = urem i64 %turn, %threads
+  %next.at = getelementptr %share, ptr %shares, i64 %owner, i32 0
+  %end.at = getelementptr %share, ptr %shares, i64 %owner, i32 1
+  %limit = load i64, ptr %end.at
+  br label %look
+look:
+  %begin = load atomic i64, ptr %next.at monotonic, align 8
+  %left = sub i64 %limit, %begin
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %claim, label %emptied
+claim:
+  %half = lshr i64 %left, 1
+  %wanted = call i64 @llvm.smax.i64(i64 %half, i64 %least)
+  %size = call i64 @llvm.smin.i64(i64 %wanted, i64 %left)
+  %end = add i64 %begin, %size
+  %swap = cmpxchg ptr %next.at, i64 %begin, i64 %end monotonic monotonic
+  %won = extractvalue { i64, i1 } %swap, 1
+  br i1 %won, label %run, label %look
+run:
+  call void @run_tasks(ptr %job, i64 %thread, i64 %begin, i64 %end)
+  br label %look
+emptied:
+  %visited.next = add i64 %visited, 1
+  %more = icmp ult i64 %visited.next, %threads
+  br i1 %more, label %visit, label %done
+done:
+  ret void
+}
+
+define internal void @work_in_team(ptr %job) nounwind {
+  %openmp.at = getelementptr %job, ptr %job, i64 0, i32 5
+  %openmp = load ptr, ptr %openmp.at
+  %ask.at = getelementptr %openmp, ptr %openmp, i64 0, i32 1
+  %ask = load ptr, ptr %ask.at
+  %number = call i32 %ask()
+  %thread = zext i32 %number to i64
+  call void @work(ptr %job, i64 %thread)
+  ret void
+}
+
+define internal void @run_tasks(ptr %job, i64 %thread, i64 %begin, i64 %end) nounwind {
+  %j = load %job, ptr %job
+  %step = extractvalue %job %j, 0
+  %plan = extractvalue %job %j, 1
+  %buffers = extractvalue %job %j, 2
+  %arena = extractvalue %job %j, 3
+  %function = load ptr, ptr %step
+  %p = load %plan, ptr %plan
+  %dimensions = extractvalue %plan %p, 2
+  %first = extractvalue %plan %p, 4
+  %size = extractvalue %plan %p, 5
+  %skipped = mul i64 %thread, %size
+  %offset = add i64 %first, %skipped
+  %scratch = getelementptr i8, ptr %arena, i64 %offset
+  call void %function(ptr %buffers, ptr %dimensions, ptr %scratch, i64 %begin, i64 %end)
+  ret void
+}
+
+; Starts workers until they and the caller are `threads`. If the system refuses one, its share is
+; stolen by the rest.
+define internal void @hire(i64 %threads) nounwind {
+entry:
+  br label %next
+next:
+  %workers = load i64, ptr @workers
+  %thread = add i64 %workers, 1
+  %short = icmp ult i64 %thread, %threads
+  br i1 %short, label %start, label %done
+start:
+  %handle = getelementptr ptr, ptr @handles, i64 %workers
+  %argument = inttoptr i64 %thread to ptr
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @serve, ptr %argument)
+  %started = icmp eq i32 %error, 0
+  br i1 %started, label %count, label %done
+count:
+  store i64 %thread, ptr @workers
+  br label %next
+done:
+  ret void
+}
+
+; The life of a worker.
+define internal ptr @serve(ptr %argument) nounwind {
+entry:
+  %thread = ptrtoint ptr %argument to i64
+  br label %wake
+wake:
+  %epoch = load atomic i64, ptr @epoch seq_cst, align 8
+  %closing = load atomic i64, ptr @closing seq_cst, align 8
+  %open = icmp eq i64 %closing, 0
+  br i1 %open, label %visit, label %done
+visit:
+  atomicrmw add ptr @visitors, i64 1 seq_cst
+  %job = load atomic ptr, ptr @job seq_cst, align 8
+  %late = icmp eq ptr %job, null
+  br i1 %late, label %leave, label %help
+help:
+  call void @work(ptr %job, i64 %thread)
+  br label %leave
+leave:
+  atomicrmw sub ptr @visitors, i64 1 seq_cst
+  call void @await(i64 %epoch)
+  br label %wake
+done:
+  ret ptr null
+}
+
+; Returns once @epoch has moved on from `seen`. Spins for about a millisecond, then sleeps.
+define internal void @await(i64 %seen) nounwind {
+entry:
+  br label %poll
+poll:
+  %spins = phi i64 [ 0, %entry ], [ %spins.next, %spin ]
+  %polled = load atomic i64, ptr @epoch seq_cst, align 8
+  %quiet = icmp eq i64 %polled, %seen
+  br i1 %quiet, label %spin, label %done
+spin:
+  %spins.next = call i64 @spin(i64 %spins)
+  %patient = icmp ult i64 %spins.next, 32768
+  br i1 %patient, label %poll, label %retire
+retire:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  atomicrmw add ptr @sleepers, i64 1 seq_cst
+  br label %check
+check:
+  %checked = load atomic i64, ptr @epoch seq_cst, align 8
+  %same = icmp eq i64 %checked, %seen
+  br i1 %same, label %sleep, label %rise
+sleep:
+  call i32 @pthread_cond_wait(ptr @news, ptr @mutex)
+  br label %check
+rise:
+  atomicrmw sub ptr @sleepers, i64 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @announce() nounwind {
+entry:
+  atomicrmw add ptr @epoch, i64 1 seq_cst
+  %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
+  %awake = icmp eq i64 %sleepers, 0
+  br i1 %awake, label %done, label %wake
+wake:
+  ; A worker holds the mutex from its last look at @epoch until it sleeps.
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @news)
+  br label %done
+done:
+  ret void
+}
+
+; One turn of a busy wait; returns the new count of turns. Every 1024th offers the core to others,
+; since the thread that is waited for may be queued on it.
+define internal i64 @spin(i64 %spins) nounwind {
+entry:
+  %next = add i64 %spins, 1
+  %phase = and i64 %next, 1023
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %yield, label %pause
+yield:
+  call i32 @sched_yield()
+  ret i64 %next
+pause:
+  call void @relax()
+  ret i64 %next
+}

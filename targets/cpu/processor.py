@@ -1,0 +1,162 @@
+"""Describe a CPU: this one, or the one that a TVM target dict names."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.target import codegen
+
+from opkiln.dsl.errors import ArgumentError, UnsupportedError
+from opkiln.schedules.machine import Machine
+
+MAX_THREADS = 1024  # pool.ll has this many handles
+
+# The extensions that LLVM may use for a kernel, by LLVM's name.
+EXTENSIONS = {
+    "x86_64": frozenset({
+        "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "popcnt", "lzcnt", "movbe", "bmi", "bmi2",
+        "avx", "avx2", "fma", "fma4", "xop", "f16c", "gfni", "avxvnni",
+        "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd", "avx512ifma", "avx512vbmi",
+        "avx512vbmi2", "avx512vnni", "avx512bitalg", "avx512vpopcntdq", "avx512bf16", "avx512fp16",
+    }),
+    "aarch64": frozenset({"fullfp16", "dotprod", "sve"}),
+}  # fmt: skip
+
+# L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
+_TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
+_OPTIONS = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "keys", "tag")
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A CPU as LLVM and as the rules see it."""
+
+    triple: str
+    model: str
+    attributes: tuple[str, ...]  # such as "+avx2", on top of what the model implies
+    extensions: frozenset[str]
+    machine: Machine
+
+    def tvm_target(self) -> tvm.target.Target:
+        options = {"mtriple": self.triple, "mcpu": self.model, "mattr": list(self.attributes)}
+        return tvm.target.Target({"kind": "llvm", **options})
+
+
+def this_processor() -> Processor:
+    """The CPU that this process runs on, with the threads that it may use now."""
+    return _this_processor(thread_count())
+
+
+def named_processor(options: Mapping[str, Any]) -> Processor:
+    """The CPU of a TVM target dict; this one if the dict names none."""
+    if unknown := [key for key in options if key not in _OPTIONS]:
+        raise ArgumentError(
+            f"target has the options {unknown}; an llvm target takes {', '.join(_OPTIONS[:5])}"
+        )
+    threads = options.get("num-cores", thread_count())
+    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
+        raise ArgumentError(f"target's num-cores is {threads!r}; allowed are 1 to {MAX_THREADS}")
+    if not options.keys() & {"mtriple", "mcpu", "mattr"}:
+        return _this_processor(threads)
+    triple = str(options.get("mtriple", codegen.llvm_get_system_triple()))
+    model = str(options.get("mcpu", "generic"))
+    attributes = options.get("mattr", ())
+    is_list = isinstance(attributes, Sequence) and not isinstance(attributes, str)
+    if not is_list or not all(str(a).startswith(("+", "-")) for a in attributes):
+        raise ArgumentError(f"target's mattr is {attributes!r}; it must be a list like ['+avx2']")
+    return _named_processor(triple, model, tuple(attributes), threads)
+
+
+def thread_count() -> int:
+    """`OPKILN_NUM_THREADS`, or else the number of cores in the affinity mask."""
+    text = os.environ.get("OPKILN_NUM_THREADS", "").strip()
+    if not text:
+        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+        raise ArgumentError(
+            f"OPKILN_NUM_THREADS is {text!r}; it must be a whole number from 1 to {MAX_THREADS}"
+        )
+    return int(text)
+
+
+def lacking_here(architecture: str, extensions: frozenset[str]) -> list[str]:
+    """What this CPU lacks to run code that was built for another. Empty if it can."""
+    here = _this_processor(1)
+    if architecture != here.machine.architecture:
+        return [f"the {architecture} instruction set"]
+    return sorted(extensions - here.extensions)
+
+
+@functools.cache
+def _this_processor(threads: int) -> Processor:
+    triple = str(codegen.llvm_get_system_triple())
+    # A virtual machine may hide extensions that its CPU's model implies.
+    present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    attributes = tuple(sorted(f"{'+' if on else '-'}{name}" for name, on in present.items()))
+    features = {str(name) for name, on in present.items() if on}
+    model = str(codegen.llvm_get_system_cpu())
+    return _describe(triple, model, attributes, features, _caches_here(), threads)
+
+
+@functools.lru_cache(maxsize=64)
+def _named_processor(
+    triple: str, model: str, attributes: tuple[str, ...], threads: int
+) -> Processor:
+    _architecture(triple)
+    if not codegen.llvm_is_valid_cpu(model, triple):
+        known = codegen.llvm_get_cpu_archlist(
+            tvm.target.Target({"kind": "llvm", "mtriple": triple})
+        )
+        raise ArgumentError(
+            f"target's mcpu is {model!r}; for {triple} LLVM knows {', '.join(sorted(known))}"
+        )
+    options = {"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": list(attributes)}
+    features = set(map(str, codegen.llvm_get_cpu_features(tvm.target.Target(options))))
+    return _describe(triple, model, attributes, features, {}, threads)
+
+
+def _describe(
+    triple: str,
+    model: str,
+    attributes: tuple[str, ...],
+    features: set[str],
+    caches: Mapping[int, int],
+    threads: int,
+) -> Processor:
+    architecture = _architecture(triple)
+    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    registers = 32 if architecture == "aarch64" or "avx512f" in features else 16
+    l1_bytes, l2_bytes = _TYPICAL_CACHES[vector_bytes]
+    machine = Machine(
+        architecture=architecture,
+        vector_bytes=vector_bytes,
+        vector_registers=registers,
+        l1_bytes=caches.get(1, l1_bytes),
+        l2_bytes=caches.get(2, l2_bytes),
+        threads=threads,
+    )
+    return Processor(triple, model, attributes, EXTENSIONS[architecture] & features, machine)
+
+
+def _architecture(triple: str) -> str:
+    architecture, _, system = triple.partition("-")
+    if architecture not in EXTENSIONS or "linux" not in system:
+        raise UnsupportedError(
+            f"the target triple is {triple!r}; opkiln builds for x86_64-linux-gnu "
+            "and aarch64-linux-gnu"
+        )
+    return architecture
+
+
+def _caches_here() -> dict[int, int]:
+    """The size in bytes of each level of data cache that Linux reports."""
+    return {
+        int((cache / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if ((cache := size.parent) / "type").read_text().strip() != "Instruction"
+    }

@@ -1,0 +1,56 @@
+"""The "llvm" target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opkiln.dsl.errors import ArgumentError
+from opkiln.schedules.program import Program
+from opkiln.targets.cpu import codegen
+from opkiln.targets.cpu.executable import Executable
+from opkiln.targets.cpu.processor import Processor, named_processor
+from opkiln.targets.image import Image
+from opkiln.targets.target import Compiled
+
+if TYPE_CHECKING:
+    from opkiln.dsl.graph import Graph
+    from opkiln.schedules.limits import Limits
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    processor: Processor
+
+    def schedule(
+        self, graph: "Graph", constants: frozenset[int], limits: "Limits", config: str | None
+    ) -> Program:
+        from opkiln.schedules.cpu import schedule  # a stored kernel needs none of the rules
+
+        machine = self.processor.machine
+        return schedule(graph, machine, constants=constants, limits=limits, config=config)
+
+    def compile(self, program: Program) -> Image:
+        assembly = codegen.assemble(program.module, self.processor)
+        return Image(program.interface, assembly, program.config, program.explanation)
+
+    def load(self, compiled: Compiled) -> Executable:
+        return Executable(compiled.image, compiled.constants, self.processor)
+
+    def source(self, compiled: Compiled, kind: str | None) -> str:
+        if kind in (None, "ll"):
+            return codegen.generate(compiled.program().module, self.processor).inspect_source("ll")
+        if kind == "asm":
+            return compiled.image.code
+        if kind == "tir":
+            return compiled.program().module.script()
+        raise ArgumentError(f"kind is {kind!r}; a CPU kernel has 'll' (the default), 'asm', 'tir'")
+
+    def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:
+        from opkiln.targets.cpu.export.linker import export
+
+        export(path, kernels, self.processor)
+
+
+def create(options: Mapping[str, Any]) -> CpuTarget:
+    return CpuTarget(named_processor(options))

@@ -1,0 +1,57 @@
+"""A compiled program as plain data, which can be stored and loaded with no compiling."""
+
+import dataclasses
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.schedules.program import Buffer, Interface, Requirement, Step
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Image:
+    interface: Interface
+    code: str  # what the target loads: assembly, for a CPU
+    config: str
+    explanation: str
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)})
+
+    @staticmethod
+    def from_json(text: str) -> "Image":
+        try:
+            fields = json.loads(text)
+            if (version := fields.pop("format")) != FORMAT:
+                raise ExecutionError(
+                    f"the kernel is stored in format {version}; this opkiln reads format {FORMAT}"
+                )
+            return Image(**{**fields, "interface": _interface(_tuples(fields["interface"]))})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ExecutionError(f"the stored kernel is damaged: {error!r}") from error
+
+
+def passed_buffers(interface: Interface, constants: Collection[int]) -> list[int]:
+    """The positions of the buffers that a caller brings: its inputs, then the outputs."""
+    return [
+        i
+        for i, buffer in enumerate(interface.buffers)
+        if buffer.role in ("input", "output") and i not in constants
+    ]
+
+
+def _interface(fields: dict[str, Any]) -> Interface:
+    records = {"buffers": Buffer, "requirements": Requirement, "setup": Step, "steps": Step}
+    for name, record in records.items():
+        fields[name] = tuple(record(**item) for item in fields[name])
+    return Interface(**fields)
+
+
+def _tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tuples(item) for key, item in value.items()}
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

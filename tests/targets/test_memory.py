@@ -1,0 +1,58 @@
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import opkiln
+from opkiln.targets import memory
+
+SHAPE, DTYPE = (1000, 1000), np.dtype(np.float32)
+
+
+def test_address_is_that_of_numpy():
+    array = np.arange(20.0)
+    for view in [array, array[3:], array[::-1], np.array(1.0), memory.empty(SHAPE, DTYPE)]:
+        assert memory.address(view) == view.ctypes.data
+
+
+def test_a_block_is_used_again_once_its_array_is_gone():
+    array = memory.empty(SHAPE, DTYPE)
+    array[...] = 7
+    del array
+    assert (memory.empty(SHAPE, DTYPE) == 7).all()  # fresh pages would hold zeros
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda array: array[5:].T[::2],
+        lambda array: array.reshape(-1).view(np.int32).view(np.float32),
+        memoryview,
+        np.from_dlpack,
+        lambda array: torch.from_numpy(array)[1:],
+        lambda array: pickle.loads(pickle.dumps(array)),
+    ],
+)
+def test_memory_that_is_still_referenced_is_never_handed_out(keep):
+    array = memory.empty(SHAPE, DTYPE)
+    array[...] = 1
+    kept = keep(array)
+    del array
+    gc.collect()
+    for other in [memory.empty(SHAPE, DTYPE) for _ in range(4)]:
+        other[...] = 2
+    assert (np.asarray(kept) == 1).all()
+
+
+def test_idle_memory_is_bounded():
+    arrays = [memory.empty((40 << 20,), np.dtype(np.uint8)) for _ in range(30)]
+    del arrays
+    assert 0 < sum(block.size for block in memory._idle) <= memory.IDLE_BYTES
+
+
+@pytest.mark.parametrize("shape", [(2**55,), (2**40, 2**40)])
+def test_a_failed_allocation_is_an_error(shape):
+    with pytest.raises(opkiln.Error, match="could not allocate"):
+        memory.empty(shape, DTYPE)

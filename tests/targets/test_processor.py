@@ -1,0 +1,92 @@
+import os
+
+import numpy as np
+import pytest
+import tvm
+
+import opkiln
+from opkiln.targets.image import Image
+from opkiln.targets.registry import resolve
+from opkiln.targets.target import Compiled
+from opkiln.tools.kernel import kernel_of
+from tests.targets import programs
+
+X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
+
+
+@pytest.mark.parametrize(
+    ("triple", "model", "vector_bytes", "registers", "evidence"),
+    [
+        (X86, "x86-64", 16, 16, "%xmm"),
+        (X86, "haswell", 32, 16, "%ymm"),
+        (X86, "skylake-avx512", 64, 32, "%zmm"),
+        (X86, "znver5", 64, 32, "%zmm"),
+        (ARM, "neoverse-n1", 16, 32, ".4s"),
+    ],
+)
+def test_vectors_have_the_full_width(triple, model, vector_bytes, registers, evidence):
+    machine = resolve({"kind": "llvm", "mtriple": triple, "mcpu": model}).processor.machine
+    assert (machine.vector_bytes, machine.vector_registers) == (vector_bytes, registers)
+    kernel = programs.kernel(programs.double_program(), mtriple=triple, mcpu=model)
+    assert evidence in kernel.source("asm")
+
+
+def test_a_kernel_for_another_cpu_says_why_it_cannot_run():
+    # No CPU has both AMD's old XOP and AVX-512.
+    kernel = programs.kernel(programs.double_program(), mtriple=X86, mattr=["+xop", "+avx512f"])
+    with pytest.raises(RuntimeError, match="this CPU lacks"):
+        kernel(np.ones((1, 16), np.float32))
+
+
+def test_threads_follow_the_affinity_mask_and_the_environment(monkeypatch):
+    monkeypatch.delenv("OPKILN_NUM_THREADS", raising=False)
+    allowed = os.sched_getaffinity(0)
+    assert resolve("llvm").processor.machine.threads == len(allowed)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert resolve("llvm").processor.machine.threads == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+    monkeypatch.setenv("OPKILN_NUM_THREADS", "5")
+    assert resolve("llvm").processor.machine.threads == 5
+    for text in ["0", "-1", "many", "5000"]:
+        monkeypatch.setenv("OPKILN_NUM_THREADS", text)
+        with pytest.raises(opkiln.Error, match=f"OPKILN_NUM_THREADS is '{text}'"):
+            resolve("llvm")
+
+
+def test_a_tvm_target_is_taken_as_its_dict():
+    options = {"kind": "llvm", "mtriple": X86, "mcpu": "haswell", "mattr": ["-fma"], "num-cores": 3}
+    assert resolve(tvm.target.Target(options)) == resolve(options)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("opencl", "allowed are 'llvm'"),
+        (7, "target is 7"),
+        ({"mcpu": "haswell"}, "allowed are 'llvm'"),
+        ({"kind": "llvm", "mtriple": X86, "mcpu": "pentium9"}, "LLVM knows .*haswell"),
+        ({"kind": "llvm", "mtriple": "riscv64-linux-gnu"}, "aarch64-linux-gnu"),
+        ({"kind": "llvm", "fast-math": True}, "fast-math"),
+        ({"kind": "llvm", "mattr": "+avx2"}, "must be a list"),
+        ({"kind": "llvm", "mattr": 3}, "must be a list"),
+        ({"kind": "llvm", "num-cores": 0}, "num-cores is 0"),
+    ],
+)
+def test_bad_targets(target, message):
+    with pytest.raises(opkiln.Error, match=message):
+        resolve(target)
+
+
+def test_a_stored_image_runs_without_its_program():
+    target = resolve("llvm")
+    image = target.compile(programs.lookup_program())
+    stored = Image.from_json(image.to_json())
+    assert stored == image
+    kernel = kernel_of(target, Compiled(stored, {1: np.arange(16, dtype=np.float32)}, True, None))
+    assert np.array_equal(kernel(np.array([3, 5])), [10, 6])
+    with pytest.raises(opkiln.Error, match="damaged"):
+        Image.from_json(image.to_json()[:100])
+    with pytest.raises(opkiln.Error, match="format 2"):
+        Image.from_json(image.to_json().replace('"format": 1', '"format": 2'))
