@@ -4,6 +4,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,6 +18,9 @@ Shape: TypeAlias = tuple[int | str, ...]
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**59  # so that a size in bytes fits an int64
+
+# Tells an op that has no inputs to compose rather than to run.
+DECLARING = ContextVar("declaring", default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,7 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     """`fn(*args, **attrs)`, with whatever it raises turned into an opkiln error."""
+    outer = DECLARING.set(True)
     try:
         return fn(*args, **attrs)
     except (Error, MemoryError):
@@ -76,6 +81,8 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
         raise kind(
             f"{name_of(fn)}({given}) could not be declared: {type(error).__name__}: {cause}"
         ) from error
+    finally:
+        DECLARING.reset(outer)
 
 
 def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:

@@ -1,0 +1,62 @@
+"""Write an operator once in TVM's te; get its gradient, a fast kernel and a check."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opkiln import kernel_exec, ops
+    from opkiln.dsl.autodiff import differentiate
+    from opkiln.dsl.errors import Error
+    from opkiln.tools.build import build
+    from opkiln.tools.check import Report, check
+    from opkiln.tools.gradients import grad, value_and_grad
+    from opkiln.tools.kernel import Kernel
+    from opkiln.tools.load import load
+    from opkiln.tools.op import op
+    from opkiln.tools.policy import Policy, Strategy
+
+__all__ = [
+    "Error",
+    "Kernel",
+    "Policy",
+    "Report",
+    "Strategy",
+    "build",
+    "check",
+    "differentiate",
+    "grad",
+    "kernel_exec",
+    "load",
+    "op",
+    "ops",
+    "value_and_grad",
+]
+
+# Importing TVM takes seconds, so each name is fetched from its module when first used.
+_HOMES = {
+    "Error": "dsl.errors",
+    "Kernel": "tools.kernel",
+    "Policy": "tools.policy",
+    "Report": "tools.check",
+    "Strategy": "tools.policy",
+    "build": "tools.build",
+    "check": "tools.check",
+    "differentiate": "dsl.autodiff",
+    "grad": "tools.gradients",
+    "load": "tools.load",
+    "op": "tools.op",
+    "value_and_grad": "tools.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
+    if name not in _HOMES:
+        return importlib.import_module(f"opkiln.{name}")
+    value = globals()[name] = getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

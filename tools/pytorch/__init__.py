@@ -1,0 +1,1 @@
+"""The bridge to PyTorch. It is imported only once a torch tensor has been seen."""

@@ -1,0 +1,153 @@
+"""An op on torch tensors is a call of the `torch.library` operator `opkiln::call`.
+
+Its arguments are the tensors and a key, which stands for the op and its attributes. The backward
+pass is one more call of the same operator, so gradients of any order work.
+"""
+
+import functools
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from opkiln.dsl.errors import ArgumentTypeError, ExecutionError
+from opkiln.dsl.trace import name_of
+from opkiln.tools.arrays import NUMPY, dtype_name
+from opkiln.tools.gradients import grad
+from opkiln.tools.op import Op, describe, scalar_slots, specializer, split
+from opkiln.tools.pytorch.fake import fake_outputs
+from opkiln.tools.pytorch.tensors import from_numpy
+from opkiln.tools.scalars import scalar_dtype
+from opkiln.tools.specializer import Specializer
+from opkiln.tools.template import Template, freeze
+
+
+class Function:
+    """What a key stands for."""
+
+    def __init__(self, kernels: Specializer) -> None:
+        self.kernels = kernels
+        # PyTorch stores compiled graphs on disk, keys and all, so no key may ever be used twice.
+        self.key = f"{name_of(kernels.fn)}#{uuid.uuid4().hex}"
+        self.single = False  # known once the function has run or been traced
+        self.gradient = functools.cache(self._gradient)
+        _functions[self.key] = self
+
+    def _gradient(self, wrt: tuple[int, ...], count: int) -> "Function":
+        """The function of the inputs and heads, `count` in all, that gives these gradients."""
+        template = freeze((tuple(np.empty(0) for _ in range(count)), {}), [])
+        fn = Op(self.kernels.fn, self.kernels.dynamic)
+        return Function(specializer(grad(fn, wrt), template))
+
+
+_functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+# A compiled graph may run at any time, and tells nobody when it is dropped.
+_compiled: set[Function] = set()
+
+
+def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`op(*args, **kwargs)`, where some argument is a torch tensor. torch.compile traces this."""
+    compiling = torch.compiler.is_compiling()
+    slots = scalar_slots(op, args, kwargs, may_trace=not compiling)
+    template, given = split(args, kwargs, slots, _scalar)
+    tensors = [t if isinstance(t, torch.Tensor) else _from_array(t) for t in given]
+    if torch.is_autocast_enabled("cpu"):
+        tensors = _promoted(tensors)
+    if compiling:
+        key = _lasting_key(op, template)
+        outputs = torch.ops.opkiln.call.default(tensors, key)
+        return outputs[0] if _is_single(key) else tuple(outputs)
+    function = _function(specializer(op, template))
+    outputs = torch.ops.opkiln.call.default(tensors, function.key)
+    return outputs[0] if function.single else tuple(outputs)
+
+
+def _function(kernels: Specializer) -> Function:
+    if kernels.bridge is None:
+        kernels.bridge = Function(kernels)
+    return kernels.bridge
+
+
+def _lasting_key(op: Op, template: Template) -> str:
+    function = _function(specializer(op, template))
+    _compiled.add(function)
+    return function.key
+
+
+def _is_single(key: str) -> bool:
+    return _functions[key].single
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
+_lasting_key.__dict__["_dynamo_marked_constant"] = True
+_is_single.__dict__["_dynamo_marked_constant"] = True
+
+
+def _scalar(number: Any, tensors: Sequence[Any]) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=getattr(torch, scalar_dtype(number, tensors)))
+
+
+def _from_array(array: Any) -> torch.Tensor:
+    if not isinstance(array, np.ndarray):
+        raise ArgumentTypeError(
+            f"a {type(array).__name__} cannot be mixed with torch tensors in one call"
+        )
+    return from_numpy(NUMPY.dense(array, "an input", dtype_name(array), "cpu").copy())
+
+
+def _promoted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Autocast mixes half and single precision; as for PyTorch's own ops, the widest wins."""
+    lowered = torch.get_autocast_dtype("cpu")
+    if not any(t.dtype == torch.float32 and t.dim() > 0 for t in tensors):
+        return list(tensors)
+    return [t.float() if t.dtype == lowered else t for t in tensors]
+
+
+def _lookup(key: str) -> Function:
+    if key not in _functions:
+        raise ExecutionError(
+            f"the operator {key} is not known to this process; a graph that calls an opkiln op "
+            "runs only in the process that traced it"
+        )
+    return _functions[key]
+
+
+def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    function = _lookup(key)
+    torch.get_num_threads()  # makes a new thread's OpenMP team take PyTorch's size
+    result = function.kernels.kernel(*describe(inputs))(*inputs)
+    function.single = not isinstance(result, tuple)
+    return [result] if function.single else list(result)
+
+
+def _run_fake(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
+    function = _lookup(key)
+    outputs, function.single = fake_outputs(function.kernels.fn, inputs)
+    return outputs
+
+
+def _save(ctx: Any, inputs: tuple[Sequence[torch.Tensor], str], output: Any) -> None:
+    tensors, key = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.function = _lookup(key)
+    ctx.floating = [tensor.is_floating_point() for tensor in output]
+
+
+def _backward(ctx: Any, heads: Sequence[torch.Tensor]) -> tuple[list[Any], None]:
+    needed = ctx.needs_input_grad[0]
+    wrt = tuple(position for position, is_needed in enumerate(needed) if is_needed)
+    tensors = [*ctx.saved_tensors, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
+    gradient = ctx.function.gradient(wrt, len(tensors))
+    gradients = iter(torch.ops.opkiln.call.default(tensors, gradient.key))
+    return [next(gradients) if is_needed else None for is_needed in needed], None
+
+
+torch.library.define(
+    "opkiln::call", "(Tensor[] inputs, str key) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+)
+torch.library.impl("opkiln::call", "default", _run)
+torch.library.register_fake("opkiln::call", _run_fake)
+torch.library.register_autograd("opkiln::call", _backward, setup_context=_save)
