@@ -34,6 +34,7 @@ _EXACT: _Table = {
     "Min": np.minimum,
     "Max": np.maximum,
     "Mod": np.fmod,
+    "FloorMod": np.mod,
     "FloorDiv": _floor_divide,
     "Not": np.logical_not,
     "BitwiseAnd": np.bitwise_and,
@@ -60,7 +61,6 @@ _ROUNDED_ONCE: _Table = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
-    "FloorMod": np.mod,
     "sqrt": np.sqrt,
     "ldexp": lambda a, b: a * np.exp2(b),
 }

@@ -17,7 +17,7 @@ _DEVIATIONS = 8
 class Reducer:
     def __init__(self, reduction: tirx.Reduce) -> None:
         combiner = reduction.combiner
-        self._combine = Tape([*combiner.lhs, *combiner.rhs], list(combiner.result))
+        self.combine = Tape([*combiner.lhs, *combiner.rhs], list(combiner.result))
         self._dtype = str(reduction.source[0].ty.dtype)
         self._kind = _plain_kind(combiner) if self._dtype in FLOATS else None
         self.identity = list(combiner.identity_element)
@@ -34,7 +34,7 @@ class Reducer:
         shape = present.data.shape
         if self._kind is tirx.Add:
             term = values.select(present, terms[0], Value(np.float64(0)))
-            return self._combine.run(context, [*state, self._sum(context, term)])
+            return self.combine.run(context, [*state, self._sum(context, term)])
         terms = [_spread(term, shape) for term in terms]
         present = _spread(present, shape)
         while present.data.shape[1] > 1:
@@ -60,7 +60,7 @@ class Reducer:
     def _merge(
         self, context: Context, left: list[Value], right: list[Value], has_right: Value
     ) -> list[Value]:
-        both = self._combine.run(context, [*left, *right])
+        both = self.combine.run(context, [*left, *right])
         return [values.select(has_right, a, b) for a, b in zip(both, left, strict=True)]
 
     def _sum(self, context: Context, term: Value) -> Value:

@@ -1,7 +1,7 @@
 """Evaluate stages in order, each in blocks of points so that memory stays bounded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,11 @@ class Evaluator:
     def tensors(self) -> list[te.Tensor]:
         """Every tensor that is computed, producers first."""
         return [stage.op.output(i) for stage in self._stages for i in range(len(stage.dtypes))]
+
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        """Whether small whole inputs give whole results, with no rounding on the way."""
+        return all(tape.keeps_whole_numbers for stage in self._stages for tape in stage.tapes)
 
     def values(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[np.ndarray]:
         """The outputs. Without `rounding`, casts between floating types change nothing."""
@@ -88,7 +93,8 @@ class _Stage:
             self._start = Tape(axes, [*bounds, *(body.init or self._reducer.identity)])
             variables = [*axes, *(axis.var for axis in body.axis)]
             self._body = Tape(variables, [body.condition, *body.source])
-        self.reads = {key_of(t): t for t in (*self._start.loads, *self._body.loads)}
+        self.tapes = [self._start, self._body, *([self._reducer.combine] if self._reducer else [])]
+        self.reads = dict.fromkeys(key_of(tensor) for tape in self.tapes for tensor in tape.loads)
         self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
 
     def compute(self, context: Context) -> list[Value]:
@@ -109,7 +115,9 @@ class _Stage:
             for out, e in zip(data, errors, strict=True)
         ]
 
-    def _blocks(self, context: Context, axes: list[Any], count: int) -> Any:
+    def _blocks(
+        self, context: Context, axes: list[Any], count: int
+    ) -> Iterator[tuple[slice, list[Value]]]:
         """Slices of `count` output points, each with its results."""
         arguments = [Value(axis) for axis in axes]
         if self._reducer is None:

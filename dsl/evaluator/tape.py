@@ -1,6 +1,7 @@
 """Expressions of `te`, flattened into a list of NumPy steps that runs on a block of points."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,6 +38,7 @@ class Tape:
 
     def __init__(self, parameters: Sequence[tirx.Var], expressions: Sequence[tirx.Expr]) -> None:
         self.loads: list[te.Tensor] = []
+        self.keeps_whole_numbers = True
         self._steps: list[tuple[Step, list[int]]] = []
         self._slots: dict[Any, int] = {variable: i for i, variable in enumerate(parameters)}
         self._first = len(parameters)
@@ -76,6 +78,7 @@ class Tape:
             return lambda _, value: value, [node.var]
         dtype = str(node.ty.dtype)
         if isinstance(node, tirx.IntImm | tirx.FloatImm):
+            self.keeps_whole_numbers &= math.isinf(node.value) or node.value % 1 == 0
             return functools.partial(_constant, node.value, dtype), []
         if isinstance(node, tirx.Var):
             return functools.partial(_dimension, node), []
@@ -92,6 +95,8 @@ class Tape:
         if name in COMPARISONS:
             return lambda _, a, b: values.compare(COMPARISONS[name], a, b), operands
         if name in FUNCTIONS:
+            is_exact = not FUNCTIONS[name].roundings or name in ("Add", "Sub", "Mul")
+            self.keeps_whole_numbers &= is_exact or dtype not in FLOATS
             return lambda c, *a: values.apply(FUNCTIONS[name], dtype, c.bounded, *a), operands
         raise UnsupportedError(f"the evaluator cannot compute {name}; give check a reference")
 
@@ -99,8 +104,8 @@ class Tape:
 _TRUE, _FALSE = Value(np.True_), Value(np.False_)
 # These read an operand only where it decides the result, so a guard protects it.
 _LAZY: dict[str, Step] = {
-    "Select": lambda _, *operands: values.select(*operands),
-    "if_then_else": lambda _, *operands: values.select(*operands),
+    "Select": lambda _, condition, a, b: values.select(condition, a, b),
+    "if_then_else": lambda _, condition, a, b: values.select(condition, a, b),
     "And": lambda _, a, b: values.select(a, b, _FALSE),
     "Or": lambda _, a, b: values.select(a, _TRUE, b),
 }

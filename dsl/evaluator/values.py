@@ -110,7 +110,7 @@ def apply(function: Function, dtype: str, bounded: bool, *operands: Value) -> Va
     if not bounded:
         return Value(data, None, faults_of(*operands))
     errors = [
-        _sensitivity(function.compute, arrays, position, operand.error, data)
+        _sensitivity(function, arrays, position, operand.error, data)
         for position, operand in enumerate(operands)
         if operand.error is not None
     ]
@@ -133,25 +133,22 @@ def cast(source: str, dtype: str, rounding: bool, bounded: bool, operand: Value)
 
 
 def _sensitivity(
-    compute: Callable[..., Any], arrays: list[Any], position: int, error: Any, data: Any
+    function: Function, arrays: list[Any], position: int, error: Any, data: Any
 ) -> Any:
-    if arrays[position].dtype.kind == "b":
-        moves = [arrays[position] ^ (error > 0)]
-    elif arrays[position].dtype.kind == "f":
-        # Twice the error, as a move of half a unit in float64's last place would be lost.
-        moves = [arrays[position] - 2 * error, arrays[position] + 2 * error]
-    else:
+    def reach(moved: Any) -> Any:
+        return distance(function.compute(*arrays[:position], moved, *arrays[position + 1 :]), data)
+
+    operand = arrays[position]
+    if operand.dtype.kind == "b":
+        return reach(operand ^ (error > 0))
+    if operand.dtype.kind != "f":
         return np.where(error > 0, np.inf, 0.0)
-    reach = functools.reduce(
-        np.maximum,
-        (distance(compute(*arrays[:position], m, *arrays[position + 1 :]), data) for m in moves),
-    )
-    is_continuous = reach < _STEP * np.abs(data)
-    return np.where(np.isinf(error), np.inf, np.where(is_continuous, reach / 2, reach))
-
-
-# A relative change below this is a slope, which scales with the move; above it may be a jump.
-_STEP = 2.0**-12
+    # A move below float64's own resolution would be lost, so it is made larger and scaled back.
+    move = np.where(error > 0, np.fmax(error, rounding_error(operand, "float64", 8)), 0.0)
+    change = np.maximum(reach(operand - move), reach(operand + move))
+    if function.roundings:  # the others may jump, and a jump does not scale
+        change = np.where(move > error, change * (error / move), change)
+    return np.where(np.isinf(error), np.inf, change)
 
 
 def _unless_zero(error: Any) -> Any:

@@ -161,10 +161,10 @@ class Pool:
 
     def window(self, out: Shape) -> tuple[list[tirx.IterVar], Shape, tirx.Expr | None]:
         """For an output: fresh axes over its taps, the input's index, and whether that is real."""
-        taps, cells, conditions = [], [], []
-        for window, position in zip(self.windows, self.layout.spatial(out), strict=True):
-            taps.append(te.reduce_axis((0, window.kernel), f"k{len(taps)}"))
-            cells.append(window.cell(position, taps[-1].var))
+        taps = [te.reduce_axis((0, w.kernel), f"k{i}") for i, w in enumerate(self.windows)]
+        cells, conditions = [], []
+        for window, position, tap in zip(self.windows, self.layout.spatial(out), taps, strict=True):
+            cells.append(window.cell(position, tap.var))
             conditions += window.inside(cells[-1])
         real = tirx.all(*conditions) if conditions else None
         return taps, self.layout.with_spatial(out, cells), real
