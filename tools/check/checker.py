@@ -1,0 +1,195 @@
+"""`opkiln.check`: a kernel against the evaluator, and its gradient against finite differences."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.dsl.dtypes import FLOATS, numpy_dtype
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from opkiln.dsl.evaluator import Estimate, Evaluator
+from opkiln.dsl.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
+from opkiln.tools.arrays import dtype_name, is_torch
+from opkiln.tools.build import build
+from opkiln.tools.check.comparison import compare, derived_tolerance
+from opkiln.tools.check.reference import as_tuple, call_reference, typical_error
+from opkiln.tools.check.report import Finding, Report
+from opkiln.tools.check.samples import concrete, gaussian, sample_inputs
+from opkiln.tools.check.slopes import check_slopes
+from opkiln.tools.gradients import grad
+
+_SEED = 0
+
+
+def check(
+    fn: Callable[..., Any],
+    shapes: Sequence[Sequence[int | str]] | None = None,
+    dtypes: Any = "float32",
+    *,
+    inputs: Sequence[Any] | None = None,
+    wrt: int | Sequence[int] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    target: Any = "llvm",
+) -> Report:
+    """Build `fn` and check its values, and its gradient for each of `wrt` (every floating input).
+
+    Inputs are made from `shapes`, or given as `inputs` where they must be valid. Values are
+    compared with `reference(*inputs, **attrs)`, or else with a float64 evaluation of `fn`.
+    """
+    if shapes is None and inputs is None:
+        raise ArgumentError("check needs shapes, such as [(2, 3)], or inputs")
+    if reference is not None and not callable(reference):
+        raise ArgumentTypeError(f"reference is {reference!r}; it must be a function of arrays")
+    given = {"wrt": wrt, "attrs": attrs, "target": None if target == "llvm" else target}
+    arrays = None if inputs is None else _as_arrays(inputs, dtypes)
+    if arrays is not None:
+        dtypes = [array.dtype.name for array in arrays]
+        shapes = [array.shape for array in arrays] if shapes is None else shapes
+    checked = check_shapes(shapes)
+    subject = _Subject(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
+    findings = subject.check(arrays, wrt, reference)
+
+    words = [name_of(fn), repr(list(checked))]
+    words.append(repr(_common(subject.dtypes)) if inputs is None else "inputs=inputs")
+    words += [f"{name}={value!r}" for name, value in given.items() if value is not None]
+    words += [f"reference={name_of(reference)}"] if reference else []
+    return Report(subject.title, tuple(findings), f"opkiln.check({', '.join(words)})")
+
+
+class _Subject:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[str],
+        attrs: Mapping[str, Any] | None,
+        target: Any,
+    ) -> None:
+        self.declaration = trace(fn, shapes, dtypes, attrs)
+        self.fn, self.shapes, self.dtypes = fn, list(shapes), list(dtypes)
+        self.attrs, self.target = dict(attrs or {}), target
+        self.rng = np.random.default_rng(_SEED)
+
+    @property
+    def title(self) -> str:
+        parameters = (
+            f"{tensor.op.name}: {tensor.dtype}[{', '.join(map(str, shape))}]"
+            for tensor, shape in zip(self.declaration.inputs, self.shapes, strict=True)
+        )
+        return f"{name_of(self.fn)}({', '.join(parameters)}) on {self.target}"
+
+    def check(
+        self, arrays: list[np.ndarray] | None, wrt: Any, reference: Callable[..., Any] | None
+    ) -> list[Finding]:
+        positions, outputs = self._positions(wrt), self.declaration.outputs
+        kernel = build(self.fn, self.shapes, self.dtypes, attrs=self.attrs, target=self.target)
+        try:
+            evaluator = Evaluator(self.declaration.inputs, outputs)
+        except UnsupportedError:
+            if reference is None:
+                raise
+            evaluator = None
+        if arrays is None:
+            arrays = sample_inputs(evaluator, concrete(self.shapes), self.dtypes, self.rng)
+        results = as_tuple(kernel(*arrays))
+
+        estimates = evaluator.estimates(arrays) if evaluator else None
+        if reference is not None:
+            due = call_reference(reference, arrays, self.attrs, len(outputs))
+            estimates = [
+                Estimate(values, estimates[i].error)
+                if estimates and estimates[i].values.shape == values.shape
+                else Estimate(values, typical_error(values, str(outputs[i].dtype)))
+                for i, values in enumerate(due)
+            ]
+        subjects = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
+        findings = list(map(_judge, subjects, results, estimates or ()))
+        if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
+            return findings
+        if evaluator is None:
+            return [*findings, Finding("gradient", "unchecked", "a stage is not a te.compute")]
+        return findings + self._check_gradients(positions, arrays, results)
+
+    def _check_gradients(
+        self, wrt: tuple[int, ...], arrays: list[np.ndarray], results: Sequence[np.ndarray]
+    ) -> list[Finding]:
+        floating = [
+            (output, result)
+            for output, result in zip(self.declaration.outputs, results, strict=True)
+            if str(output.dtype) in FLOATS
+        ]
+        heads = [gaussian(y.shape, str(output.dtype), self.rng) for output, y in floating]
+        shapes = self.shapes + [
+            self._head_shape(output.shape, i) for i, (output, _) in enumerate(floating)
+        ]
+        dtypes = self.dtypes + [str(output.dtype) for output, _ in floating]
+        gradient = grad(self.fn, wrt)
+        backward = _evaluator_of(trace(gradient, shapes, dtypes, self.attrs))
+        kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
+
+        subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
+        estimates = backward.estimates([*arrays, *heads])
+        kernels = map(_judge, subjects, as_tuple(kernel(*arrays, *heads)), estimates)
+        formulas = check_slopes(self.declaration, backward, wrt, arrays, heads, self.rng)
+        return [finding for pair in zip(formulas, kernels, strict=True) for finding in pair]
+
+    def _head_shape(self, extents: Sequence[Any], position: int) -> Shape:
+        names = {variable: name for name, variable in self.declaration.dimensions.items()}
+        return tuple(
+            int(extent)
+            if isinstance(extent, tirx.IntImm)
+            else names.get(extent, f"head{position}_{axis}")
+            for axis, extent in enumerate(extents)
+        )
+
+    def _positions(self, wrt: Any) -> tuple[int, ...]:
+        floating = tuple(i for i, dtype in enumerate(self.dtypes) if dtype in FLOATS)
+        if wrt is None:
+            return floating
+        positions = tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)
+        if not all(isinstance(position, int) and position in floating for position in positions):
+            raise ArgumentError(f"wrt is {wrt!r}; the floating inputs are at {list(floating)}")
+        return positions
+
+
+def _evaluator_of(declaration: Declaration) -> Evaluator:
+    return Evaluator(declaration.inputs, declaration.outputs)
+
+
+def _judge(subject: str, actual: np.ndarray, estimate: Estimate) -> Finding:
+    allowed = derived_tolerance(estimate, actual.dtype.name)
+    comparison = compare(actual, estimate.values, allowed)
+    if not comparison.ok:
+        return Finding(subject, "WRONG", comparison.message)
+    undecided = np.count_nonzero(np.isinf(allowed))
+    if undecided and undecided == actual.size:
+        return Finding(subject, "unchecked", "rounding or overflow could give any result")
+    detail = f"error {comparison.error:.2g}, allowed {comparison.allowed:.2g}"
+    detail = detail if comparison.error else "exact"
+    if undecided:
+        detail += f"; {undecided:,} of {actual.size:,} elements are too ill-conditioned to tell"
+    return Finding(subject, "ok", detail)
+
+
+def _as_arrays(inputs: Any, dtypes: Any) -> list[np.ndarray]:
+    if not isinstance(inputs, list | tuple):
+        raise ArgumentTypeError(
+            f"inputs is a {type(inputs).__name__}; it must be a list of one array per input"
+        )
+    return list(map(_as_array, inputs, check_dtypes(dtypes, len(inputs))))
+
+
+def _as_array(value: Any, dtype: str) -> np.ndarray:
+    """`value` in NumPy. Only a plain number or list takes `dtype`."""
+    if is_torch(value):
+        # NumPy cannot take bfloat16 from PyTorch, and float64 holds every floating type.
+        plain = value.detach().cpu()
+        wide = plain.double() if plain.is_floating_point() else plain
+        return wide.numpy().astype(numpy_dtype(dtype_name(value)))
+    return np.asarray(value, None if hasattr(value, "dtype") else numpy_dtype(dtype))
+
+
+def _common(dtypes: Sequence[str]) -> str | list[str]:
+    return dtypes[0] if len(set(dtypes)) == 1 else list(dtypes)

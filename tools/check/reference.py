@@ -1,0 +1,49 @@
+"""Call a user's NumPy reference."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import ArgumentError
+from opkiln.dsl.evaluator.values import held_as, rounding_error, working_type
+from opkiln.dsl.trace import name_of
+
+_ROUNDINGS = 64
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def call_reference(
+    reference: Callable[..., Any],
+    arrays: Sequence[np.ndarray],
+    attrs: Mapping[str, Any],
+    count: int,
+) -> list[np.ndarray]:
+    """The `count` results of `reference`, given copies of `arrays` with floats in float64."""
+    with np.errstate(all="ignore"):
+        results = as_tuple(reference(*(a.astype(held_as(a.dtype.name)) for a in arrays), **attrs))
+    if len(results) != count or any(result is None for result in results):
+        given = sum(result is not None for result in results)
+        raise ArgumentError(
+            f"the reference {name_of(reference)} returned {given} arrays; it must return {count}"
+        )
+    return [np.asarray(result) for result in results]
+
+
+def typical_error(expected: np.ndarray, dtype: str) -> np.ndarray:
+    """The error to allow where the evaluator cannot follow the arithmetic."""
+    if dtype not in FLOATS:
+        return np.zeros(expected.shape)
+    return rounding_error(
+        np.abs(expected) + typical_size(expected), working_type(dtype), _ROUNDINGS
+    )
+
+
+def typical_size(values: np.ndarray) -> float:
+    """The root mean square of the finite elements."""
+    finite = values[np.isfinite(values)].astype(np.float64, copy=False)
+    return float(np.linalg.norm(finite) / np.sqrt(max(finite.size, 1)))

@@ -1,0 +1,82 @@
+"""Judge a derived gradient's formula, telling an overridden gradient from a wrong one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import te
+
+from opkiln.dsl import marks
+from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import OutOfRangeError
+from opkiln.dsl.evaluator import Evaluator
+from opkiln.dsl.trace import Declaration
+from opkiln.tools.check.differences import Differences, Loss, compare_with_differences
+from opkiln.tools.check.report import Finding
+
+_JITTER = 1e-3
+
+
+def check_slopes(
+    forward: Declaration,
+    backward: Evaluator,
+    wrt: Sequence[int],
+    arrays: Sequence[np.ndarray],
+    heads: Sequence[np.ndarray],
+    rng: np.random.Generator,
+) -> list[Finding]:
+    """A finding for each of `wrt`, whose gradients `backward` gives from `arrays` and `heads`."""
+    outputs = [output for output in forward.outputs if str(output.dtype) in FLOATS]
+    evaluator = Evaluator(forward.inputs, outputs)
+    point = _off_ties(evaluator, arrays, wrt, rng)
+    heads = [head.astype(np.float64) for head in heads]
+    gradients = backward.values([*point, *heads], rounding=False)
+    loss = Loss(evaluator, point, heads)
+
+    stopped = _marked(evaluator, marks.STOP_GRADIENT)
+    findings = []
+    for position, gradient in zip(wrt, gradients, strict=True):
+        subject = f"d/d{forward.inputs[position].op.name} formula"
+        found = compare_with_differences(loss, position, gradient, rng)
+        if not found.mismatch:
+            findings.append(_agreement(subject, found, gradient.size))
+        elif _marked(evaluator, marks.CUSTOM_GRADIENT):
+            findings.append(Finding(subject, "overridden", f"by defvjp: {found.mismatch}"))
+        elif stopped:
+            held = Evaluator(forward.inputs, stopped).values(point, rounding=False)
+            frozen = Loss(Evaluator([*forward.inputs, *stopped], outputs), [*point, *held], heads)
+            if mismatch := compare_with_differences(frozen, position, gradient, rng).mismatch:
+                findings.append(Finding(subject, "WRONG", mismatch))
+            else:
+                detail = "by stop_gradient; the rest agrees with finite differences"
+                findings.append(Finding(subject, "overridden", detail))
+        else:
+            findings.append(Finding(subject, "WRONG", found.mismatch))
+    return findings
+
+
+def _marked(evaluator: Evaluator, mark: str) -> list[te.Tensor]:
+    return [tensor for tensor in evaluator.tensors if marks.mark_of(tensor, mark) is not None]
+
+
+def _off_ties(
+    evaluator: Evaluator, arrays: Sequence[np.ndarray], wrt: Sequence[int], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """A point close to `arrays`, off the ties and whole numbers that rounded data is full of."""
+    moved = list(arrays)
+    for position in wrt:
+        shrink = 1 - _JITTER * rng.uniform(0.1, 1, arrays[position].shape)
+        moved[position] = np.asarray(arrays[position].astype(np.float64) * shrink)
+    try:
+        evaluator.values(moved)
+    except OutOfRangeError:  # the inputs are valid only as they stand
+        return list(arrays)
+    return moved
+
+
+def _agreement(subject: str, found: Differences, size: int) -> Finding:
+    if found.cleared == size:
+        return Finding(subject, "ok", "agrees with finite differences")
+    if found.cleared == 0:
+        return Finding(subject, "unchecked", "every element lies on a kink or is not finite")
+    detail = f"agrees with finite differences on the {found.cleared:,} of {size:,} clear of kinks"
+    return Finding(subject, "ok", detail)
