@@ -1,0 +1,123 @@
+"""AKG's harness functions, used as its test scripts use them."""
+
+from math import inf, nan
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from tvm import topi
+
+import opkiln
+from opkiln import kernel_exec as utils
+from opkiln import ops
+from opkiln.tools.harness import references
+
+
+def test_an_akg_script_for_maxpool_grad():
+    shape, kernel, stride, pad, dtype = (2, 1, 9, 8, 16), (3, 3), (2, 2), "SAME", "float16"
+    pads, out = utils.cal_pad_shapes_by_strategy(shape, kernel, stride, pad)
+    assert (pads, out) == ([1, 1, 0, 1], [5, 4])
+    y_shape = (2, 1, *out, 16)
+    mod = utils.op_build_test(
+        ops.maxpool_grad,
+        [shape, y_shape, y_shape],
+        [dtype] * 3,
+        op_attrs=[kernel, stride, pad],
+        kernel_name="maxpool_grad",
+        attrs={"dim": "0 0 1 1", "enable_post_poly_loop_partition": False},
+    )
+    attrs = {"kernel": kernel, "stride": stride, "pad": pads}
+    x = utils.random_gaussian(shape, miu=1, sigma=0.1, seed=0).astype(dtype)
+    y, dy = (
+        references.pooled_for_grad(x, **attrs),
+        utils.random_gaussian(y_shape, seed=1).astype(dtype),
+    )
+    expect = references.maxpool_grad(*(a.astype("float64") for a in (x, y, dy)), **attrs)
+    output = utils.mod_launch(mod, (x, y, dy, np.full(shape, nan, dtype)), expect=expect)
+    assert utils.compare_tensor(output, expect, *utils.get_rtol_atol("maxpool_grad", dtype))
+
+
+def test_lists_of_tensors_named_attributes_and_several_outputs():
+    def join(parts, scale, axis):
+        whole = topi.multiply(topi.concatenate(parts, axis), scale)
+        return whole, ops.sum(whole), {"enable_double_buffer": False}
+
+    mod = utils.op_build(join, [[(2,), (3,)], (1,)], ["float32", "float32"], {"axis": 0})
+    args = [
+        np.full(size, value, "float32") for size, value in [(2, 1), (3, 2), (1, 10), (5, 0), (1, 0)]
+    ]
+    total, whole = utils.mod_launch(mod, args, outputs=(-1, 3))
+    assert_array_equal(whole, [10, 10, 20, 20, 20])
+    assert_array_equal(total, np.array([80], "float32"), strict=True)
+    again, statistics = utils.mod_launch(mod, args, tuning=True, repeat_time=3)
+    assert again == total
+    assert list(statistics) == ["run_time"]
+    with pytest.raises(opkiln.Error, match="3 inputs and then a buffer for each of its 2 outputs"):
+        utils.mod_launch(mod, args[:4])
+
+
+def test_nothing_is_dumped_unless_asked_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    utils.op_build_test(topi.exp, [(4,)], ["float32"], kernel_name="exp")
+    assert not list(tmp_path.iterdir())
+    utils.op_build_test(topi.exp, [(4,)], ["float32"], None, "exp", dump_ir=True, dump_code=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exp.code", "exp.ir"]
+
+
+def test_the_table_is_tight():
+    due = np.full(8, 1 / 4000)
+    for dtype, wrong in (("float32", due * 1.002), ("float16", due * 0)):
+        tolerance = utils.get_rtol_atol("mean_ad", dtype)
+        assert utils.compare_tensor(due.astype(dtype), due, *tolerance)
+        assert not utils.compare_tensor(wrong.astype(dtype), due, *tolerance)
+
+
+def test_the_defaults_serve_where_the_table_has_no_row():
+    assert utils.get_rtol_atol("my_op", "float32") == (5e-3, 5e-3)
+    assert utils.get_rtol_atol("my_op", np.float16, 1e-2, 0) == (1e-2, 0)
+    assert utils.get_rtol_atol("max_pool2d_with_index", "float16", 1, 1) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "equal_nan", "passes"),
+    [
+        ([1, 1], [1], False, False),
+        ([nan], [1], True, False),
+        ([1], [nan], True, False),
+        ([nan], [nan], False, False),
+        ([nan], [nan], True, True),
+        ([inf], [1e300], False, False),
+        ([1e300], [inf], False, False),
+        ([-inf], [inf], False, False),
+        ([inf], [inf], False, True),
+    ],
+)
+def test_compare_tensor(actual, expected, equal_nan, passes):
+    assert utils.compare_tensor(np.array(actual), np.array(expected), 1, 1, equal_nan) is passes
+
+
+def test_compare_tensor_reports_on_stderr(capsys):
+    assert not utils.compare_tensor(np.array([[1, 2.5], [9, 4]]), np.array([[1, 2], [3, 4]]))
+    out, err = capsys.readouterr()
+    assert not out
+    assert "2 of 4 elements differ" in err
+    assert "[1, 0]: 9, where 3 is due" in err
+
+
+def test_random_gaussian():
+    sample = utils.random_gaussian((200, 100), miu=1, sigma=2, epsilon=0.01, seed=3)
+    assert_array_equal(sample, utils.random_gaussian([200, 100], 1, 2, 0.01, 3))
+    assert (sample.mean(), sample.std()) == pytest.approx((1, 2), abs=0.05)
+    assert abs(sample).min() == 0.01
+
+
+@pytest.mark.parametrize(
+    ("strategy", "due"),
+    [
+        ("valid", ([0, 0, 0, 0], [55, 55])),
+        ("SAME", ([0, 1, 0, 1], [56, 56])),
+        ((1, 0, 2, 3), ([1, 0, 2, 3], [56, 58])),
+    ],
+)
+def test_cal_pad_shapes_by_strategy(strategy, due):
+    assert utils.cal_pad_shapes_by_strategy((32, 4, 112, 112, 16), (3, 3), (2, 2), strategy) == due

@@ -1,0 +1,58 @@
+"""Find the functions that a case file or a command line names."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from opkiln import ops
+from opkiln.dsl.errors import ArgumentError
+from opkiln.dsl.trace import name_of
+from opkiln.tools.harness.cases import nearest
+
+
+def find_operator(name: str, folder: Path) -> Callable[..., Any]:
+    """One of `opkiln.ops`, or a `module:function`."""
+    if ":" in name:
+        return find_function("op", name, folder)
+    if name not in ops.__all__:
+        raise ArgumentError(
+            f"op is {name!r}, which is neither in opkiln.ops nor written as module:function"
+            f"{nearest(name, ops.__all__)}"
+        )
+    return getattr(ops, name)
+
+
+def find_function(key: str, name: str, folder: Path) -> Callable[..., Any]:
+    """`module:function`, where the module may lie in `folder` or the working directory."""
+    sys.path[:0] = [p for p in (str(folder.resolve()), str(Path.cwd())) if p not in sys.path]
+    module_name, _, attribute = name.partition(":")
+    if not module_name or not attribute:
+        raise ArgumentError(f"{key} is {name!r}; it must be written as module:function")
+    try:
+        module = pkgutil.resolve_name(f"{module_name.removesuffix('.py')}:")
+    except Exception as error:
+        raise ArgumentError(
+            f"{key} is {name!r}, but {module_name} could not be imported from {folder.resolve()}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    functions = dict(inspect.getmembers(module, callable))
+    if attribute not in functions:
+        raise ArgumentError(
+            f"{key} is {name!r}, but {module_name} has no such function"
+            f"{nearest(attribute, functions)}"
+        )
+    return functions[attribute]
+
+
+def check_attribute_names(fn: Callable[..., Any], names: Iterable[str]) -> None:
+    parameters = inspect.signature(fn).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in names:
+        if name not in parameters:
+            raise ArgumentError(
+                f"{name_of(fn)} has no attribute {name!r}{nearest(name, parameters)}"
+            )

@@ -1,0 +1,105 @@
+"""Run one case in this process."""
+
+import re
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.errors import Error
+from opkiln.dsl.evaluator import Evaluator
+from opkiln.tools.build import build
+from opkiln.tools.check.comparison import Comparison, compare
+from opkiln.tools.check.slopes import check_slopes
+from opkiln.tools.harness.cases import Case
+from opkiln.tools.harness.guards import launch
+from opkiln.tools.harness.results import Options, Result
+from opkiln.tools.harness.subject import Subject
+
+Builder = Callable[..., Callable[..., Any]]
+
+
+def run_case(case: Case, options: Options, builder: Builder = build) -> Result:
+    """Build `case` with `builder`, and compare its results on each kind of data."""
+    try:
+        return _run(Subject(case), options, builder)
+    except Error as error:
+        return Result.of(case, options, "error", message=str(error))
+    except Exception:  # the user's own reference, most likely
+        return Result.of(case, options, "error", message=traceback.format_exc(limit=-3).strip())
+
+
+def _run(subject: Subject, options: Options, builder: Builder) -> Result:
+    case, kernel = subject.case, None
+    comparisons: list[Comparison] = []
+    build_times, run_times, problems = [], [], []
+    for data in subject.passes:
+        arrays = subject.inputs(data, options.seed)
+        if kernel is None or case.constants:
+            constants = {position: arrays[position] for position in case.constants}
+            start = time.perf_counter()
+            kernel = builder(
+                subject.fn,
+                subject.build_shapes,
+                subject.dtypes,
+                attrs=case.attrs,
+                constants=constants or None,
+                target=options.target,
+            )
+            build_times.append(time.perf_counter() - start)
+        passed = [array for i, array in enumerate(arrays) if i not in case.constants]
+        launched = launch(kernel, passed, subject.outputs)
+        run_times.append(launched.seconds)
+        problems += launched.faults + launched.unwritten
+        due = subject.due(arrays)
+        for position, (expected, allowed) in enumerate(due):
+            comparisons.append(compare(launched.outputs[position], expected, allowed))
+            if not comparisons[-1].ok:
+                problems.append(f"output {position}: {comparisons[-1].message}")
+        if data == subject.passes[0]:
+            problems += _wrong_gradients(subject, arrays, options.seed)
+        if problems:
+            problems[0] = f"on {data} data, {problems[0]}"
+            if options.save is not None:
+                groups = {"input": arrays, "output": launched.outputs}
+                path = _save(options.save, case, **groups, expected=[values for values, _ in due])
+                problems.append(f"the arrays are in {path}")
+            break
+    worst = max(comparisons, key=lambda comparison: comparison.ratio)
+    return Result.of(
+        case,
+        options,
+        "failed" if problems else "passed",
+        message="\n".join(problems),
+        error=worst.error,
+        tolerance=worst.allowed,
+        build_seconds=build_times[0],
+        run_seconds=min(run_times),
+    )
+
+
+def _wrong_gradients(subject: Subject, arrays: Sequence[np.ndarray], seed: int) -> list[str]:
+    """With no reference, only finite differences are independent of the derived gradient."""
+    if subject.case.step != "train" or subject.reference is not None:
+        return []
+    forward, both, count = subject.forward, subject.declaration, len(subject.forward.inputs)
+    backward = Evaluator(both.inputs, both.outputs[len(forward.outputs) :])
+    rng = np.random.default_rng(seed)
+    findings = check_slopes(forward, backward, subject.wrt, arrays[:count], arrays[count:], rng)
+    return [f"{f.subject}: {f.detail}" for f in findings if f.status == "WRONG"]
+
+
+def _save(folder: Path, case: Case, **groups: Sequence[np.ndarray]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / (re.sub(r"[^\w.-]+", "_", f"{case.file.stem}-{case.name}") + ".npz")
+    arrays: dict[str, Any] = {
+        # NumPy's format has no bfloat16.
+        f"{group}{i}": array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        for group, members in groups.items()
+        for i, array in enumerate(members)
+    }
+    np.savez(path, **arrays)
+    return path
