@@ -1,0 +1,28 @@
+"""The `opkiln` command. A command imports what it needs when it runs, so help comes up at once."""
+
+import sys
+
+import typer
+
+from opkiln.dsl.errors import Error
+from opkiln.tools.cli.doctor import doctor
+from opkiln.tools.cli.explain import explain
+from opkiln.tools.cli.verify import verify
+
+app = typer.Typer(
+    help="Write an operator once in TVM's te; get its gradient, a fast kernel and a check.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (verify, explain, doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opkiln")
+    except (Error, OSError) as error:
+        print(f"opkiln: {error}", file=sys.stderr)
+        sys.exit(2)

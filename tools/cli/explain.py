@@ -1,0 +1,35 @@
+"""`opkiln explain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opkiln.tools.cli.options import Attributes, Dtypes, Shapes, Target, parse_attrs, parse_shape
+
+
+def explain(
+    operator: Annotated[str, Argument(help="A name in opkiln.ops, or module:function.")],
+    shapes: Shapes,
+    dtype: Dtypes = None,
+    attr: Attributes = None,
+    target: Target = "llvm",
+    source: Annotated[
+        str | None, Option(help="Print this kind of source instead, such as tir, asm or cuda.")
+    ] = None,
+) -> None:
+    """Print how an operator is scheduled: opkiln explain max_pool2d 8x64x56x56 -a kernel=3"""
+    from opkiln.tools.build import build
+    from opkiln.tools.harness.names import check_attribute_names, find_operator
+
+    fn, attrs = find_operator(operator, Path.cwd()), parse_attrs(attr or [])
+    check_attribute_names(fn, attrs)
+    dtypes = dtype or ["float32"]
+    kernel = build(
+        fn,
+        [parse_shape(shape) for shape in shapes],
+        dtypes if dtypes[1:] else dtypes[0],
+        attrs=attrs,
+        target=target,
+    )
+    print(kernel.explain() if source is None else kernel.source(source))
