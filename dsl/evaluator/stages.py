@@ -86,14 +86,18 @@ class _Stage:
         self._shape = Tape([], [axis.dom.extent for axis in op.axis])
         self._reducer = Reducer(body) if isinstance(body, tirx.Reduce) else None
         if self._reducer is None:
-            self._body, self._start = Tape(axes, list(op.body)), Tape([], [])
+            self._body = Tape(axes, list(op.body))
+            self.tapes = [self._body]
         else:
-            self._depth = len(body.axis)
-            bounds = [bound for axis in body.axis for bound in (axis.dom.min, axis.dom.extent)]
-            self._start = Tape(axes, [*bounds, *(body.init or self._reducer.identity)])
-            variables = [*axes, *(axis.var for axis in body.axis)]
-            self._body = Tape(variables, [body.condition, *body.source])
-        self.tapes = [self._start, self._body, *([self._reducer.combine] if self._reducer else [])]
+            taps = [axis.var for axis in body.axis]
+            # The range of a reduction axis may depend on the output's axes and on earlier ones.
+            self._ranges = [
+                Tape([*axes, *taps[:depth]], [axis.dom.min, axis.dom.extent])
+                for depth, axis in enumerate(body.axis)
+            ]
+            self._start = Tape(axes, list(body.init or self._reducer.identity))
+            self._body = Tape([*axes, *taps], [body.condition, *body.source])
+            self.tapes = [*self._ranges, self._start, self._body, self._reducer.combine]
         self.reads = dict.fromkeys(key_of(tensor) for tape in self.tapes for tensor in tape.loads)
         self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
 
@@ -123,37 +127,49 @@ class _Stage:
         if self._reducer is None:
             yield slice(None), self._checked(self._body.run(context, arguments))
             return
-        start = self._checked(self._start.run(context, arguments))
-        longest = int(np.max(_lengths(start[1 : 2 * self._depth : 2])))
-        step = max(1, self._points // max(longest, 1))
+        box = self._box(context, arguments, count)
+        step = max(1, self._points // max(math.prod(box), 1))
         for row in range(0, count, step):
             rows = slice(row, min(row + step, count))
             part = [Value(axis[rows]) for axis in axes]
-            yield rows, self._reduce(context, self._reducer, part, rows.stop - row)
+            state = self._checked(self._start.run(context, part))
+            for taps, within in self._terms(context, part, rows.stop - row, box):
+                condition, *terms = self._body.run(context, [*part, *taps])
+                present = values.select(within, condition, Value(np.False_))
+                present = Value(present.data.astype(bool), present.error, present.faults)
+                used = [values.only_where(term, present.data) for term in terms]
+                self._checked([present, *used])
+                state = self._reducer.fold(context, state, used, present)
+            yield rows, state
 
-    def _reduce(
-        self, context: Context, reducer: Reducer, axes: list[Value], count: int
-    ) -> list[Value]:
-        start = self._start.run(context, axes)
-        bounds, state = start[: 2 * self._depth], start[2 * self._depth :]
-        firsts, extents = bounds[0::2], bounds[1::2]
-        lengths = _lengths(extents)
-        longest = int(np.max(lengths))
-        for begin in range(0, longest, self._points):
-            flat = np.arange(begin, min(begin + self._points, longest))[None, :]
-            offsets = _unravel(flat, [np.maximum(extent.data, 1) for extent in extents])
-            taps = [Value(first.data + k) for first, k in zip(firsts, offsets, strict=True)]
-            condition, *terms = self._body.run(context, [*axes, *taps])
-            within = Value(np.broadcast_to(flat < lengths, (count, flat.size)))
-            present = values.select(within, condition, Value(np.False_))
-            present = Value(present.data.astype(bool), present.error, present.faults)
-            used = [values.only_where(term, present.data) for term in terms]
-            self._checked([present, *used])
-            state = reducer.fold(context, state, used, present)
-        unsure = sum(bound.slack for bound in bounds)
-        if np.any(unsure):
-            state = [Value(s.data, np.where(unsure > 0, np.inf, s.slack)) for s in state]
-        return state
+    def _box(self, context: Context, axes: list[Value], count: int) -> list[int]:
+        """The largest extent that each reduction axis has at these `count` output points."""
+        box: list[int] = []
+        for tape in self._ranges:
+            earlier = box if tape.reads_parameters_from(len(axes)) else [min(n, 1) for n in box]
+            extents = (
+                tape.run(context, [*axes, *taps])[1].data
+                for taps, _ in self._terms(context, axes, count, earlier)
+            )
+            box.append(max([0, *(int(extent.max()) for extent in extents)]))
+        return box
+
+    def _terms(
+        self, context: Context, axes: list[Value], count: int, box: list[int]
+    ) -> Iterator[tuple[list[Value], Value]]:
+        """For blocks of `box`: the reduction axes, and whether they are within their ranges."""
+        size, step = math.prod(box), max(1, self._points // count)
+        for begin in range(0, size, step):
+            flat = np.arange(begin, min(begin + step, size))[None, :]
+            taps: list[Value] = []
+            within = Value(np.True_)
+            for tape, offset in zip(self._ranges, _unravel(flat, box), strict=False):
+                first, extent = tape.run(context, [*axes, *taps])
+                taps.append(Value(first.data + offset, first.error, first.faults))
+                inside = values.compare(np.less, Value(offset, None, first.faults), extent)
+                within = values.select(within, inside, Value(np.False_))
+            mask = np.broadcast_to(within.data, (count, flat.size))
+            yield taps, Value(mask, within.error, within.faults)
 
     def _checked(self, results: list[Value]) -> list[Value]:
         for read, mask in values.faults_of(*results).items():
@@ -192,14 +208,7 @@ def _bind(tensor: te.Tensor, shape: tuple[int, ...], dimensions: dict[Any, int])
         )
 
 
-def _lengths(extents: Sequence[Value]) -> Any:
-    return math.prod(np.maximum(extent.data.astype(np.int64), 0) for extent in extents)
-
-
-def _unravel(flat: np.ndarray, extents: Sequence[Any]) -> list[Any]:
-    """Like `np.unravel_index`, for extents that may differ from row to row."""
-    index = []
-    for extent in reversed(extents):
-        flat, position = np.divmod(flat, np.asarray(extent, np.int64))
-        index.append(position)
-    return index[::-1]
+def _unravel(flat: np.ndarray, shape: Sequence[int]) -> list[Any]:
+    if not shape:
+        return []
+    return [index.reshape(flat.shape) for index in np.unravel_index(flat.ravel(), shape)]

@@ -47,6 +47,10 @@ class Tape:
     def __len__(self) -> int:
         return len(self._steps)
 
+    def reads_parameters_from(self, first: int) -> bool:
+        used = [*self._results, *(slot for _, operands in self._steps for slot in operands)]
+        return any(first <= slot < self._first for slot in used)
+
     def run(self, context: Context, arguments: Sequence[Value]) -> list[Value]:
         slots = list(arguments)
         for step, operands in self._steps:
@@ -101,13 +105,12 @@ class Tape:
         raise UnsupportedError(f"the evaluator cannot compute {name}; give check a reference")
 
 
-_TRUE, _FALSE = Value(np.True_), Value(np.False_)
 # These read an operand only where it decides the result, so a guard protects it.
 _LAZY: dict[str, Step] = {
     "Select": lambda _, condition, a, b: values.select(condition, a, b),
     "if_then_else": lambda _, condition, a, b: values.select(condition, a, b),
-    "And": lambda _, a, b: values.select(a, b, _FALSE),
-    "Or": lambda _, a, b: values.select(a, _TRUE, b),
+    "And": lambda _, a, b: values.connect(False, a, b),
+    "Or": lambda _, a, b: values.connect(True, a, b),
 }
 
 

@@ -95,6 +95,16 @@ def select(condition: Value, a: Value, b: Value) -> Value:
     return Value(np.where(chosen, a.data, b.data), error, faults)
 
 
+def connect(decisive: bool, a: Value, b: Value) -> Value:
+    """`a or b` if `decisive` is True, else `a and b`. Either operand may guard the other."""
+    settled = Value(np.bool_(decisive))
+    result = select(a, settled, b) if decisive else select(a, b, settled)
+    if not result.faults:
+        return result
+    b_is_open = functools.reduce(np.logical_or, b.faults.values(), b.data != decisive)
+    return only_where(result, b_is_open)
+
+
 def compare(test: Callable[..., Any], a: Value, b: Value) -> Value:
     error = None
     if a.error is not None or b.error is not None:

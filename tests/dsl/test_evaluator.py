@@ -76,6 +76,15 @@ def test_indices_and_bounds_from_data():
     assert_array_equal(value(segments, *arrays), [201, 0, 10])
 
 
+def test_a_range_that_depends_on_another_reduction_axis():
+    def triangle(x):
+        row = te.reduce_axis((0, 4), "row")
+        column = te.reduce_axis((row + 1, 5), "column")
+        return te.compute((), lambda: te.sum(x[row, column], axis=[row, column]))
+
+    assert_allclose(value(triangle, X), np.triu(X, 1).sum())
+
+
 def test_run_time_dimensions():
     declaration = trace(ops.mean, [("n", "m")], "float64", {"axis": 1})
     for x in (X, X.T):

@@ -11,6 +11,7 @@ from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.trace import Declaration
 from opkiln.tools.check.differences import Differences, Loss, compare_with_differences
+from opkiln.tools.check.reference import typical_size
 from opkiln.tools.check.report import Finding
 
 _JITTER = 1e-3
@@ -28,7 +29,11 @@ def check_slopes(
     outputs = [output for output in forward.outputs if str(output.dtype) in FLOATS]
     evaluator = Evaluator(forward.inputs, outputs)
     point = _off_ties(evaluator, arrays, wrt, rng)
-    heads = [head.astype(np.float64) for head in heads]
+    # An output that is not finite has no slope to measure.
+    heads = [
+        np.where(np.isfinite(y), head.astype(np.float64), 0.0)
+        for y, head in zip(evaluator.values(point, rounding=False), heads, strict=True)
+    ]
     gradients = backward.values([*point, *heads], rounding=False)
     loss = Loss(evaluator, point, heads)
 
@@ -64,8 +69,12 @@ def _off_ties(
     """A point close to `arrays`, off the ties and whole numbers that rounded data is full of."""
     moved = list(arrays)
     for position in wrt:
-        shrink = 1 - _JITTER * rng.uniform(0.1, 1, arrays[position].shape)
-        moved[position] = np.asarray(arrays[position].astype(np.float64) * shrink)
+        x = arrays[position].astype(np.float64)
+        # Towards zero, and from zero upwards, so as to stay within [-1, 1] or [0, 1].
+        direction = np.where(
+            x == 0, min(typical_size(x), 1) or 1, -np.nan_to_num(x, posinf=0, neginf=0)
+        )
+        moved[position] = np.asarray(x + _JITTER * rng.uniform(0.1, 1, x.shape) * direction)
     try:
         evaluator.values(moved)
     except OutOfRangeError:  # the inputs are valid only as they stand

@@ -1,5 +1,6 @@
 """The `opkiln` command. A command imports what it needs when it runs, so help comes up at once."""
 
+import io
 import sys
 
 import typer
@@ -21,6 +22,8 @@ for command in (verify, explain, doctor):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a case's name may not fit the locale
     try:
         app(prog_name="opkiln")
     except (Error, OSError) as error:

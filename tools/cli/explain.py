@@ -18,7 +18,10 @@ def explain(
         str | None, Option(help="Print this kind of source instead, such as tir, asm or cuda.")
     ] = None,
 ) -> None:
-    """Print how an operator is scheduled: opkiln explain max_pool2d 8x64x56x56 -a kernel=3"""
+    """Print how an operator is scheduled.
+
+    For example: opkiln explain max_pool2d 8x64x56x56 -a kernel=3
+    """
     from opkiln.tools.build import build
     from opkiln.tools.harness.names import check_attribute_names, find_operator
 

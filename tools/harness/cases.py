@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -184,4 +185,4 @@ def _explain(path: Path, document: dict[str, Any], problem: Any) -> str:
         return f"{place}: {key} is {value!r}{nearest(str(value), words)}"
     if key in ("case", "tolerance") and isinstance(value, dict):
         return f"{place}: write [[{key}]], with two brackets, above each {key}"
-    return f"{place}: {key} is {value!r}; {problem['msg'].replace('Input should', 'it must')}"
+    return f"{place}: {key} is {value!r}; {re.sub('^[A-Za-z]+ should', 'it must', problem['msg'])}"

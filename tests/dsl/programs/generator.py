@@ -10,7 +10,7 @@ from tvm import te, tirx
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.operators.selection import selector
 
-EXTENTS = st.sampled_from([3, 1, 2, 4, 5, 7, 8, 16, 17, 33])
+EXTENTS = [3, 1, 2, 4, 5, 7, 8, 16, 17, 33]
 MAX_POINTS = 1200
 SPECIALS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-30, 1e30]
 
@@ -88,8 +88,8 @@ class Program:
 class Writer:
     """Draws a program a stage at a time. An extent that may be run-time is spelt `n`."""
 
-    def __init__(self, draw, irregular):
-        self.draw, self.irregular = draw, irregular
+    def __init__(self, random, irregular):
+        self.random, self.pick, self.irregular = random, random.choice, irregular
         self.inputs, self.tensors, self.lines = [], {}, []
         self.dynamic = self.pick([False, False, False, True])
         for position in range(self.pick([1, 2, 2, 3])):
@@ -99,9 +99,6 @@ class Writer:
                 shape = ("n", *shape[1:])
             self.tensors[self.add_input(shape, "data")] = shape
 
-    def pick(self, options):
-        return self.draw(st.sampled_from(options))
-
     def size(self, extent):
         return self.n if extent == "n" else extent
 
@@ -110,8 +107,8 @@ class Writer:
 
     def shape(self, least=0, limit=MAX_POINTS):
         known = [extent for shape in self.tensors.values() for extent in shape]
-        extents = st.sampled_from(known) | EXTENTS if known else EXTENTS
-        shape = [self.draw(extents) for _ in range(max(least, self.pick([2, 1, 3, 2, 4, 0])))]
+        extents = [extent for extent in known * 2 + EXTENTS if self.size(extent) <= limit]
+        shape = [self.pick(extents) for _ in range(max(least, self.pick([2, 1, 3, 2, 4, 0])))]
         while self.points(shape) > limit:
             shape.pop()
         return tuple(shape)
@@ -131,7 +128,7 @@ class Writer:
             return "0", None
         if self.irregular and self.pick([True, False]):
             return self.data_index(variables, extent), None
-        names = self.draw(st.lists(st.sampled_from(list(variables)), min_size=1, max_size=2))
+        names = [self.pick(list(variables)) for _ in range(self.pick([1, 2]))]
         terms = [f"{name} * {self.pick([1, 1, 2, 3, -1])}" for name in names]
         raw = f"({' + '.join(terms)} + {self.pick([0, -1, 1, -2, 3])})"
         raw = self.pick([raw, raw, raw, f"({raw} // {self.pick([2, 3])})"])
@@ -204,7 +201,7 @@ class Writer:
         source = self.tensors[name]
         if "n" in source or not source:
             return self.map()
-        shape = tuple(self.draw(st.permutations(source)))
+        shape = tuple(self.random.sample(source, len(source)))
         shape = self.pick([shape, (shape[0], math.prod(shape[1:])), (math.prod(shape),)])
         flat = " + ".join(f"i{a} * {math.prod(shape[a + 1 :])}" for a in range(len(shape)))
         index = [f"({flat}) // {math.prod(source[a + 1 :])} % {n}" for a, n in enumerate(source)]
@@ -217,7 +214,7 @@ class Writer:
         return self.reduction(shape, taps, body, [])
 
     def scatter(self):
-        shape, count = self.shape(least=1, limit=300), self.draw(EXTENTS)
+        shape, count = self.shape(least=1, limit=300), self.pick(EXTENTS)
         table = self.add_input((count,), ("index", self.size(shape[0])))
         body = [f'k0 = te.reduce_axis((0, {count}), "k0")']
         variables = {**dict(list(self.axes(shape).items())[1:]), "k0": count}
@@ -226,7 +223,7 @@ class Writer:
         return shape, [*body, f"return te.{reducer}({value}, axis=k0, where={where})"], ""
 
     def ragged(self):
-        shape, total = (self.draw(EXTENTS), *self.shape(limit=17)), self.draw(EXTENTS)
+        shape, total = (self.pick(EXTENTS), *self.shape(limit=17)), self.pick(EXTENTS)
         offsets = self.add_input((shape[0] + 1,), ("offsets", total + 1))
         body = [f'k0 = te.reduce_axis(({offsets}(i0), {offsets}(i0 + 1)), "k0")']
         return self.reduction(shape, {"k0": total}, body, [])
@@ -250,10 +247,13 @@ class Writer:
         return shape, [*body, f"return {reducer}({value}, {options})"], suffix
 
 
-@st.composite
-def programs(draw, irregular=False):
+def programs(irregular=False):
     """Windows, guards and reducers; if `irregular`, also gathers, scatters and ragged sums."""
-    writer = Writer(draw, irregular)
+    return st.builds(write_program, st.randoms(use_true_random=False), st.just(irregular))
+
+
+def write_program(random, irregular):
+    writer = Writer(random, irregular)
     count = writer.pick([2, 1, 3, 4])
     for _ in range(count):
         writer.stage()
@@ -269,5 +269,5 @@ def programs(draw, irregular=False):
         tuple(writer.inputs),
         writer.dynamic,
         writer.pick(["gaussian", "gaussian", "ties", "special"]),
-        draw(st.integers(0, 99)),
+        random.randrange(100),
     )
