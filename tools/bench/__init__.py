@@ -1,0 +1,1 @@
+"""`opkiln bench`: opkiln beside its peers, each in a process of its own."""

@@ -1,0 +1,55 @@
+"""The arrays of a row, as they pass between processes, and the check of a result against them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.tools.bench.rows import Row
+
+# The error allowed, as a part of an element's size plus the typical size in its array.
+_TOLERANCES = {"float16": 4e-3, "float32": 1e-4}
+# The part of the elements that may lie across a discontinuity from the float64 reference.
+_KINKED = 1e-3
+_CACHE_LINE = 64
+
+
+def save(path: Path, arrays: Sequence[np.ndarray]) -> None:
+    np.savez(path, *arrays)
+
+
+def load(path: Path) -> list[np.ndarray]:
+    """The arrays, aligned as PyTorch aligns its own, so that every side gets the same."""
+    arrays = []
+    with np.load(path) as file:
+        for stored in file.values():
+            arrays.append(aligned_empty(stored.shape, stored.dtype))
+            arrays[-1][...] = stored
+    return arrays
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+
+
+def check(
+    row: Row, results: Sequence[Any], expected: Sequence[np.ndarray], tolerance: float | None = None
+) -> None:
+    if len(results) != len(expected):
+        raise ExecutionError(f"wrong result: {len(results)} outputs, not {len(expected)}")
+    for position, (result, due) in enumerate(zip(map(np.asarray, results), expected, strict=True)):
+        if result.shape != due.shape:
+            raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
+        if due.dtype.kind == "f":
+            part = tolerance or _TOLERANCES[result.dtype.name]
+            allowed = part * (np.abs(due) + np.sqrt(np.mean(np.square(due))))
+            wrong = result.size - np.count_nonzero(np.abs(result - due) <= allowed)
+        else:
+            wrong = np.count_nonzero(result != due)
+        if wrong > (_KINKED * result.size if row.kinks else 0):
+            raise ExecutionError(
+                f"wrong result: {wrong} of {result.size} elements of output {position} differ"
+            )

@@ -1,0 +1,48 @@
+"""Seeded inputs for a row, and its results in float64."""
+
+import functools
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from opkiln.dsl.evaluator import Evaluator
+from opkiln.dsl.trace import trace
+from opkiln.tools.bench import subject
+from opkiln.tools.bench.peers import PEERS, torch_call
+from opkiln.tools.bench.rows import Row
+
+
+def arrays_of(row: Row) -> list[np.ndarray]:
+    """The inputs, then in training a head for each output."""
+    specs = list(zip(row.shapes, row.input_dtypes, strict=True))
+    if row.is_training:
+        specs += [(tuple(map(int, t.shape)), str(t.dtype)) for t in subject.forward_of(row).outputs]
+    rng = np.random.default_rng(zlib.crc32(row.name.encode()))
+    return [
+        rng.uniform(*row.ranges[position], shape).astype(dtype)
+        if position in row.ranges
+        else rng.standard_normal(shape, np.float32).astype(dtype)
+        for position, (shape, dtype) in enumerate(specs)
+    ]
+
+
+def expected(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """From PyTorch, which shares nothing with opkiln. Without it, from the slower evaluator."""
+    results = _evaluated(row, arrays) if PEERS["torch"].missing else _from_torch(row, arrays)
+    return [r.astype(np.float32) if r.dtype.kind == "f" else r for r in results]
+
+
+def _from_torch(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    from opkiln.tools.bench import torch_forms
+
+    form = getattr(torch_forms, f"{row.op}_reference", None) or getattr(torch_forms, row.op)
+    wide = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    return [t.numpy() for t in torch_call(row, functools.partial(form, **row.attrs), wide)()]
+
+
+def _evaluated(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
+    declaration = trace(subject.step_of(row), shapes, dtypes, row.attrs)
+    evaluator = Evaluator(declaration.inputs, declaration.outputs)
+    return [estimate.values for estimate in evaluator.estimates(arrays)]

@@ -1,0 +1,160 @@
+"""Run rows on all sides, one process a side, in interleaved rounds."""
+
+import contextlib
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.targets.cpu.processor import this_processor
+from opkiln.tools.bench import data, reference, roofline, subject, worker
+from opkiln.tools.bench.peers import PEERS
+from opkiln.tools.bench.results import Results, Roofline, RowResult, Side, summarize
+from opkiln.tools.bench.rows import Row, goals
+
+_THREAD_VARIABLES = ("OPKILN_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# These would keep OpenBLAS from choosing its best kernels.
+_UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+class _Process:
+    """Runs functions of `worker`. After a crash, the next call starts it anew."""
+
+    def __init__(self) -> None:
+        self._executor: ProcessPoolExecutor | None = None
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self._executor is None:
+            context = multiprocessing.get_context("spawn")
+            self._executor = ProcessPoolExecutor(1, context, initializer=worker.start)
+        try:
+            return self._executor.submit(worker.guarded, function, *arguments).result()
+        except BrokenExecutor:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown(cancel_futures=True)
+        self._executor = None
+
+
+def run(
+    rows: Sequence[Row],
+    peers: Sequence[str],
+    rounds: int,
+    figures: bool | None,
+    on_row: Callable[[RowResult], None],
+) -> Results:
+    """`figures` says whether to time the variants of each row; None leaves that to the row."""
+    processor = this_processor()
+    threads = processor.machine.threads
+    installed = [name for name in peers if not PEERS[name].missing]
+    results = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_environment(threads))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opkiln-bench-")))
+        processes = {
+            name: stack.enter_context(contextlib.closing(_Process()))
+            for name in ("opkiln", *installed)
+        }
+        limits = roofline.measure()
+        call_seconds = processes["opkiln"].call(worker.call_overhead)
+        for row in rows:
+            variants = _variants(row, row.figures if figures is None else figures)
+            takers = [name for name in installed if row.peers and PEERS[name].takes(row)]
+            result = _describe(row, folder, limits, variants, takers)
+            _measure(row, result, processes, folder, threads, rounds)
+            results.append(result)
+            on_row(result)
+    packages = ["opkiln", "apache-tvm", "numpy", *(p for n in installed for p in PEERS[n].packages)]
+    return Results(
+        machine=processor.model,
+        threads=threads,
+        versions={package: metadata.version(package) for package in packages},
+        missing_peers={name: PEERS[name].missing for name in peers if name not in installed},
+        roofline=limits,
+        call_seconds=call_seconds,
+        rows=results,
+        groups=summarize(results, goals()),
+    )
+
+
+def _variants(row: Row, figures: bool) -> list[str]:
+    possible = {"batch": row.batched, "image": row.image_axes, "larger": row.batched}
+    return ["fixed", *(variant for variant, axes in possible.items() if figures and axes)]
+
+
+def _describe(
+    row: Row, folder: Path, limits: Roofline, variants: Sequence[str], peers: Sequence[str]
+) -> RowResult:
+    """Write the row's arrays for the sides to read, and return its result with no times yet."""
+    arrays = reference.arrays_of(row)
+    data.save(folder / worker.INPUTS, arrays)
+    data.save(folder / worker.EXPECTED, reference.expected(row, arrays))
+    size = subject.array_bytes(row)
+    operations = subject.operations(row)
+    return RowResult(
+        name=row.name,
+        group=row.group,
+        goal=row.goal,
+        array_bytes=size,
+        operations=operations,
+        floor_seconds=limits.floor(size, operations),
+        opkiln={variant: Side() for variant in variants},
+        peers={name: Side() for name in peers},
+    )
+
+
+def _measure(
+    row: Row,
+    result: RowResult,
+    processes: dict[str, _Process],
+    folder: Path,
+    threads: int,
+    rounds: int,
+) -> None:
+    sides: list[tuple[str, Side, _Process, Callable[..., dict[str, float]]]] = []
+    sides += [(n, s, processes["opkiln"], worker.prepare_opkiln) for n, s in result.opkiln.items()]
+    sides += [(n, s, processes[n], worker.prepare_peer) for n, s in result.peers.items()]
+    for name, side, process, prepare in sides:
+        with _noting_failure(side):
+            for field, value in process.call(prepare, name, row, folder, threads).items():
+                setattr(side, field, value)
+    for _ in range(rounds):
+        for name, side, process, _ in sides:
+            if side.error is None:
+                with _noting_failure(side):
+                    side.rounds.append(process.call(worker.time_round, name))
+    for process in {process for _, _, process, _ in sides}:
+        process.call(worker.forget)
+
+
+@contextlib.contextmanager
+def _noting_failure(side: Side) -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor:
+        side.error = "the process crashed"
+    except ExecutionError as error:
+        side.error = str(error)
+
+
+@contextlib.contextmanager
+def _environment(threads: int) -> Iterator[None]:
+    """The variables that the sides' processes inherit."""
+    before = dict(os.environ)
+    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # leaves no helper processes to compete
+    for name in _UNSET_VARIABLES:
+        os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

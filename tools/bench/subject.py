@@ -1,0 +1,113 @@
+"""How opkiln runs a row: as it stands, and in the variants that give the other figures."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from opkiln import ops
+from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.trace import Declaration, trace
+from opkiln.tools.bench import declarations
+from opkiln.tools.bench.data import aligned_empty
+from opkiln.tools.bench.rows import Row
+from opkiln.tools.build import build
+from opkiln.tools.gradients import value_and_grad
+from opkiln.tools.kernel import Kernel
+
+GROWTH = 10
+
+
+@dataclass(frozen=True)
+class Built:
+    kernel: Kernel
+    call: Callable[[], Any]
+    seconds: float
+
+
+def forward_of(row: Row, shapes: Sequence[Any] | None = None) -> Declaration:
+    return trace(_operator(row), shapes or row.shapes, row.input_dtypes, row.attrs)
+
+
+def step_of(row: Row) -> Callable[..., Any]:
+    """The function of the inputs, and in training the heads, that the row times."""
+    wrt = tuple(i for i, dtype in enumerate(row.input_dtypes) if dtype in FLOATS)
+    return value_and_grad(_operator(row), wrt) if row.is_training else _operator(row)
+
+
+def array_bytes(row: Row) -> int:
+    """The size of the step's inputs and outputs together."""
+    forward = forward_of(row)
+    tensors = [*forward.inputs, *forward.outputs]
+    if row.is_training:  # each has a gradient or a head of its own size
+        tensors += [tensor for tensor in tensors if str(tensor.dtype) in FLOATS]
+    return sum(math.prod(map(int, t.shape)) * itemsize(str(t.dtype)) for t in tensors)
+
+
+def operations(row: Row) -> int:
+    """Two for each term of each reduction, and as many again for each of at most two gradients."""
+    stages, pending = set(), [output.op for output in forward_of(row).outputs]
+    while pending:
+        if (stage := pending.pop()) not in stages:
+            stages.add(stage)
+            pending += [tensor.op for tensor in stage.input_tensors]
+    terms = row.terms or sum(
+        math.prod(int(axis.dom.extent) for axis in (*stage.axis, *stage.reduce_axis))
+        for stage in stages
+        if isinstance(stage, te.ComputeOp) and stage.reduce_axis
+    )
+    # The gradient of a minimum or a maximum visits only the winners.
+    passes = 1 + min(len(row.shapes), 2) if row.is_training and not row.kinks else 1
+    return 2 * terms * passes
+
+
+def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
+    """`variant` is "fixed", "batch" or "image" (which axes are run-time ones), or "larger"."""
+    shapes: list[list[Any]] = [list(shape) for shape in row.shapes]
+    if variant in ("batch", "larger"):
+        for position in row.batched:
+            shapes[position][0] = "batch"
+    if variant == "image":
+        for axis in row.image_axes:
+            shapes[0][axis] = f"axis{axis}"
+    if row.is_training:
+        shapes += [_head_shape(output) for output in forward_of(row, shapes).outputs]
+    if variant == "larger":
+        arrays = [grown(a) if "batch" in s else a for a, s in zip(arrays, shapes, strict=True)]
+        shapes = [list(array.shape) for array in arrays]
+    constants = {position: arrays[position] for position in row.constants}
+    dtypes = [array.dtype for array in arrays]
+    start = time.perf_counter()
+    kernel = build(step_of(row), shapes, dtypes, attrs=row.attrs, constants=constants)
+    seconds = time.perf_counter() - start
+    passed = [array for position, array in enumerate(arrays) if position not in constants]
+    return Built(kernel, functools.partial(kernel, *passed), seconds)
+
+
+def grown(array: np.ndarray) -> np.ndarray:
+    """`array` repeated along its first axis."""
+    larger = aligned_empty((GROWTH, *array.shape), array.dtype)
+    larger[...] = array
+    return larger.reshape(-1, *array.shape[1:])
+
+
+def tiny_call() -> Callable[[], Any]:
+    """A call that is nearly all overhead."""
+    kernel = build(lambda a, b: te.compute(a.shape, lambda i: a[i] + b[i]), [(8,), (8,)])
+    return functools.partial(kernel, np.ones(8, np.float32), np.ones(8, np.float32))
+
+
+def _operator(row: Row) -> Callable[..., Any]:
+    return getattr(declarations, row.op, None) or getattr(ops, row.op)
+
+
+def _head_shape(output: te.Tensor) -> list[Any]:
+    return [
+        int(e) if isinstance(e, tirx.IntImm) else e.name if isinstance(e, tirx.Var) else f"head{i}"
+        for i, e in enumerate(output.shape)
+    ]

@@ -1,0 +1,105 @@
+"""What runs in the process of one side: preparing a row, checking it, and timing it."""
+
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.tools.bench import data
+from opkiln.tools.bench.peers import PEERS
+from opkiln.tools.bench.rows import Row
+
+INPUTS, EXPECTED = "inputs.npz", "expected.npz"
+
+# Untimed calls open each round, until caches are warm and the last side's threads have gone quiet.
+_WARMING_SECONDS = 0.03
+_TIMING_SECONDS = 0.06
+
+_calls: dict[str, Callable[[], Any]] = {}
+
+
+def start() -> None:
+    warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some peers print whole graphs when they fail
+
+
+def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, with any failure as one line that can be sent to another process."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise ExecutionError(f"{type(error).__name__}: {first_line[:200]}") from None
+
+
+def prepare_peer(name: str, row: Row, folder: Path, threads: int) -> dict[str, float]:
+    call = PEERS[name].prepare(row, data.load(folder / INPUTS), threads)
+    data.check(row, call(), data.load(folder / EXPECTED), row.tolerance)
+    _calls[name] = call
+    return {}
+
+
+def prepare_opkiln(variant: str, row: Row, folder: Path, threads: int) -> dict[str, float]:
+    from opkiln.tools.bench import subject
+
+    built = subject.prepare(row, data.load(folder / INPUTS), variant)
+    result, expected = built.call(), data.load(folder / EXPECTED)
+    results = list(result) if isinstance(result, tuple) else [result]
+    if variant == "larger":
+        results = _shrunk(row, results, expected, subject.GROWTH)
+    data.check(row, results, expected)
+    _calls[variant] = built.call
+    return {"build_seconds": built.seconds, "workspace_bytes": built.kernel.workspace_bytes}
+
+
+def call_overhead() -> float:
+    """Being the first build, this also loads the compiler before any row's build is timed."""
+    from opkiln.tools.bench import subject
+
+    return statistics.median(_times(subject.tiny_call(), _TIMING_SECONDS))
+
+
+def time_round(name: str) -> float:
+    """The median time of a call, in seconds."""
+    warming = _times(_calls[name], _WARMING_SECONDS)
+    if warming[0] > 5 * _TIMING_SECONDS:  # too long a call for warming to matter
+        return warming[0]
+    return statistics.median(_times(_calls[name], _TIMING_SECONDS))
+
+
+def forget() -> None:
+    _calls.clear()
+
+
+def _times(call: Callable[[], Any], seconds: float) -> list[float]:
+    times, now = [], time.perf_counter()
+    deadline = now + seconds
+    while now < deadline:
+        call()
+        before, now = now, time.perf_counter()
+        times.append(now - before)
+    return times
+
+
+def _shrunk(
+    row: Row, results: list[np.ndarray], expected: list[np.ndarray], growth: int
+) -> list[np.ndarray]:
+    """The results of a repeated batch as those of its last repetition.
+
+    The gradient of an input that all repetitions share is their sum.
+    """
+    gradients = sum(np.dtype(dtype).kind == "f" for dtype in row.input_dtypes) * row.is_training
+    first_gradient = len(results) - gradients
+    shrunk = []
+    for position, (result, due) in enumerate(zip(results, expected, strict=True)):
+        if result.shape != due.shape:
+            shrunk.append(result[-len(due) :])
+        else:
+            shrunk.append(result / growth if position >= first_gradient else result)
+    return shrunk
