@@ -75,7 +75,7 @@ def _declarations(name: str, compiled: Compiled) -> str:
 def _show(formula: Formula, names: Mapping[str, str], nested: bool = False) -> str:
     if isinstance(formula, int | str):
         return names[formula] if isinstance(formula, str) else str(formula)
-    operator, *operands = formula
+    operator, operands = formula[0], formula[1:]
     if operator.isalpha():
         return f"{operator}({', '.join(_show(operand, names) for operand in operands)})"
     if operator == "//":

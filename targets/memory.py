@@ -6,8 +6,10 @@ large arrays lie in blocks of huge pages, and a block is used again once nothing
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         raise AllocationError(
             f"could not allocate {size:,} bytes for an array of shape {shape} and dtype {dtype}"
         ) from error
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
+    """`empty` for one kind of array, with the choice of memory made once."""
+    is_small = math.prod(shape) * dtype.itemsize < LARGE_BYTES
+    return functools.partial(np.empty if is_small else empty, shape, dtype)
 
 
 def copy(source: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -105,7 +105,7 @@ def _limits(policy: Any) -> Limits:
 
 def _config_json(config: Any) -> str | None:
     if config is None or isinstance(config, Config):
-        return config and config.to_json()
+        return config.to_json() if config else None
     allowed = "it must be a kernel's config, or the string from its to_json()"
     if not isinstance(config, str):
         raise ArgumentTypeError(f"config is {config!r}; {allowed}")

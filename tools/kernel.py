@@ -1,14 +1,19 @@
 """A built operator."""
 
 import functools
+import operator
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numpy import ndarray
+
+from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.schedules.program import Buffer, Interface
 from opkiln.targets.image import Image, passed_buffers
+from opkiln.targets.memory import address, allocator
 from opkiln.targets.naming import library_path, named_kernels
 from opkiln.targets.target import Compiled, Executable, Launch, Target
 from opkiln.tools import shapes
@@ -53,6 +58,7 @@ class Kernel:
         self._prepare = functools.lru_cache(_SHAPES_REMEMBERED)(
             functools.partial(_prepare, interface, self._inputs, self._outputs, executable)
         )
+        self._known_forms: dict[Hashable, tuple[Launch, list[Callable[[], ndarray]]]] = {}
         self._latest: Launch | None = None
         self.config = Config(image.config)
         self.trials: list[tuple[Config, float]] = []  # what this build measured, in seconds
@@ -62,6 +68,21 @@ class Kernel:
 
         Constants are left out of the call. `out` is an array, or one per output, to write into.
         """
+        # The common call, on plain arrays just like those of an earlier one, needs no checks.
+        form: list[Any] = []
+        for array in arrays:
+            if type(array) is not ndarray:
+                return self._call(arrays, out, None)
+            form += array.shape, array.dtype, array.flags.num
+        if out is not None or (known := self._known_forms.get(tuple(form))) is None:
+            return self._call(arrays, out, tuple(form))
+        launch, allocators = known
+        self._latest = launch
+        outputs = tuple(map(operator.call, allocators))
+        launch([*map(address, arrays + outputs)], None)
+        return outputs[0] if self._single else outputs
+
+    def _call(self, arrays: Sequence[Any], out: Any, form: Hashable | None) -> Any:
         if len(arrays) != len(self._inputs):
             raise ArgumentTypeError(
                 f"the kernel takes {len(self._inputs)} arrays "
@@ -69,20 +90,22 @@ class Kernel:
             )
         given = None if out is None else out if isinstance(out, list | tuple) else (out,)
         library = library_of(arrays or given or ())
-        dense, input_shapes, addresses = [], [], []
-        for position, buffer in enumerate(self._inputs):
-            array = library.dense(arrays[position], buffer.name, buffer.dtype, self._device)
-            dense.append(array)
-            input_shapes.append(array.shape)
-            addresses.append(library.address(array))
-        launch, results = self._prepare(tuple(input_shapes))
+        dense = [
+            library.dense(array, buffer.name, buffer.dtype, self._device)
+            for array, buffer in zip(arrays, self._inputs, strict=True)
+        ]
+        launch, results = self._prepare(tuple([array.shape for array in dense]))
         self._latest = launch
+        if form is not None and all(map(operator.is_, dense, arrays)):
+            if len(self._known_forms) >= _SHAPES_REMEMBERED:
+                self._known_forms.clear()
+            allocators = [allocator(shape, numpy_dtype(dtype)) for shape, dtype in results]
+            self._known_forms[form] = launch, allocators
         if given is None:
             outputs = [library.empty(shape, dtype) for shape, dtype in results]
         else:
             outputs = self._destinations(library, given, arrays, results)
-        addresses += map(library.address, outputs)
-        launch(addresses, library.queue)
+        launch([*map(library.address, dense + outputs)], library.queue)
         if given is not None:
             for destination, output in zip(given, outputs, strict=True):
                 if destination is not output:

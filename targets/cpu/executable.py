@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import operator
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -17,6 +18,8 @@ from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.processor import Processor, lacking_here
 from opkiln.targets.image import Image, passed_buffers
+
+CODES_REMEMBERED = 64
 
 _BYTE = np.dtype(np.uint8)
 
@@ -52,28 +55,27 @@ class Launch:
         self._pointed_at = (plan, code, fixed)
         self._plan = ctypes.addressof(plan)
         self._run = pool.runner()
-        self._pack = struct.Struct(f"{len(interface.buffers)}P").pack
-        self._table = [
-            memory.address(fixed[i]) if i in fixed else 0 for i in range(len(interface.buffers))
-        ]
-        self._passed = passed
-        self._offsets = [(i, evaluate(offset, values)) for i, offset in arena.offsets.items()]
+        self._fixed = [0, *map(memory.address, fixed.values())]
+        self._offsets = [evaluate(offset, values) for offset in arena.offsets.values()]
+        # A call lines up its pointers by origin; this puts them in the order of the buffers. An
+        # unused buffer gets the null pointer, and so does the end of the table.
+        origins = {buffer: i for i, buffer in enumerate([*passed, None, *fixed, *arena.offsets])}
+        order = [origins.get(i, origins[None]) for i in range(len(interface.buffers) + 1)]
+        self._in_order = operator.itemgetter(*order)
+        self._pack = struct.Struct(f"{len(order)}P").pack
         self._messages = [interface.buffers[i].message for i in arena.statuses]
         self._arena_bytes = evaluate(arena.total_bytes, values)
         self.workspace_bytes = evaluate(arena.workspace_bytes, values)
 
     def __call__(self, addresses: list[int], queue: pool.OpenMP | None) -> None:
-        table = self._table.copy()
-        for i, position in enumerate(self._passed):
-            table[position] = addresses[i]
-        start = 0
+        pointers, start = addresses + self._fixed, 0
         if self._arena_bytes:
             arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
             start = memory.address(arena)
             start += -start % ALIGNMENT
-            for position, offset in self._offsets:
-                table[position] = start + offset
-        if fault := self._run(self._plan, self._pack(*table), start, queue and queue.address):
+            pointers += map(start.__add__, self._offsets)
+        table = self._pack(*self._in_order(pointers))
+        if fault := self._run(self._plan, table, start, queue.address if queue else None):
             index = ctypes.c_int64.from_address(start + (fault - 1) * STATUS_BYTES).value
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
 
@@ -118,7 +120,7 @@ def functions_of(steps: Sequence[Step]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.function for step in steps))
 
 
-_load = functools.lru_cache(maxsize=64)(jit.load_assembly)
+_load = functools.lru_cache(CODES_REMEMBERED)(jit.load_assembly)
 
 
 def fixed_buffers(

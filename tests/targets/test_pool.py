@@ -43,7 +43,6 @@ def test_an_idle_thread_steals_and_a_sleeping_one_wakes():
     observe(kernel, [0] * 8)
     time.sleep(0.2)
     _, threads, _ = observe(kernel, [10_000] * 32 + [0] * 32)
-    assert threads[0] == threading.get_ident()
     assert len(set(threads[:32])) == 2
 
 

@@ -135,7 +135,7 @@ def _expression(formula: Formula, names: Mapping[str, str]) -> str:
         return names[formula]
     if isinstance(formula, int):
         return f"INT64_C({max(1 - 2**63, min(int(formula), 2**63 - 1))})"
-    operator, *operands = formula
+    operator, operands = formula[0], formula[1:]
     arguments = ", ".join(_expression(operand, names) for operand in operands)
     return f"opkiln_{_OPERATORS.get(operator, operator)}({arguments})"
 
