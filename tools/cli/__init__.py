@@ -6,8 +6,10 @@ import sys
 import typer
 
 from opkiln.dsl.errors import Error
+from opkiln.tools.bench.command import bench
 from opkiln.tools.cli.doctor import doctor
 from opkiln.tools.cli.explain import explain
+from opkiln.tools.cli.export import export
 from opkiln.tools.cli.verify import verify
 
 app = typer.Typer(
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, explain, doctor):
+for command in (verify, explain, bench, export, doctor):
     app.command()(command)
 
 
