@@ -11,6 +11,8 @@ REQUIREMENT = "opkiln.requirement"
 SCATTER = "opkiln.scatter"
 DERIVED_FROM = "opkiln.derived_from"
 NOTE = "opkiln.note"
+# The stage only gives a tensor its declared half type, and does not round it.
+EXACT = "opkiln.exact"
 
 # From a head per output to a gradient, or None, per input.
 Pullback = Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]]

@@ -1,0 +1,5 @@
+"""Reverse-mode differentiation of `te`. It works on expressions, and knows no operator's name."""
+
+from opkiln.dsl.autodiff.reverse import differentiate
+
+__all__ = ["differentiate"]

@@ -1,0 +1,238 @@
+"""The walk over the stages, from the outputs back to the inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te
+
+from opkiln.dsl import marks
+from opkiln.dsl.autodiff.adjoints import Adjoint
+from opkiln.dsl.autodiff.backprop import Seed, backpropagate
+from opkiln.dsl.autodiff.inversion import Contribution
+from opkiln.dsl.autodiff.reducers import seeds_of
+from opkiln.dsl.autodiff.writer import Writer
+from opkiln.dsl.depth import room_to_recurse
+from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.dsl.ir.show import show_shape
+from opkiln.dsl.ir.values import apply, cast, is_nan, load, select, working_dtype
+from opkiln.dsl.reader.stages import StageReader
+
+Tensors = te.Tensor | Sequence[te.Tensor]
+
+
+@room_to_recurse()
+def differentiate(output: Tensors, inputs: Tensors, head: Tensors) -> list[te.Tensor]:
+    """The vector-Jacobian product: the gradient of `sum(output * head)` for each of `inputs`.
+
+    `output` and `head` may be lists of the same length.
+    """
+    outputs, heads = _as_list("output", output), _as_list("head", head)
+    if len(outputs) != len(heads):
+        raise ArgumentError(
+            f"there are {len(outputs)} outputs and {len(heads)} heads; give one each"
+        )
+    return _Pass(outputs, _as_list("inputs", inputs)).gradients(heads)
+
+
+def _as_list(name: str, tensors: Any) -> list[te.Tensor]:
+    listed = (
+        [tensors]
+        if isinstance(tensors, te.Tensor) or not isinstance(tensors, Sequence)
+        else list(tensors)
+    )
+    for tensor in listed:
+        if not isinstance(tensor, te.Tensor):
+            raise ArgumentTypeError(
+                f"{name} holds {tensor!r}; it must be a te.Tensor or a list of them"
+            )
+        if str(tensor.dtype) not in FLOATS:
+            raise ArgumentTypeError(
+                f"{name} holds {tensor.op.name}, of dtype {tensor.dtype}; only floating tensors have gradients"
+            )
+    return listed
+
+
+class _Pass:
+    def __init__(self, outputs: list[te.Tensor], inputs: list[te.Tensor]) -> None:
+        self.outputs, self.inputs = outputs, inputs
+        self.names: dict[Any, str] = {}
+        self.variables: dict[str, Any] = {}
+        self.reader = StageReader(self._dimension_of)
+        self.reader.read([*inputs, *outputs])
+        self.forward = list(self.reader.stages)
+        self.writer = Writer(self.reader.origins, self.variables, outputs)
+        self.adjoints: dict[Tensor, Adjoint] = {}
+        self.totals: dict[Tensor, Tensor | None] = {}
+        self.active = set(self.reader.read(inputs))
+        for stage in self.forward:
+            custom = self._custom(stage)
+            reads = self.reader.read(custom.inputs) if custom else stage.reads
+            if not self.active.isdisjoint(reads) and not self.reader.mark(
+                stage, marks.STOP_GRADIENT
+            ):
+                self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
+
+    def gradients(self, heads: list[te.Tensor]) -> list[te.Tensor]:
+        for stage in self.forward:
+            if any(tensor not in self.writer.tensors for tensor in stage.outputs):
+                self.writer.write(stage)  # a part of a te operation
+        for output, head in zip(self.outputs, heads, strict=True):
+            self._receive(output, head, "the head")
+        first_of_custom = {self._custom(stage): stage for stage in reversed(self.forward)}
+        for stage in reversed(self.forward):
+            custom = self._custom(stage)
+            if custom is not None:
+                if first_of_custom[custom] is stage:
+                    self._pull_back(custom)
+            elif not self.reader.mark(stage, marks.STOP_GRADIENT):
+                self._propagate(stage)
+        return [
+            self.writer.like(self._total(self.reader.tensor_of(x)), x, f"d_{x.op.name}")
+            for x in self.inputs
+        ]
+
+    def _dimension_of(self, var: Any) -> Expr:
+        if str(var.ty.dtype) in FLOATS:
+            raise UnsupportedError(
+                f"{var.name} is a floating te.var; pass it as an input of shape ()"
+            )
+        if var not in self.names:
+            self.names[var] = var.name + "'" * sum(other.name == var.name for other in self.names)
+            self.variables[self.names[var]] = var
+        return dimension(self.names[var])
+
+    def _custom(self, stage: Stage) -> marks.CustomGradient | None:
+        mark = self.reader.mark(stage, marks.CUSTOM_GRADIENT)
+        return mark[0] if mark else None
+
+    def _add_stage(
+        self, name: str, axes: Sequence[Expr], values: Sequence[Expr], notes: Sequence[str]
+    ) -> Sequence[Tensor]:
+        shape = tuple(axis.extent for axis in axes)
+        outputs = tuple(Tensor(name, shape, value.dtype) for value in values)
+        self.writer.write(Stage(outputs, tuple(axes), tuple(values), tuple(notes)))
+        return outputs
+
+    def _adjoint(self, tensor: Tensor) -> Adjoint:
+        if tensor not in self.adjoints:
+            self.adjoints[tensor] = Adjoint.of(tensor)
+        return self.adjoints[tensor]
+
+    def _total(self, tensor: Tensor) -> Tensor | None:
+        if tensor not in self.totals:
+            adjoint = self._adjoint(tensor)
+            self.totals[tensor] = adjoint.store(adjoint.dense + adjoint.sparse, self._add_stage)
+        return self.totals[tensor]
+
+    def _receive(self, of: te.Tensor, gradient: Any, role: str) -> None:
+        """Add a gradient that the user declared."""
+        if not isinstance(gradient, te.Tensor):
+            raise ArgumentTypeError(
+                f"{role} for {of.op.name} is {gradient!r}; it must be a te.Tensor"
+            )
+        tensor, given = self.reader.read([of, gradient])
+        differences = [
+            index.subtract(a, b) for a, b in zip(tensor.shape, given.shape, strict=False)
+        ]
+        if len(given.shape) != len(tensor.shape) or any(
+            d.op == "const" and d.data for d in differences
+        ):
+            raise ArgumentError(
+                f"{role} has shape {show_shape(given.shape)}; it must have the shape of "
+                f"{tensor.name}, {show_shape(tensor.shape)}"
+            )
+        if any(difference is not ZERO for difference in differences):
+            sizes = [
+                a.astype("int64").equal(b.astype("int64"))
+                for a, b in zip(of.shape, gradient.shape, strict=True)
+            ]
+            message = f"{role} must have the shape of {tensor.name}, {show_shape(tensor.shape)}"
+            (given,) = self.reader.read([marks.require(gradient, te.all(*sizes), message)])
+        adjoint = self._adjoint(tensor)
+        adjoint.dense.append((TRUE, cast(load(given, adjoint.axes), working_dtype(tensor.dtype))))
+
+    def _pull_back(self, custom: marks.CustomGradient) -> None:
+        marked = {
+            self.reader.mark(stage, marks.CUSTOM_GRADIENT)[1]: stage.outputs[0]
+            for stage in self.forward
+            if self._custom(stage) is custom
+        }
+        totals = {i: self._total(tensor) for i, tensor in marked.items() if tensor in self.active}
+        if any(totals.values()):
+            heads = [
+                self.writer.like(totals.get(i), y, "head") for i, y in enumerate(custom.outputs)
+            ]
+            for x, gradient in zip(custom.inputs, custom.pullback(heads), strict=True):
+                if gradient is not None and self.reader.tensor_of(x) in self.active:
+                    self._receive(x, gradient, "the gradient from defvjp")
+
+    def _propagate(self, stage: Stage) -> None:
+        if all(self.active.isdisjoint(value.reads) for value in stage.values):
+            return
+        here = [ZERO if axis.extent is ONE else axis for axis in stage.axes]
+        live = {i: self.adjoints[t] for i, t in enumerate(stage.outputs) if t in self.adjoints}
+        dense = {i: adjoint.store(adjoint.dense, self._add_stage) for i, adjoint in live.items()}
+        if heads := {i: load(total, here) for i, total in dense.items() if total}:
+            self._distribute(stage, TRUE, heads, any(a.has_exact_zeros for a in live.values()))
+        for i, adjoint in live.items():
+            for term in adjoint.sparse:
+                where, head = substitute_all(term, dict(zip(adjoint.axes, here, strict=True)))
+                self._distribute(stage, where, {i: head}, adjoint.has_exact_zeros)
+
+    def _distribute(
+        self, stage: Stage, where: Expr, heads: dict[int, Expr], has_exact_zeros: bool
+    ) -> None:
+        """Hand the gradient of some of a stage's values on to the tensors that it reads."""
+        axes = tuple(axis for axis in stage.axes if axis.extent is not ONE)
+        results = [load(t, [a if a in axes else 0 for a in stage.axes]) for t in stage.outputs]
+        is_contraction = False
+        if stage.values[0].op == "result":
+            reduction = Reduction.of(stage.values[0])
+            seeds = seeds_of(reduction, results, heads, lambda *args: self._store(stage, *args))
+            is_contraction = reduction.reducer.kind == "add" and reduction.sources[0].op == "mul"
+            axes += reduction.axes
+        else:
+            seeds = [Seed(stage.values[i], TRUE, head) for i, head in heads.items()]
+        stored = dict(zip(stage.values, results, strict=True))
+        for seed in backpropagate(seeds, lambda e: not self.active.isdisjoint(e.reads), stored):
+            if seed.node.data not in self.active:
+                continue
+            gradient = seed.gradient
+            if has_exact_zeros and not is_contraction:
+                gradient = _keeping_zeros(gradient, list(heads.values()))
+            adjoint = self._adjoint(seed.node.data)
+            adjoint.has_exact_zeros |= has_exact_zeros
+            conditions = logic.all_of([where, seed.where])
+            adjoint.add(Contribution(axes, seed.node.args, conditions, gradient), self._add_stage)
+
+    def _store(
+        self, stage: Stage, values: Sequence[Expr], more_axes: Sequence[Expr] = (), *notes: str
+    ) -> list[Expr]:
+        if any(axis.extent.free or axis.extent.reads for axis in more_axes):
+            raise UnsupportedError(
+                f"stage {stage.label} folds a varying range with a reducer of its own, whose gradient "
+                "cannot be derived; fold a fixed range with where=, or give it a defvjp"
+            )
+        axes = [*stage.axes, *more_axes]
+        here = [ZERO if axis.extent is ONE else axis for axis in axes]
+        return [
+            load(t, here)
+            for t in self._add_stage(f"{stage.outputs[0].name}_aux", axes, values, notes)
+        ]
+
+
+def _keeping_zeros(gradient: Expr, heads: Sequence[Expr]) -> Expr:
+    """`gradient`, but 0 where a zero head met an infinite derivative.
+
+    So a branch that is not taken contributes nothing, even if it is a stage of its own.
+    """
+    if gradient in heads or all(e in heads or e.op == "const" for e in gradient.args):
+        return gradient
+    is_spurious = logic.all_of([is_nan(gradient), *(apply("eq", head, 0) for head in heads)])
+    return select(is_spurious, 0, gradient)

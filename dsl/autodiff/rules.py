@@ -1,0 +1,107 @@
+"""The derivative of every operation. What is not listed here has no gradient."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import TRUE, Expr
+from opkiln.dsl.ir.values import apply, cast, const, select
+
+# What an operand receives: nothing, a value, or a value where a condition holds and exactly 0
+# elsewhere.
+Share = None | Expr | tuple[Expr, Expr]
+
+exp, log, sqrt, rsqrt, power, sin, cos, sinh, cosh, trunc, less, equal = (
+    partial(apply, name)
+    for name in [
+        "exp",
+        "log",
+        "sqrt",
+        "rsqrt",
+        "pow",
+        "sin",
+        "cos",
+        "sinh",
+        "cosh",
+        "trunc",
+        "lt",
+        "eq",
+    ]
+)
+
+
+def _sign(x: Expr) -> Expr:
+    return select(less(0, x), 1, select(less(x, 0), -1, x))
+
+
+def _extreme(op: str, g: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
+    """A tie with a constant gives nothing, as in ReLU. Two tensors take half each."""
+    has_constant = not (a.reads and b.reads)
+    share = g if has_constant else select(equal(a, b), g * 0.5, g)
+    test = partial(apply, "le" if has_constant else "lt")
+    a_loses, b_loses = (test(a, b), test(b, a)) if op == "max" else (test(b, a), test(a, b))
+    return (logic.negate(a_loses), share), (logic.negate(b_loses), share)
+
+
+def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
+    is_flat = logic.all_of([equal(a, 0), apply("le", 0, b)])
+    return (logic.negate(equal(b, 0)), g * (b * power(a, b - 1))), (
+        logic.negate(is_flat),
+        g * y * log(a),
+    )
+
+
+# From the gradient g of the result y, and the operands, to each operand's share.
+RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -(g / b * y)),
+    "fmod": lambda g, y, a, b: (g, -g * trunc(a / b)),
+    "max": lambda g, y, a, b: _extreme("max", g, a, b),
+    "min": lambda g, y, a, b: _extreme("min", g, a, b),
+    "select": lambda g, y, c, a, b: (None, (c, g), (logic.negate(c), g)),
+    "cast": lambda g, y, x: (cast(g, x.dtype) if x.dtype in ("float32", "float64") else g,),
+    "rounded": lambda g, y, x: (g,),
+    "fabs": lambda g, y, x: (g * _sign(x),),
+    "copysign": lambda g, y, a, b: (g * _sign(a) * apply("copysign", const(1, b.dtype), b), None),
+    "nextafter": lambda g, y, a, b: (g, None),
+    "pow": _power,
+    "sqrt": lambda g, y, x: (g / (y * 2),),
+    "rsqrt": lambda g, y, x: (g * (y * y * y * -0.5),),
+    "hypot": lambda g, y, a, b: (g * (a / y), g * (b / y)),
+    "exp": lambda g, y, x: (g * y,),
+    "exp2": lambda g, y, x: (g * y * math.log(2),),
+    "exp10": lambda g, y, x: (g * y * math.log(10),),
+    "log": lambda g, y, x: (g / x,),
+    "log2": lambda g, y, x: (g / (x * math.log(2)),),
+    "log10": lambda g, y, x: (g / (x * math.log(10)),),
+    "log1p": lambda g, y, x: (g / (x + 1),),
+    "sin": lambda g, y, x: (g * cos(x),),
+    "cos": lambda g, y, x: (-g * sin(x),),
+    "tan": lambda g, y, x: (g * (1 + y * y),),
+    "asin": lambda g, y, x: (g * rsqrt((1 - x) * (1 + x)),),
+    "acos": lambda g, y, x: (-g * rsqrt((1 - x) * (1 + x)),),
+    "atan": lambda g, y, x: (g / (1 + x * x),),
+    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "sinh": lambda g, y, x: (g * cosh(x),),
+    "cosh": lambda g, y, x: (g * sinh(x),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "asinh": lambda g, y, x: (g * rsqrt(x * x + 1),),
+    "acosh": lambda g, y, x: (g * rsqrt((x - 1) * (x + 1)),),
+    "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
+    "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
+    "erf": lambda g, y, x: (g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),),
+}
+
+
+def shares(e: Expr, gradient: Expr, result: Expr) -> list[tuple[Expr, Expr, Expr]]:
+    """(operand, condition, value) for each operand of `e` that has a gradient."""
+    if e.op not in RULES:
+        return []
+    return [
+        (operand, *(share if isinstance(share, tuple) else (TRUE, share)))
+        for operand, share in zip(e.args, RULES[e.op](gradient, result, *e.args), strict=True)
+        if share is not None
+    ]

@@ -1,0 +1,147 @@
+"""Writing stages back as `te`, with TVM's raw constructors, as its operators fold `x * 0`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from opkiln.dsl import marks
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.reader.expressions import BINARY, BIT_COUNTS, MATH
+
+_NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
+    "truncdiv": tirx.Div,
+    "product": tirx.Mul,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+    "and": tirx.And,
+    "or": tirx.Or,
+}
+_SPATIAL, _REDUCTION = 0, 2
+
+
+class Writer:
+    def __init__(
+        self,
+        tensors: dict[Tensor, te.Tensor],
+        dimensions: Mapping[str, Any],
+        sources: list[te.Tensor],
+    ) -> None:
+        """`tensors` gains whatever is written. Every new stage is marked as derived from `sources`."""
+        self.tensors, self.dimensions, self.sources = tensors, dimensions, sources
+
+    def write(self, stage: Stage) -> None:
+        """Declare `stage`, whose inputs have been declared."""
+        variables: dict[Token, Any] = {}
+        axes = self._axes(stage.axes, variables, _SPATIAL)
+        if stage.values[0].op == "result":
+            body = self._reduction(stage.values, variables)
+        else:
+            body = self._expressions(stage.values, variables)
+        attrs = {marks.DERIVED_FROM: self.sources} | {marks.NOTE: note for note in stage.notes}
+        operation = te._ffi_api.ComputeOp(stage.outputs[0].name, "", attrs, axes, body)
+        self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
+
+    def like(self, tensor: Tensor | None, model: te.Tensor, name: str) -> te.Tensor:
+        """`tensor`, or zeros, with the very shape and dtype of `model`."""
+
+        def element(*i: Any) -> Any:
+            if tensor is None:
+                return tirx.const(0, str(model.dtype))
+            return _cast(self.tensors[tensor](*i), str(model.dtype))
+
+        attrs = {marks.DERIVED_FROM: self.sources, marks.EXACT: True}
+        return te.compute(model.shape, element, name=name, attrs=attrs)
+
+    def _axes(self, axes: Sequence[Expr], variables: dict[Token, Any], kind: int) -> list[Any]:
+        made = []
+        for axis in axes:
+            (extent,) = self._expressions([axis.extent], variables)
+            variables[axis.data] = te.var(axis.data.name, "int64")
+            made.append(
+                tirx.IterVar(ir.Range.from_min_extent(_wide(0), extent), variables[axis.data], kind)
+            )
+        return made
+
+    def _reduction(self, results: Sequence[Expr], variables: dict[Token, Any]) -> list[Any]:
+        reduction = Reduction.of(results[0])
+        reducer = reduction.reducer
+        axes = self._axes(reduction.axes, variables, _REDUCTION)
+        operands = {s.data: tirx.Var(s.data.name, s.dtype) for s in reducer.left + reducer.right}
+        combiner = tirx.CommReducer(
+            *(
+                self._expressions(part, operands)
+                for part in (reducer.left, reducer.right, reducer.results, reducer.identity)
+            )
+        )
+        where, *sources = self._expressions([reduction.where, *reduction.sources], variables)
+        # The values of one operation must share these very arrays.
+        sources, axes, init = (tvm_ffi.convert(part) for part in (sources, axes, []))
+        return [
+            tirx.Reduce(combiner, sources, axes, where, result.data, init) for result in results
+        ]
+
+    def _expressions(self, roots: Sequence[Expr], variables: dict[Token, Any]) -> list[Any]:
+        made: dict[Expr, Any] = {}
+        for e in walk(*roots):
+            if e.op in ("var", "symbol"):
+                made[e] = variables[e.data]
+            else:
+                made[e] = self._node(e, [made[arg] for arg in e.args])
+        return [made[root] for root in roots]
+
+    def _node(self, e: Expr, args: list[Any]) -> Any:
+        dtype = "int64" if e.dtype == INDEX else e.dtype
+        if e.op == "and":  # a guard goes before the reads that it guards
+            args = [
+                arg
+                for _, arg in sorted(
+                    zip(e.args, args, strict=True), key=lambda pair: _indirection(pair[0])
+                )
+            ]
+        if e.op in _NODES:
+            return functools.reduce(_NODES[e.op], args)
+        if e.op in MATH or e.op in (*BIT_COUNTS, "reinterpret"):
+            family = "prim" if e.op in ("ceil", "log2", "clz") else "tirx"
+            return tirx.call_intrin(dtype, f"{family}.{e.op}", *args)
+        match e.op:
+            case "const":
+                return tirx.const(e.data, dtype)
+            case "dim":
+                return _cast(self.dimensions[e.data], dtype)
+            case "sum":
+                return sum(
+                    (arg * c for arg, c in zip(args, e.data[0], strict=True)), _wide(e.data[1])
+                )
+            case "load":
+                return _cast(self.tensors[e.data](*args), dtype)
+            case "cast":
+                return _cast(args[0], dtype)
+            case "rounded":
+                return tirx.Cast(dtype, tirx.Cast(e.data, args[0]))
+            case "ge0" | "eq0":
+                return (tirx.GE if e.op == "ge0" else tirx.EQ)(args[0], _wide(0))
+            case "not":
+                return tirx.Not(args[0])
+            case "select":
+                return tirx.call_intrin(dtype, "prim.if_then_else", *args)
+        raise AssertionError(f"no te form for {e.op}")
+
+
+def _indirection(e: Expr) -> int:
+    """How deeply loads are nested in `e`."""
+    outer = find("load", e, skip=("load",))
+    return max((1 + max(map(_indirection, load.args), default=0) for load in outer), default=0)
+
+
+def _wide(value: int) -> Any:
+    return tirx.const(value, "int64")
+
+
+def _cast(e: Any, dtype: str) -> Any:
+    return e if str(e.ty.dtype) == dtype else tirx.Cast(dtype, e)

@@ -1,0 +1,24 @@
+"""How large a declaration may be, and room on the stack to work on the largest."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+
+MAX_DEPTH = 1000  # of one stage's expression
+MAX_OPERATIONS = 50_000  # in one stage's expression
+MAX_STAGES = 10_000
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def room_to_recurse() -> Iterator[None]:
+    """Raise Python's recursion limit for a while. It is global, so threads take turns."""
+    with _lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, 30 * MAX_DEPTH))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)

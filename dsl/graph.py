@@ -1,0 +1,110 @@
+"""A declaration as stages over the expression language, in an order in which they can run."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms, walk
+from opkiln.dsl.ir.reductions import Reducer
+from opkiln.dsl.ir.rewrite import substitute
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`outputs[i][axes] = values[i]`, at every point of `axes`."""
+
+    outputs: tuple[Tensor, ...]
+    axes: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    notes: tuple[str, ...] = ()  # for the plan's reader
+
+    @property
+    def reads(self) -> frozenset[Tensor]:
+        return frozenset[Tensor]().union(*(value.reads for value in self.values))
+
+    @property
+    def label(self) -> str:
+        return ", ".join(dict.fromkeys(output.name for output in self.outputs))
+
+    def value_at(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
+        value = self.values[self.outputs.index(tensor)]
+        return substitute(value, dict(zip(self.axes, indices, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    dimensions: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    # Conditions on the dimensions, each with what to say when it fails.
+    requirements: tuple[tuple[Expr, str], ...] = ()
+    # Scalars that hold NO_FAULT, or an index out of range for the message's "{index}".
+    statuses: dict[Tensor, str] = field(default_factory=dict)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """All that a run must write."""
+        return (*self.outputs, *self.statuses)
+
+    def fingerprint(self) -> str:
+        """A digest of all that is computed. The names of tensors and axes play no part."""
+        digest = _Digest(self.dimensions)
+        parts = [digest.of_tensor(tensor) for tensor in self.inputs]
+        for stage in self.stages:
+            parts += [digest.of_tensor(tensor) for tensor in stage.outputs]
+            parts += [digest.of(e) for e in (*stage.axes, *stage.values)]
+        parts += [digest.of_tensor(tensor) for tensor in self.results]
+        parts += [digest.of(condition) for condition, _ in self.requirements]
+        return _hash(parts)
+
+
+def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
+    """`stages`, without the work that `results` do not depend on."""
+    wanted, kept = set(results), []
+    for stage in reversed(stages):
+        live = [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]
+        if live:
+            outputs = tuple(stage.outputs[i] for i in live)
+            kept.append(
+                Stage(outputs, stage.axes, tuple(stage.values[i] for i in live), stage.notes)
+            )
+            wanted |= kept[-1].reads
+    return tuple(reversed(kept))
+
+
+def _hash(parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+class _Digest:
+    """Hashes that number tensors and variables in the order in which they are first met."""
+
+    def __init__(self, dimensions: Sequence[str]) -> None:
+        self.numbers: dict[Tensor | Token | str, int] = {n: i for i, n in enumerate(dimensions)}
+        self.known: dict[Expr, str] = {}
+
+    def number(self, thing: Tensor | Token | str) -> int:
+        return self.numbers.setdefault(thing, len(self.numbers))
+
+    def of_tensor(self, tensor: Tensor) -> str:
+        return _hash([self.number(tensor), tensor.dtype, [self.of(e) for e in tensor.shape]])
+
+    def of(self, root: Expr) -> str:
+        if root not in self.known:
+            for e in walk(root):
+                if e not in self.known:
+                    self.known[e] = _hash([e.op, e.dtype, self._contents(e)])
+        return self.known[root]
+
+    def _contents(self, e: Expr) -> object:
+        args = [self.of(arg) for arg in e.args]
+        if e.op == "sum":
+            return sorted(zip(args, terms(e)[0].values(), strict=True)), terms(e)[1]
+        if e.op == "dim" or isinstance(e.data, Tensor | Token):
+            return self.number(e.data), args
+        if isinstance(e.data, Reducer):
+            parts = (*e.data.left, *e.data.right, *e.data.results, *e.data.identity)
+            return [self.of(part) for part in parts], args
+        is_unordered = e.dtype == "index" and e.op in ("min", "max", "product")
+        return e.data, sorted(args) if is_unordered else args

@@ -1,0 +1,1 @@
+"""The expression language that `te` is read into. See `expr` for its nodes."""

@@ -1,0 +1,217 @@
+"""The nodes of the expression language that autodiff, checks and schedules share.
+
+Nodes are immutable and interned, so `a is b` tests structural equality. Make them with the
+constructors of the sibling modules, which keep them canonical.
+
+    op                      args                        data
+    const                                               the value
+    dim                                                 the name of a run-time dimension
+    var                     extent                      a Token; ranges over [0, extent)
+    symbol                                              a Token; any value of its dtype
+    sum                     atoms                       (coefficients, constant)
+    load                    indices                     the Tensor
+    reduce                  where, sources, axes        the Reducer
+    result                  a reduce                    which of its values
+    any other operation     operands
+
+Every operation is total: a load outside its tensor gives some value and touches no memory, and an
+integer division by zero gives 0. So both sides of a select may be computed.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# The dtype of positions and sizes: integers that are taken never to overflow.
+INDEX = "index"
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Token:
+    """The identity of a variable."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple["Expr", ...]
+    dtype: str
+    serial: int = field(default_factory=_serials.__next__)  # to put sets of tensors in order
+
+
+class Expr:
+    __slots__ = ("__weakref__", "args", "bounds", "data", "dtype", "free", "op", "reads", "serial")
+
+    op: str
+    dtype: str
+    args: tuple["Expr", ...]
+    data: Any
+    free: frozenset[Token]  # the variables and symbols that it depends on
+    reads: frozenset[Tensor]
+    serial: int  # greater than that of every node inside it
+    bounds: tuple[float, float] | None  # a cache for `bounds.bounds`
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return _apply("add", self, other)
+
+    def __radd__(self, other: float) -> "Expr":
+        return _apply("add", other, self)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return _apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> "Expr":
+        return _apply("sub", other, self)
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return _apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> "Expr":
+        return _apply("mul", other, self)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return _apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return _apply("div", other, self)
+
+    def __floordiv__(self, other: "Expr | int") -> "Expr":
+        return _apply("floordiv", self, other)
+
+    def __mod__(self, other: "Expr | int") -> "Expr":
+        return _apply("floormod", self, other)
+
+    def __neg__(self) -> "Expr":
+        return _apply("mul", self, -1)
+
+    def __repr__(self) -> str:
+        from opkiln.dsl.ir.show import show
+
+        return show(self)
+
+    @property
+    def extent(self) -> "Expr":
+        """Of a variable."""
+        return self.args[0]
+
+    def uses(self, variable: "Expr") -> bool:
+        return variable.data in self.free
+
+
+def _apply(op: str, a: Expr | float, b: Expr | float) -> Expr:
+    from opkiln.dsl.ir.values import apply  # which is built on this module
+
+    return apply(op, a, b)
+
+
+_NOTHING: frozenset[Any] = frozenset()
+_nodes: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def node(op: str, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> Expr:
+    """The one node with these fields, just as given."""
+    # As keys, 0.0 would equal -0.0 and NaN nothing.
+    key = (op, dtype, args, repr(data) if type(data) is float else data)
+    with _lock:
+        found = _nodes.get(key)
+        if found is None:
+            found = _nodes[key] = _create(op, dtype, args, data)
+        return found
+
+
+def _create(op: str, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
+    made = Expr()
+    made.op, made.dtype, made.args, made.data = op, dtype, args, data
+    made.serial, made.bounds = next(_serials), None
+    free, reads = _NOTHING, _NOTHING
+    for arg in args:
+        if not arg.free <= free:
+            free = free | arg.free if free else arg.free
+        # A variable only stands for a position, even where its extent comes from data.
+        if op != "var" and not arg.reads <= reads:
+            reads = reads | arg.reads if reads else arg.reads
+    if op in ("var", "symbol"):
+        free = free | {data}
+    elif op == "reduce":
+        axes = args[1 + data.arity :]
+        free = free - {axis.data for axis in axes}
+        reads = reads.union(*(axis.extent.reads for axis in axes))
+    elif isinstance(data, Tensor):
+        reads = reads | {data}
+    made.free, made.reads = free, reads
+    return made
+
+
+def integer(value: "Expr | int") -> Expr:
+    """`value` as an index expression."""
+    return value if isinstance(value, Expr) else node("const", INDEX, (), int(value))
+
+
+ZERO, ONE = integer(0), integer(1)
+TRUE, FALSE = node("const", "bool", (), True), node("const", "bool", (), False)
+
+
+def dimension(name: str) -> Expr:
+    return node("dim", INDEX, (), name)
+
+
+def variable(name: str, extent: Expr | int) -> Expr:
+    """A new variable over [0, extent)."""
+    return node("var", INDEX, (integer(extent),), Token(name))
+
+
+def symbol(name: str, dtype: str) -> Expr:
+    return node("symbol", dtype, (), Token(name))
+
+
+def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
+    return frozenset(v.data for v in variables)
+
+
+def constant_of(e: Expr) -> Any:
+    """The value of `e` if it is a constant, else None."""
+    return e.data if e.op == "const" else None
+
+
+def terms(e: Expr) -> tuple[dict[Expr, int], int]:
+    """An index expression as coefficients by atom, and a constant."""
+    if e.op == "sum":
+        return dict(zip(e.args, e.data[0], strict=True)), e.data[1]
+    return ({}, e.data) if e.op == "const" else ({e: 1}, 0)
+
+
+def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
+    """The inverse of `terms`."""
+    atoms = sorted((a for a, c in coefficients.items() if c), key=lambda atom: atom.serial)
+    if not atoms:
+        return integer(constant)
+    if len(atoms) == 1 and constant == 0 and coefficients[atoms[0]] == 1:
+        return atoms[0]
+    return node("sum", INDEX, tuple(atoms), (tuple([coefficients[a] for a in atoms]), constant))
+
+
+def walk(*roots: Expr, skip: tuple[str, ...] = ()) -> Iterator[Expr]:
+    """Every node once, operands first. It enters no variable, nor any op in `skip`."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        e, is_ready = stack.pop()
+        if is_ready:
+            yield e
+        elif e not in seen:
+            seen.add(e)
+            stack.append((e, True))
+            if e.op != "var" and e.op not in skip:
+                stack.extend([(arg, False) for arg in reversed(e.args)])
+
+
+def find(op: str, *roots: Expr, skip: tuple[str, ...] = ()) -> list[Expr]:
+    return [e for e in walk(*roots, skip=skip) if e.op == op]

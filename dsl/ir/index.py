@@ -1,0 +1,212 @@
+"""Index arithmetic in a canonical form: a constant plus whole multiples of atoms.
+
+A remainder by a constant is written `x - d * (x // d)`, so it recombines with its quotient by
+mere addition.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence, Set
+
+from opkiln.dsl.ir.bounds import INFINITY, bounds, greatest, least
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Token, from_terms, integer, node, terms
+
+Index = Expr | int
+
+
+def linear(pairs: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
+    """`constant` plus the sum of expression times coefficient."""
+    total: dict[Expr, int] = {}
+    for e, scale in pairs:
+        coefficients, offset = terms(e)
+        constant += offset * scale
+        for atom, c in coefficients.items():
+            total[atom] = total.get(atom, 0) + c * scale
+    return from_terms(total, constant)
+
+
+def add(a: Index, b: Index) -> Expr:
+    return linear([(integer(a), 1), (integer(b), 1)])
+
+
+def subtract(a: Index, b: Index) -> Expr:
+    return linear([(integer(a), 1), (integer(b), -1)])
+
+
+def multiply(a: Index, b: Index) -> Expr:
+    (left, left_constant), (right, right_constant) = terms(integer(a)), terms(integer(b))
+    pairs = [(atom, c * right_constant) for atom, c in left.items()]
+    pairs += [(atom, c * left_constant) for atom, c in right.items()]
+    pairs += [
+        (_monomial([*factors(x), *factors(y)]), c * d)
+        for x, c in left.items()
+        for y, d in right.items()
+    ]
+    return linear(pairs, left_constant * right_constant)
+
+
+def product(values: Iterable[Index]) -> Expr:
+    return functools.reduce(multiply, values, ONE)
+
+
+def factors(atom: Expr) -> tuple[Expr, ...]:
+    return atom.args if atom.op == "product" else (atom,)
+
+
+def _monomial(parts: Sequence[Expr]) -> Expr:
+    if len(parts) < 2:
+        return parts[0] if parts else ONE
+    return node("product", INDEX, tuple(sorted(parts, key=lambda part: part.serial)))
+
+
+def floordiv(a: Index, b: Index) -> Expr:
+    a, b = integer(a), integer(b)
+    if b.op != "const":
+        if a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1):
+            return ZERO
+        return node("floordiv", INDEX, (a, b))
+    divisor = b.data
+    if divisor <= 0:
+        return floordiv(multiply(a, -1), -divisor) if divisor else ZERO
+    coefficients, constant = terms(a)
+    whole = {atom: c // divisor for atom, c in coefficients.items() if c % divisor == 0}
+    left = {atom: c for atom, c in coefficients.items() if c % divisor}
+    quotient = _irreducible_quotient(left, constant % divisor, divisor)
+    return add(from_terms(whole, constant // divisor), quotient)
+
+
+def _irreducible_quotient(coefficients: dict[Expr, int], constant: int, divisor: int) -> Expr:
+    dividend = from_terms(coefficients, constant)
+    low, high = bounds(dividend)
+    if low > -INFINITY and high < INFINITY and low // divisor == high // divisor:
+        return integer(int(low // divisor))
+    # (g * x + y) // (g * d) is (x + y // g) // d, which helps where y // g is a constant.
+    shared = {math.gcd(c, divisor) for c in coefficients.values()}
+    for g in sorted({*shared, math.gcd(*shared)} - {1}, reverse=True):
+        fine = floordiv(from_terms({a: c for a, c in coefficients.items() if c % g}, constant), g)
+        if fine.op == "const":
+            coarse = {a: c // g for a, c in coefficients.items() if c % g == 0}
+            return floordiv(from_terms(coarse, fine.data), divisor // g)
+    if len(coefficients) == 1:
+        ((atom, c),) = coefficients.items()
+        if c == 1 and atom.op == "floordiv" and atom.args[1].op == "const":
+            inner = atom.args[1].data
+            return floordiv(add(atom.args[0], constant * inner), inner * divisor)
+    return node("floordiv", INDEX, (dividend, integer(divisor)))
+
+
+def ceildiv(a: Index, b: Index) -> Expr:
+    """For a positive `b`."""
+    return floordiv(add(a, add(b, -1)), b)
+
+
+def floormod(a: Index, b: Index) -> Expr:
+    a, b = integer(a), integer(b)
+    if b is ZERO:
+        return ZERO
+    quotient = floordiv(a, b)
+    if b.op == "const" or quotient is ZERO:
+        return subtract(a, multiply(quotient, b))
+    return node("floormod", INDEX, (a, b))
+
+
+def minimum(a: Index, b: Index) -> Expr:
+    return _extremum("min", integer(a), integer(b))
+
+
+def maximum(a: Index, b: Index) -> Expr:
+    return _extremum("max", integer(a), integer(b))
+
+
+def _extremum(op: str, a: Expr, b: Expr) -> Expr:
+    low, high = bounds(subtract(a, b))
+    if low >= 0 or high <= 0:
+        return a if (low >= 0) == (op == "max") else b
+    return node(op, INDEX, (a, b) if a.serial < b.serial else (b, a))
+
+
+def row_major(position: Sequence[Index], extents: Sequence[Index]) -> Expr:
+    offset = ZERO
+    for value, extent in zip(position, extents, strict=True):
+        offset = add(multiply(offset, extent), value)
+    return offset
+
+
+def unravel(offset: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """The inverse of `row_major`."""
+    position = []
+    for extent in reversed(extents[1:]):
+        position.append(floormod(offset, extent))
+        offset = floordiv(offset, extent)
+    return [offset, *reversed(position)] if extents else []
+
+
+def depends_on(atom: Expr, variables: Set[Token]) -> bool:
+    """Whether the value of `atom`, and not just the range of a variable in it, follows them."""
+    if atom.free.isdisjoint(variables):
+        return False
+    if atom.op in ("var", "symbol"):
+        return atom.data in variables
+    return atom.op == "reduce" or any(depends_on(arg, variables) for arg in atom.args)
+
+
+def separate(e: Expr, variables: Set[Token]) -> tuple[Expr, Expr]:
+    """`e` as the terms that depend on `variables`, and the rest."""
+    varying = from_terms({a: c for a, c in terms(e)[0].items() if depends_on(a, variables)}, 0)
+    return varying, subtract(e, varying)
+
+
+def coefficient(e: Expr, variable: Expr) -> Expr | None:
+    """`c` such that `e - c * variable` does not depend on the variable, if there is one."""
+    pairs, only = [], {variable.data}
+    for atom, c in terms(e)[0].items():
+        using = [f for f in factors(atom) if depends_on(f, only)]
+        if using:
+            if len(using) > 1 or using[0].data is not variable.data:
+                return None
+            pairs.append((_monomial([f for f in factors(atom) if f is not using[0]]), c))
+    return linear(pairs)
+
+
+def extreme(e: Expr, variables: Set[Token], *, upper: bool) -> Expr | None:
+    """A bound on `e` over all values of `variables` that does not mention them."""
+    while not e.free.isdisjoint(variables):
+        coefficients, _ = terms(e)
+        atom = max(
+            (a for a in coefficients if not a.free.isdisjoint(variables)), key=lambda a: a.serial
+        )
+        if not depends_on(atom, variables):
+            return None
+        bound = _atom_extreme(atom, variables, upper == (coefficients[atom] > 0))
+        if bound is None:
+            return None
+        e = linear([(e, 1), (atom, -coefficients[atom]), (bound, coefficients[atom])])
+    return e
+
+
+def _atom_extreme(atom: Expr, variables: Set[Token], upper: bool) -> Expr | None:
+    if atom.op == "var":
+        return add(atom.extent, -1) if upper else ZERO
+    if atom.op in ("min", "max", "floordiv", "product"):
+        parts = [extreme(arg, variables, upper=upper) for arg in atom.args]
+        known = [part for part in parts if part is not None]
+        if len(known) == len(parts):
+            if atom.op in ("min", "max"):
+                return _extremum(atom.op, *known)
+            if atom.op == "product" and all(least(arg) >= 0 for arg in atom.args):
+                return product(known)
+            if atom.op == "floordiv" and known[1] is atom.args[1] and least(known[1]) >= 0:
+                return floordiv(*known)
+    if atom.op == "floormod" and upper and atom.args[1].free.isdisjoint(variables):
+        return maximum(add(atom.args[1], -1), 0)
+    value = greatest(atom) if upper else least(atom)
+    return integer(int(value)) if abs(value) < INFINITY else None
+
+
+def upper_bound(e: Expr) -> Expr | None:
+    """A bound on `e` in terms of the run-time dimensions alone."""
+    if e.free or e.reads:
+        if greatest(e) < 2**31 - 1:
+            return integer(int(greatest(e)))
+        e = extreme(e, e.free, upper=True) or e
+    return None if e.free or e.reads else e

@@ -1,0 +1,132 @@
+"""Operations on values. None is folded in a way that could change a floating-point result."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.dtypes import FLOATS, HALVES
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.bounds import bounds
+from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, Expr, Tensor, constant_of, integer, node
+
+_INDEX_OPERATIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": index.add,
+    "sub": index.subtract,
+    "mul": index.multiply,
+    "floordiv": index.floordiv,
+    "floormod": index.floormod,
+    "min": index.minimum,
+    "max": index.maximum,
+    "lt": logic.below,
+    "le": lambda a, b: logic.not_negative(index.subtract(b, a)),
+    "eq": lambda a, b: logic.is_zero(index.subtract(a, b)),
+}
+_FOLDED = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+}
+COMPARISONS = ("lt", "le", "eq")
+
+
+def working_dtype(dtype: str) -> str:
+    """The type that values stored as `dtype` are computed in."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def const(value: Any, dtype: str) -> Expr:
+    if dtype == INDEX:
+        return integer(value)
+    if dtype == "bool":
+        return TRUE if value else FALSE
+    if dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            return node("const", dtype, (), float(np.dtype(working_dtype(dtype)).type(value)))
+    limits = np.iinfo(dtype)
+    return node("const", dtype, (), (int(value) - limits.min) % 2**limits.bits + limits.min)
+
+
+def apply(op: str, *operands: Expr | float) -> Expr:
+    """`op` on operands of one dtype, which plain numbers take on."""
+    dtype = next(a.dtype for a in operands if isinstance(a, Expr))
+    args = tuple([a if isinstance(a, Expr) else const(a, dtype) for a in operands])
+    if dtype == INDEX:
+        return _INDEX_OPERATIONS[op](*args)
+    result_dtype = "bool" if op in COMPARISONS else dtype
+    known = [constant_of(arg) for arg in args]
+    if op in _FOLDED and None not in known:
+        return const(_FOLDED[op](*known), result_dtype)
+    if op in ("mul", "div") and known[1] == 1:
+        return args[0]
+    if op == "mul" and known[0] == 1:
+        return args[1]
+    return node(op, result_dtype, args)
+
+
+def is_nan(value: Expr) -> Expr:
+    return logic.negate(apply("eq", value, value)) if value.dtype in FLOATS else FALSE
+
+
+def select(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
+    dtype = next(side.dtype for side in (a, b) if isinstance(side, Expr))
+    a, b = (side if isinstance(side, Expr) else const(side, dtype) for side in (a, b))
+    if condition is TRUE or a is b:
+        return a
+    if condition is FALSE:
+        return b
+    if condition.op == "not":
+        return select(condition.args[0], b, a)
+    if a.op == "select" and a.args[2] is b:
+        return select(logic.all_of([condition, a.args[0]]), a.args[1], b)
+    return node("select", dtype, (condition, a, b))
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if dtype == "bool":
+        return logic.negate(apply("eq", value, 0))
+    if (
+        value.op == "const"
+        and dtype not in HALVES
+        and (dtype in FLOATS or value.dtype not in FLOATS)
+    ):
+        return const(value.data, dtype)
+    if value.op == "cast" and _is_exact(value.args[0], value.dtype):
+        source = value.args[0]
+        if source.dtype == dtype or value.dtype not in FLOATS:
+            return cast(source, dtype)
+    return node("cast", dtype, (value,))
+
+
+def _is_exact(value: Expr, dtype: str) -> bool:
+    """Whether `dtype` holds all that `value` can be."""
+    if value.dtype in HALVES:
+        return dtype == "float32"
+    if value.dtype in FLOATS or dtype in FLOATS:
+        return False
+    if dtype in (INDEX, "int64"):
+        return value.dtype != "uint64"
+    if value.dtype == INDEX:
+        low, high = bounds(value)
+        return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+    return np.can_cast(value.dtype, dtype)
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    return value if value.dtype == dtype else node("reinterpret", dtype, (value,))
+
+
+def load(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
+    """An element of `tensor`, in its working dtype."""
+    element = node("load", tensor.dtype, tuple([integer(i) for i in indices]), tensor)
+    return cast(element, working_dtype(tensor.dtype))
+
+
+def inside(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    return logic.all_of(logic.within(i, extent) for i, extent in zip(indices, shape, strict=True))

@@ -1,0 +1,91 @@
+"""From a traced declaration to its checked stage graph."""
+
+from dataclasses import replace
+from typing import Any
+
+from opkiln.dsl import marks
+from opkiln.dsl.depth import room_to_recurse
+from opkiln.dsl.errors import ArgumentError, UnsupportedError
+from opkiln.dsl.graph import Graph, Stage, needed_stages
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, dimension, variable
+from opkiln.dsl.ir.show import show_shape
+from opkiln.dsl.ir.values import cast, load
+from opkiln.dsl.reader.ranges import checks_of
+from opkiln.dsl.reader.stages import StageReader
+from opkiln.dsl.trace import Declaration
+
+
+@room_to_recurse()
+def read_graph(declaration: Declaration) -> Graph:
+    """The stages that `declaration` needs. Each output is written by a copy of its own."""
+    names = {var: name for name, var in declaration.dimensions.items()}
+
+    def dimension_of(var: Any) -> Expr:
+        if var not in names:
+            raise UnsupportedError(
+                f"the declaration uses the variable {var.name}, which is no axis of the stage that "
+                "uses it and no dimension of an input; list a reduction axis in axis=, name a "
+                "run-time dimension by a string in shapes, or pass a scalar as an input of shape ()"
+            )
+        return dimension(names[var])
+
+    reader = StageReader(dimension_of)
+    inputs = tuple(reader.read(declaration.inputs))
+    copies = [
+        _copy(source, str(declared.dtype))
+        for source, declared in zip(
+            reader.read(declaration.outputs), declaration.outputs, strict=True
+        )
+    ]
+    checks = [
+        check
+        for stage in reader.stages
+        if reader.mark(stage, marks.DERIVED_FROM) is None  # right by construction
+        for check in checks_of(stage, scatters=bool(reader.mark(stage, marks.SCATTER)))
+    ]
+    checks = list({stage.values: (stage, message) for stage, message in reversed(checks)}.values())
+    graph = Graph(
+        inputs,
+        tuple(copy.outputs[0] for copy in copies),
+        tuple(declaration.dimensions),
+        (*(_noted(stage, reader) for stage in reader.stages), *(s for s, _ in checks), *copies),
+        _requirements(reader),
+        {stage.outputs[0]: message for stage, message in reversed(checks)},
+    )
+    stages = needed_stages(graph.stages, graph.results)
+    for tensor in reader.placeholders:
+        if tensor not in inputs and any(tensor in stage.reads for stage in stages):
+            raise ArgumentError(
+                f"the declaration reads the placeholder {tensor.name}, which is not one of its "
+                "inputs; take it as an argument"
+            )
+    return replace(graph, stages=stages)
+
+
+def _copy(source: Tensor, dtype: str) -> Stage:
+    axes = tuple(variable(f"i{i}", extent) for i, extent in enumerate(source.shape))
+    return Stage(
+        (Tensor(source.name, source.shape, dtype),), axes, (cast(load(source, axes), dtype),)
+    )
+
+
+def _noted(stage: Stage, reader: StageReader) -> Stage:
+    note = reader.mark(stage, marks.NOTE)
+    return replace(stage, notes=(str(note),)) if note else stage
+
+
+def _requirements(reader: StageReader) -> tuple[tuple[Expr, str], ...]:
+    stated = [reader.mark(stage, marks.REQUIREMENT) for stage in reader.stages]
+    messages: dict[Expr, str] = {}
+    for condition, message in filter(None, stated):
+        messages.setdefault(
+            reader.expression_reader("a requirement").value(condition), str(message)
+        )
+    for tensor in (tensor for stage in reader.stages for tensor in stage.outputs):
+        message = f"{tensor.name} has shape {show_shape(tensor.shape)}; no size may be negative"
+        for size in tensor.shape:
+            messages.setdefault(logic.not_negative(size), message)
+    if FALSE in messages:
+        raise ArgumentError(messages[FALSE])
+    return tuple((condition, text) for condition, text in messages.items() if condition is not TRUE)

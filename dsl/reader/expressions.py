@@ -1,0 +1,305 @@
+"""From TVM's expression nodes to ours."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, te, tirx
+
+from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS
+from opkiln.dsl.dtypes import FLOATS, HALVES, SUPPORTED
+from opkiln.dsl.errors import UnsupportedError
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.bounds import least
+from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, constant_of, integer, node
+from opkiln.dsl.ir.values import (
+    apply,
+    cast,
+    const,
+    is_nan,
+    load,
+    reinterpret,
+    select,
+    working_dtype,
+)
+
+# The intrinsics that are operations of the same name here.
+MATH = (
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid", "erf"),
+    *("fabs", "floor", "ceil", "trunc", "round", "fmod", "copysign", "nextafter"),
+)
+BIT_COUNTS = ("popcount", "clz")
+BINARY = {
+    "Add": "add",
+    "Sub": "sub",
+    "Mul": "mul",
+    "Div": "div",
+    "Mod": "truncmod",
+    "FloorDiv": "floordiv",
+    "FloorMod": "floormod",
+    "Min": "min",
+    "Max": "max",
+    "LShift": "shl",
+    "RShift": "shr",
+    "BitwiseAnd": "bitand",
+    "BitwiseOr": "bitor",
+    "BitwiseXor": "bitxor",
+}
+_COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "LT": lambda a, b: apply("lt", a, b),
+    "LE": lambda a, b: apply("le", a, b),
+    "GT": lambda a, b: apply("lt", b, a),
+    "GE": lambda a, b: apply("le", b, a),
+    "EQ": lambda a, b: apply("eq", a, b),
+    "NE": lambda a, b: logic.negate(apply("eq", a, b)),
+}
+_ON_TRUTHS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **dict.fromkeys(("bitand", "min", "mul"), lambda a, b: logic.all_of([a, b])),
+    **dict.fromkeys(("bitor", "max", "add"), lambda a, b: logic.any_of([a, b])),
+    "bitxor": lambda a, b: logic.negate(apply("eq", a, b)),
+}
+_POSITION_DTYPES = ("int32", "int64")
+_LARGEST_PRODUCT_POWER = 8
+# Beyond these a number is taken for a hash's or a sentinel's, where wrapping around matters.
+_LARGEST_STRIDE, _LARGEST_POSITION = 2**24, 2**40
+
+
+def dtype_of(e: Any) -> str:
+    return str(e.ty.dtype)
+
+
+def operands(e: Any) -> list[Any]:
+    """The expressions directly inside a TVM expression."""
+    if isinstance(e, ir.Call):
+        return [arg for arg in e.args if not isinstance(arg, te.Tensor)]
+    if isinstance(e, tirx.Reduce):
+        ranges = [part for axis in e.axis for part in (axis.dom.min, axis.dom.extent)]
+        return [*e.source, *e.init, e.condition, *ranges]
+    kind = type(e).__name__
+    if kind == "Select":
+        return [e.condition, e.true_value, e.false_value]
+    if kind in ("Cast", "Let"):
+        return [e.value, e.body] if kind == "Let" else [e.value]
+    return [getattr(e, name) for name in "ab" if hasattr(type(e), name)]
+
+
+def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
+    """The tensors that a stage's expressions load from, once it is known not to be too large."""
+    found: dict[te.Tensor, None] = {}
+    seen: dict[int, Any] = {}
+    stack = [(root, 1) for root in reversed(roots)]
+    while stack:
+        e, depth = stack.pop()
+        if seen.setdefault(e.__chandle__(), e) is not e:
+            continue
+        if depth > MAX_DEPTH or len(seen) > MAX_OPERATIONS:
+            raise UnsupportedError(
+                f"the expression of stage {stage} is too large: at most {MAX_OPERATIONS} operations "
+                f"nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in several stages"
+            )
+        if isinstance(e, ir.Call) and e.args and isinstance(e.args[0], te.Tensor):
+            found[e.args[0]] = None
+        stack += [(operand, depth + 1) for operand in reversed(operands(e))]
+    return list(found)
+
+
+class ExpressionReader:
+    """Reads the expressions of one stage."""
+
+    def __init__(
+        self,
+        stage: str,
+        tensor_of: Callable[[te.Tensor], Tensor],
+        free_variable: Callable[[Any], Expr],
+        *,
+        rounds: bool = True,
+    ) -> None:
+        self.stage, self.tensor_of, self.free_variable = stage, tensor_of, free_variable
+        self.rounds = rounds  # whether a cast down to a half type does
+        self.variables: dict[Any, Expr] = {}
+        self._read_before: dict[int, tuple[Any, Expr]] = {}
+        self._placed_before: dict[int, tuple[Any, Expr]] = {}
+
+    def value(self, e: Any) -> Expr:
+        """`e` in the working dtype of its own."""
+        return cast(self._read(e), working_dtype(self._dtype(e)))
+
+    def position(self, e: Any) -> Expr:
+        """`e` as an index. Integers from data are widened first, so that sums stay affine."""
+        if e.__chandle__() not in self._placed_before:
+            self._placed_before[e.__chandle__()] = (e, self._position(e))
+        return self._placed_before[e.__chandle__()][1]
+
+    def _position(self, e: Any) -> Expr:
+        plain, kind = self._read(e), type(e).__name__
+        if plain.dtype in FLOATS:
+            raise self._refusal("uses a floating-point number as an index; cast it to an integer")
+        if plain.dtype in _POSITION_DTYPES:
+            if kind == "Cast" and dtype_of(e.value) in ("int32", plain.dtype):
+                return self.position(e.value)
+            if plain.op == "select":
+                condition, a, b = operands(e)
+                return select(self.value(condition), self.position(a), self.position(b))
+            if kind in BINARY:
+                a, b = self.position(e.a), self.position(e.b)
+                is_tame = all(abs(constant_of(side) or 0) <= _LARGEST_STRIDE for side in (a, b))
+                if is_tame and (result := _on_indices(BINARY[kind], a, b)) is not None:
+                    return result
+        return cast(plain, INDEX)
+
+    def _read(self, e: Any) -> Expr:
+        """Like `value`, but arithmetic on axes alone stays an index."""
+        if e.__chandle__() not in self._read_before:
+            self._read_before[e.__chandle__()] = (e, self._convert(e))
+        return self._read_before[e.__chandle__()][1]
+
+    def _convert(self, e: Any) -> Expr:
+        kind = type(e).__name__
+        if kind == "Var":
+            return self.variables[e] if e in self.variables else self.free_variable(e)
+        if kind == "Call":
+            return self._call(e)
+        if kind in _COMPARISONS:
+            return self._compare(e, _COMPARISONS[kind])
+        if kind in BINARY:
+            return self._binary(e, BINARY[kind])
+        if kind in ("IntImm", "FloatImm"):
+            dtype = self._dtype(e)
+            return const(e.value, INDEX if dtype in _POSITION_DTYPES else working_dtype(dtype))
+        if kind in ("And", "Or"):
+            return (logic.all_of if kind == "And" else logic.any_of)(
+                [self.value(e.a), self.value(e.b)]
+            )
+        if kind in ("Not", "BitwiseNot"):
+            a = self.value(e.a)
+            return logic.negate(a) if a.dtype == "bool" else apply("bitxor", a, -1)
+        if kind == "Select":
+            return self._select(e)
+        if kind == "Cast":
+            return self._cast(e.value, self._dtype(e))
+        if kind == "Let":
+            self.variables[e.var] = self._read(e.value)
+            return self._read(e.body)
+        if kind == "Reduce":
+            raise self._refusal("has a reduction inside an expression; give it a stage of its own")
+        raise self._refusal(f"uses a {kind} node; write it with scalar te arithmetic")
+
+    def _binary(self, e: Any, op: str) -> Expr:
+        dtype = self._dtype(e)
+        op = (
+            {"div": "truncdiv"}.get(op, op)
+            if dtype not in FLOATS
+            else {"truncmod": "fmod"}.get(op, op)
+        )
+        a, b = self._read(e.a), self._read(e.b)
+        if a.dtype == b.dtype == INDEX and (result := _on_indices(op, a, b)) is not None:
+            return result
+        a, b = cast(a, working_dtype(dtype)), cast(b, working_dtype(dtype))
+        if dtype != "bool":
+            return apply(op, a, b)
+        if op not in _ON_TRUTHS:
+            raise self._refusal(f"applies {type(e).__name__} to booleans; cast them to integers")
+        return _ON_TRUTHS[op](a, b)
+
+    def _compare(self, e: Any, compare: Callable[[Expr, Expr], Expr]) -> Expr:
+        sides = self._read(e.a), self._read(e.b)
+        if all(abs(constant_of(side) or 0) <= _LARGEST_POSITION for side in sides) and any(
+            side.dtype == INDEX for side in sides
+        ):
+            return compare(self.position(e.a), self.position(e.b))
+        a, b = self.value(e.a), self.value(e.b)
+        return compare(cast(a, "int32"), cast(b, "int32")) if a.dtype == "bool" else compare(a, b)
+
+    def _select(self, e: Any) -> Expr:
+        condition, a, b = operands(e)
+        read = self._read if self._read(a).dtype == self._read(b).dtype else self.value
+        return select(self.value(condition), read(a), read(b))
+
+    def _cast(self, operand: Any, dtype: str) -> Expr:
+        source = self._read(operand)
+        if source.dtype == INDEX and dtype in _POSITION_DTYPES:
+            return source
+        result = cast(source, working_dtype(dtype))
+        narrows = source.dtype in FLOATS and dtype_of(operand) != dtype and source.op != "const"
+        if dtype in HALVES and narrows and self.rounds:
+            return node("rounded", result.dtype, (result,), dtype)
+        return result
+
+    def _call(self, e: Any) -> Expr:
+        name = getattr(e.op, "name", "a function").rpartition(".")[2]
+        if name == "tensor_load":
+            return load(self.tensor_of(e.args[0]), [self.position(i) for i in operands(e)])
+        if name == "if_then_else":
+            return self._select(e)
+        if name == "likely":
+            return self._read(e.args[0])
+        if name == "reinterpret":
+            return self._reinterpret(e.args[0], self._dtype(e))
+        if name not in (*MATH, *BIT_COUNTS, *_COMPOSED):
+            raise self._refusal(
+                f"calls {name}, which is not supported; write it with te's arithmetic and "
+                f"{', '.join(MATH)}"
+            )
+        args = [self.value(arg) for arg in e.args]
+        if name in _COMPOSED:
+            return _COMPOSED[name](*args)
+        if name in MATH and args[0].dtype not in FLOATS:
+            raise self._refusal(f"applies {name} to {args[0].dtype}; cast it to a floating type")
+        result = apply(name, args[0], *(cast(arg, args[0].dtype) for arg in args[1:]))
+        return cast(
+            _as_products(*args) or result if name == "pow" else result, working_dtype(dtype_of(e))
+        )
+
+    def _reinterpret(self, operand: Any, dtype: str) -> Expr:
+        stored = cast(self.value(operand), dtype_of(operand))
+        return cast(reinterpret(stored, dtype), working_dtype(dtype))
+
+    def _dtype(self, e: Any) -> str:
+        if dtype_of(e) not in SUPPORTED:
+            raise self._refusal(f"computes in {dtype_of(e)}; allowed are {', '.join(SUPPORTED)}")
+        return dtype_of(e)
+
+    def _refusal(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"stage {self.stage} {what}")
+
+
+def _on_indices(op: str, a: Expr, b: Expr) -> Expr | None:
+    """An integer operation as index arithmetic, if it can be written so."""
+    if op in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
+        return apply(op, a, b)
+    if op in ("div", "truncdiv", "truncmod") and least(b) >= 0:
+        quotient = select(logic.not_negative(a), a // b, -(-a // b))
+        if op != "truncmod":
+            return quotient
+        return a % b if least(a) >= 0 else a - quotient * b if least(b) > 0 else None
+    amount = constant_of(b)
+    if op in ("shl", "shr") and amount in range(31):
+        return a * 2**amount if op == "shl" else a // 2**amount
+    if op == "bitand" and amount is not None and amount >= 0 and amount & (amount + 1) == 0:
+        return index.floormod(a, integer(amount + 1))
+    return None
+
+
+def _as_products(base: Expr, exponent: Expr) -> Expr | None:
+    """A small whole power, which products give faster and at least as exactly."""
+    count = constant_of(exponent)
+    if count not in range(-2, _LARGEST_PRODUCT_POWER + 1):
+        return None
+    factor = base if count >= 0 else 1 / base
+    return functools.reduce(Expr.__mul__, [factor] * abs(int(count)), const(1, base.dtype))
+
+
+def _is_finite(x: Expr) -> Expr:
+    return apply("lt", apply("fabs", x), float("inf")) if x.dtype in FLOATS else const(1, "bool")
+
+
+_COMPOSED: dict[str, Callable[..., Expr]] = {
+    "isnan": is_nan,
+    "isfinite": _is_finite,
+    "isinf": lambda x: logic.all_of([logic.negate(_is_finite(x)), logic.negate(is_nan(x))]),
+    "nearbyint": lambda x: apply("round", x),
+    "fma": lambda a, b, c: a * b + c,
+    "ldexp": lambda x, n: x * apply("exp2", cast(n, x.dtype)),
+}

@@ -1,0 +1,71 @@
+"""Rough costs, in simple operations on one element."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, find, walk
+from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical, volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.reader.expressions import MATH
+
+_COSTS = {
+    **dict.fromkeys(MATH, 24),
+    **dict.fromkeys(("fabs", "floor", "ceil", "trunc", "round", "copysign"), 1),
+    **dict.fromkeys(("const", "var", "symbol", "dim", "result", "reduce", "write"), 0),
+    **dict.fromkeys(("div", "sqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 6),
+    **dict.fromkeys(("min", "max"), 2),
+    "exp": 14,
+    "rsqrt": 12,
+    "pow": 50,
+}
+
+
+def own_cost(e: Expr) -> int:
+    """Of one node. Arithmetic on positions mostly leaves the inner loop, and is free."""
+    if not e.reads and e.dtype in (INDEX, "bool"):
+        return 0
+    if e.op == "select" and not e.args[0].reads:
+        return 0
+    return _COSTS.get(e.op, 1)
+
+
+def occurrences(
+    roots: Sequence[Expr], within: tuple[Expr, ...] = ()
+) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
+    """Every node, with the axes of the reductions around it that make it run again."""
+    for e in walk(*roots, skip=("reduce",)):
+        last = max((i for i, axis in enumerate(within) if e.uses(axis)), default=-1)
+        yield e, within[: last + 1]
+        if e.op == "reduce":
+            reduction = Reduction.of(e)
+            inner = (*within[: last + 1], *reduction.axes)
+            yield from occurrences([reduction.where, *reduction.sources], inner)
+
+
+def cost(roots: Sequence[Expr], dimension: int = TYPICAL_SIZE) -> int:
+    """Of computing `roots` once."""
+    total = 0
+    for e, within in occurrences(roots):
+        if e.op == "reduce":
+            reduction = Reduction.of(e)
+            folding = sum(
+                max(own_cost(part), 1) for part in walk(*reduction.reducer.results) if part.args
+            )
+            total += folding * volume([*within, *reduction.axes], dimension)
+        elif own_cost(e):
+            total += own_cost(e) * volume(within, dimension)
+    return total
+
+
+def elements(tensor: Tensor, dimension: int = TYPICAL_SIZE) -> int:
+    return math.prod(max(typical(size, dimension), 0) for size in tensor.shape)
+
+
+def size_in_bytes(tensor: Tensor, dimension: int = TYPICAL_SIZE) -> int:
+    return elements(tensor, dimension) * itemsize(tensor.dtype)
+
+
+def outer_reductions(roots: Sequence[Expr]) -> list[Expr]:
+    """The reduce nodes that are inside no other."""
+    return find("reduce", *roots, skip=("reduce",))

@@ -1,0 +1,47 @@
+"""How an access moves through memory as an axis advances."""
+
+import math
+from collections.abc import Sequence
+
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import Expr, find, terms
+from opkiln.dsl.ir.numeric import typical
+
+
+def flat_offset(load: Expr) -> Expr:
+    return index.row_major(load.args, load.data.shape)
+
+
+def stride(offset: Expr, axis: Expr) -> float:
+    """The mean step of `offset` along `axis`, without its sign; infinite where there is no pattern."""
+    total = 0.0
+    for atom, c in terms(offset)[0].items():
+        if not index.depends_on(atom, {axis.data}):
+            continue
+        if (factor := index.coefficient(atom, axis)) is not None:
+            total += c * typical(factor)
+        elif atom.op == "floordiv" and not atom.reads:
+            total += c * stride(atom.args[0], axis) / max(typical(atom.args[1]), 1)
+        elif atom.op in ("min", "max", "select") and not atom.reads:
+            total += c * max(stride(side, axis) for side in atom.args[-2:])
+        else:
+            return math.inf
+    return math.inf if math.isnan(total) else abs(total)
+
+
+def by_stride(axes: Sequence[Expr], offset: Expr) -> list[Expr]:
+    """`axes`, the slowest through memory first. Those that `offset` ignores lead."""
+    return sorted(
+        axes, key=lambda axis: (-(stride(offset, axis) or math.inf), -typical(axis.extent))
+    )
+
+
+def period(roots: Sequence[Expr], axis: Expr) -> int:
+    """After how many steps of `axis` every quotient by a constant has grown by a whole number."""
+    periods = [
+        quotient.args[1].data // math.gcd(quotient.args[1].data, terms(quotient.args[0])[0][axis])
+        for quotient in find("floordiv", *roots)
+        if quotient.dtype == "index" and quotient.args[1].op == "const"
+        if axis in terms(quotient.args[0])[0]
+    ]
+    return math.lcm(*periods)

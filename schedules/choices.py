@@ -1,0 +1,77 @@
+"""A schedule as data: the config that each rule used, and the others that it could have."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from opkiln.dsl.errors import ArgumentError
+
+FORMAT_VERSION = 1
+
+Config = TypeVar("Config")
+# By decision and then by field: a value, or all the legal values.
+Settings = dict[str, dict[str, Any]]
+
+
+class Choices:
+    """Hands each rule its config: the heuristic's, with whatever `given` says instead.
+
+    A decision is named by its group of stages, its rule and a count, as in "2.contraction.0".
+    Unless `strict`, settings that do not fit are dropped, as a tuner needs when one change makes
+    the decisions after it come out differently.
+    """
+
+    def __init__(self, given: str | None = None, *, strict: bool = True) -> None:
+        self.given, self.strict = {} if given is None else parse(given), strict
+        self.taken: Settings = {}
+        self.space: Settings = {}
+        self.group = 0
+        self._counts = Counter[tuple[int, str]]()
+
+    def pick(self, rule: str, heuristic: Config, **options: Sequence[Any]) -> Config:
+        """A copy of the dataclass `heuristic`. `options` lists other legal values by field."""
+        key = f"{self.group}.{rule}.{self._counts[self.group, rule]}"
+        self._counts[self.group, rule] += 1
+        fields = dataclasses.asdict(heuristic)  # type: ignore[call-overload]
+        self.space[key] = {f: sorted({value, *options.get(f, ())}) for f, value in fields.items()}
+        for field, value in self.given.get(key, {}).items():
+            legal = self.space[key].get(field)
+            if legal is not None and value in legal:
+                fields[field] = legal[legal.index(value)]
+            elif self.strict:
+                allowed = f"allowed are {legal}" if legal else f"its fields are {list(fields)}"
+                raise ArgumentError(
+                    f"config does not fit this operator: it sets {field} of {key} to {value!r}; {allowed}"
+                )
+        self.taken[key] = fields
+        return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
+
+    def to_json(self) -> str:
+        """What was chosen, once the whole plan is made."""
+        if self.strict and (unused := [key for key in self.given if key not in self.taken]):
+            raise ArgumentError(
+                f"config does not fit this operator: it has settings for {', '.join(unused)}, "
+                f"and the plan decides {', '.join(self.taken) or 'nothing'}"
+            )
+        return dump(self.taken)
+
+
+def dump(settings: Mapping[str, Mapping[str, Any]]) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "choices": settings}, sort_keys=True)
+
+
+def parse(text: str) -> Settings:
+    try:
+        config = json.loads(text)
+        version, settings = config["version"], {k: {**v} for k, v in config["choices"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ArgumentError(
+            f"config is {text!r}; it must be what kernel.config.to_json() gave"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise ArgumentError(
+            f"config has format version {version!r}; this opkiln reads {FORMAT_VERSION}"
+        )
+    return settings

@@ -1,0 +1,91 @@
+"""From a plan's steps to a program: functions, buffers and the formulas for their sizes."""
+
+from collections.abc import Sequence
+
+import tvm
+
+from opkiln.dsl.graph import Graph
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer, walk
+from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import outer_reductions, own_cost
+from opkiln.schedules.cpu.emit.function import emit_function
+from opkiln.schedules.cpu.explain import explain
+from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
+from opkiln.schedules.cpu.planner import Plan
+from opkiln.schedules.formulas import to_formula
+from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Role, Step
+from opkiln.schedules.workspace import lay_out
+
+
+def assemble(graph: Graph, plan: Plan) -> Program:
+    context = plan.context
+    used = [[t for t in tensors_of(step) if t not in context.scratch] for step in context.steps]
+    prepared = [t for step in context.setup for t in tensors_of(step) if t not in context.scratch]
+    roles: dict[Tensor, Role] = {
+        **dict.fromkeys(graph.inputs, "input"),
+        **dict.fromkeys(graph.outputs, "output"),
+        **dict.fromkeys(graph.statuses, "status"),
+    }
+    for tensor in (*prepared, *(t for step in used for t in step)):
+        roles.setdefault(tensor, "packed" if tensor in context.constants else "workspace")
+    stored = [tensor for tensor, role in roles.items() if role == "workspace"]
+    offsets, workspace_bytes = lay_out(stored, [set(step) for step in used])
+    slots = {tensor: i for i, tensor in enumerate(roles)}
+    functions = {}
+
+    def emit(name: str, body: Sequence[Statement]) -> Step:
+        function = emit_function(name, body, context.machine, slots, graph.dimensions)
+        functions[name] = function.definition
+        return Step(name, *map(to_formula, (function.tasks, _cycles(body), function.scratch_bytes)))
+
+    interface = Interface(
+        graph.dimensions,
+        tuple(
+            Buffer(
+                t.name,
+                role,
+                t.dtype,
+                tuple(map(to_formula, t.shape)),
+                to_formula(offsets.get(t, ZERO)),
+                graph.statuses.get(t, ""),
+            )
+            for t, role in roles.items()
+        ),
+        tuple(
+            Requirement(to_formula(condition), message) for condition, message in graph.requirements
+        ),
+        tuple(emit(f"setup{i}", body) for i, body in enumerate(context.setup)),
+        tuple(emit(f"step{i}", body) for i, body in enumerate(context.steps)),
+        to_formula(workspace_bytes),
+        tuple(sorted({slots[tensor] for step in used for tensor in step})),
+    )
+    return Program(
+        tvm.IRModule(functions), interface, context.choices.to_json(), explain(graph, plan, stored)
+    )
+
+
+def _trips(axes: Sequence[Expr]) -> Expr:
+    return index.product(
+        index.upper_bound(axis.extent) or max(typical(axis.extent), 1) for axis in axes
+    )
+
+
+def _operations(roots: Sequence[Expr]) -> Expr:
+    total = integer(1 + sum(own_cost(e) for e in walk(*roots, skip=("reduce",))))
+    for reduction in map(Reduction.of, outer_reductions(roots)):
+        total += _trips(reduction.axes) * _operations([reduction.where, *reduction.sources])
+    return total
+
+
+def _cycles(statements: Sequence[Statement]) -> Expr:
+    """A rough count. Two operations take a cycle, but moving data makes it about one."""
+    total = ZERO
+    for statement in statements:
+        if isinstance(statement, Nest):
+            lanes = statement.lane.extent if statement.lane else 1
+            total += _trips(statement.axes) * _operations(statement.writes) // lanes
+        elif isinstance(statement, Loop):
+            total += _trips([statement.axis]) * _cycles(statement.body)
+    return total

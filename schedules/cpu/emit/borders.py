@@ -1,0 +1,68 @@
+"""The stretch of a loop in which its border conditions are settled, and its body without them."""
+
+import functools
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, ZERO, Expr, Token, walk
+from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.rewrite import replace, substitute
+
+# A run-time dimension is taken to be long enough to have an interior.
+_LONG = 4096
+_MOST_PEELED = 3
+
+
+@dataclass(frozen=True)
+class Interior:
+    start: Expr
+    stop: Expr
+    effects: list[Expr]  # good only from `start` to `stop`
+
+    def edges(self, extent: int) -> list[int] | None:
+        """The steps outside, if they are few enough to be written out."""
+        start, stop = min(self.start.data, extent), max(self.stop.data, self.start.data)
+        if start + max(extent - stop, 0) > _MOST_PEELED:
+            return None
+        return [*range(start), *range(stop, extent)]
+
+
+def interior(axis: Expr, effects: Sequence[Expr], inner: Set[Token]) -> Interior | None:
+    """`inner` are the variables that take all their values in each step of `axis`."""
+    starts, stops, settled = [ZERO], [axis.extent], {}
+    middle = {axis: typical(axis.extent, _LONG) // 2}
+    for e in walk(*effects):
+        if not e.uses(axis) or e.reads:
+            continue
+        for margin, outcome in _outcomes(e):
+            worst = index.extreme(margin, inner, upper=False)
+            test = TRUE if worst is None else logic.not_negative(worst)
+            slope = index.coefficient(test.args[0], axis) if test.op == "ge0" else None
+            if slope is None or slope.op != "const" or slope is ZERO:
+                continue
+            if typical(substitute(test.args[0], middle), _LONG) >= 0:
+                rest = test.args[0] - slope * axis
+                starts += [index.ceildiv(-rest, slope)] if slope.data > 0 else []
+                stops += [rest // -slope + 1] if slope.data < 0 else []
+                settled[e] = outcome
+                break
+    if not settled:
+        return None
+    # An outcome may itself hold a settled node, as a clamp on both sides does.
+    for e, outcome in settled.items():
+        settled[e] = replace([outcome], {k: v for k, v in settled.items() if k is not e})[0]
+    start, stop = functools.reduce(index.maximum, starts), functools.reduce(index.minimum, stops)
+    return Interior(start, stop, replace(effects, settled))
+
+
+def _outcomes(e: Expr) -> list[tuple[Expr, Expr]]:
+    """What `e` becomes where some margin is not negative."""
+    if e.op == "ge0":
+        return [(e.args[0], TRUE), (-e.args[0] - 1, FALSE)]
+    if e.op == "eq0":
+        return [(e.args[0] - 1, FALSE), (-e.args[0] - 1, FALSE)]
+    if e.op in ("min", "max") and e.dtype == INDEX:
+        a, b = e.args
+        return [(a - b, a if e.op == "max" else b), (b - a, b if e.op == "max" else a)]
+    return []

@@ -1,0 +1,244 @@
+"""The loops of a nest: vectors, unrolled copies, tails, borders, and reductions jammed together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tvm import tirx
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Token, find, node, symbol, tokens, variable, walk
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit.borders import interior
+from opkiln.schedules.cpu.emit.operations import operation
+from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.cpu.emit.writes import write
+from opkiln.schedules.cpu.loops import Nest, guarded
+
+# Copies of a body for its borders stop when they would pass this many nodes.
+_CODE_BUDGET = 6000
+
+
+def compute(scope: Scope, e: Expr) -> Value:
+    if e.op != "result":
+        return operation(scope, e)
+    if (e.args[0], "result", e.data) not in scope.known:
+        _reduce(scope, [e.args[0]])
+    return scope.known[e.args[0], "result", e.data]
+
+
+def emit_nest(outside: Scope, nest: Nest) -> None:
+    written = frozenset(tensor for effect in nest.writes for tensor in effect.data)
+    vectors = {nest.lane.data} if nest.lane else set()
+    scope = Scope(
+        replace(outside.shared, lane=nest.lane, written=written, vectors=vectors), outside
+    )
+    _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, nest.writes, _CODE_BUDGET)
+    outside.statements += scope.statements
+
+
+@dataclass
+class _Loops:
+    """Writes the loops over some axes. An effect is a write, or the next values of accumulators."""
+
+    vector: Expr | None = None
+    unroll: Mapping[Expr, int] = field(default_factory=dict)
+    accumulators: Mapping[Expr, tir.Slot] = field(default_factory=dict)  # by their symbols
+
+    def emit(
+        self, scope: Scope, axes: Sequence[Expr], effects: Sequence[Expr], budget: int
+    ) -> None:
+        if not effects:
+            return
+        if not axes:
+            self._body(scope, effects)
+            return
+        axis, inner = axes[0], axes[1:]
+        lane = scope.shared.lane if self.vector and axis.data is self.vector.data else None
+        width = lane.extent.data if lane else 1
+        copies = next((n for a, n in self.unroll.items() if a.data is axis.data), 1)
+        if width * copies == 1:
+            self._loop(scope, axis, inner, effects, budget)
+            return
+
+        def at(start: Expr, count: int, *, is_tail: bool) -> list[Expr]:
+            made = []
+            for copy in range(count):
+                position = start + copy * width + (lane or ZERO)
+                is_inside = logic.below(position, axis.extent)
+                own = guarded(effects, axis, is_inside) if is_tail and lane else effects
+                made += substitute_all(own, {axis: position})
+            return made
+
+        extent = index.maximum(axis.extent, 0)
+        whole = variable(axis.data.name, extent // (width * copies))
+        done = whole.extent * (width * copies)
+        self._loop(
+            scope,
+            whole,
+            inner,
+            at(whole * (width * copies), copies, is_tail=False),
+            budget,
+            is_split=True,
+        )
+        left = index.ceildiv(extent - done, width)
+        if left.op == "const":
+            self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
+        else:
+            rest = variable(axis.data.name, left)
+            self._loop(
+                scope,
+                rest,
+                inner,
+                at(done + rest * width, 1, is_tail=True),
+                budget // 2 if copies > 1 else 0,
+            )
+
+    def _loop(
+        self,
+        scope: Scope,
+        axis: Expr,
+        inner: Sequence[Expr],
+        effects: Sequence[Expr],
+        budget: int,
+        *,
+        is_split: bool = False,
+    ) -> None:
+        if axis.extent is ZERO:
+            return
+        if axis.extent is ONE:
+            self._step(scope, axis, 0, inner, effects, budget)
+            return
+        size = sum(1 for _ in walk(*effects))
+        core = (
+            interior(axis, effects, _varying(scope, inner, effects)) if 2 * size <= budget else None
+        )
+        counter = tirx.Var(axis.data.name, "int64")
+
+        def version(body: Sequence[Expr], allowance: int) -> list[Any]:
+            inside = scope.child({axis.data: counter})
+            self.emit(inside, inner, body, allowance)
+            return inside.statements
+
+        start, stop = ZERO, axis.extent
+        if core is None:
+            body = version(effects, budget)
+        elif all(e.op == "const" for e in (core.start, core.stop, axis.extent)) and (
+            (edges := core.edges(axis.extent.data)) is not None
+            and (is_split or not inner)
+            and size * (len(edges) + 1) <= budget
+        ):
+            # With a constant for the counter, every mask of a border step is known.
+            for i in (i for i in edges if i < core.start.data):
+                self._step(scope, axis, i, inner, effects, budget // 3)
+            body = version(core.effects, budget)
+            count = tir.number(max(core.stop.data - core.start.data, 0))
+            scope.statements.append(tir.loop(counter, tir.number(core.start.data), count, body))
+            for i in (i for i in edges if i >= core.start.data):
+                self._step(scope, axis, i, inner, effects, budget // 3)
+            return
+        else:
+            first, last = scope.value(core.start), scope.value(core.stop)
+            is_inside = tirx.And(tirx.GE(counter, first), tirx.LT(counter, last))
+            body = [
+                tir.branch(is_inside, version(core.effects, budget), version(effects, budget // 3))
+            ]
+        scope.statements.append(tir.loop(counter, scope.value(start), scope.value(stop), body))
+
+    def _step(
+        self,
+        scope: Scope,
+        axis: Expr,
+        position: int,
+        inner: Sequence[Expr],
+        effects: Sequence[Expr],
+        budget: int,
+    ) -> None:
+        parts = substitute_all([*inner, *effects], {axis: position})
+        self.emit(scope, parts[: len(inner)], parts[len(inner) :], budget)
+
+    def _body(self, outside: Scope, effects: Sequence[Expr]) -> None:
+        scope = outside.child()
+        scope.neighbours = frozenset(find("fetch", *effects))
+        for total, slot in self.accumulators.items():
+            scope.bound[total.data] = scope.bind(slot.read())
+        groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
+        for e in _loops_in(scope, effects):
+            if (e, "result", 0) not in scope.home(e).known:
+                groups[scope.home(e), Reduction.of(e).axes].append(e)
+        for (home, _), members in groups.items():
+            _reduce(home, members)
+        for effect in effects:
+            if effect.op == "write":
+                write(scope, effect)
+            else:
+                for total, value in zip(effect.data, effect.args, strict=True):
+                    new = scope.value(value, scope.lanes(total))
+                    scope.statements.append(self.accumulators[total].write(new))
+        outside.statements += scope.statements
+
+
+def _varying(scope: Scope, inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
+    reduced = [axis for e in find("reduce", *effects) for axis in Reduction.of(e).axes]
+    return tokens([*inner, *reduced]) | scope.shared.vectors
+
+
+def _is_across_lanes(scope: Scope, e: Expr) -> bool:
+    return Reduction.of(e).axes == (scope.shared.lane,)
+
+
+def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
+    """The outermost reductions that need a loop."""
+    for e in find("reduce", *roots, skip=("reduce",)):
+        yield from _loops_in(scope, e.args) if _is_across_lanes(scope, e) else [e]
+
+
+def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
+    """Compute reductions over the same axes in one loop."""
+    if _is_across_lanes(scope, nodes[0]):
+        _across_lanes(scope, nodes[0])
+        return
+    accumulators, effects = {}, []
+    for e in dict.fromkeys(nodes):
+        reduction, lanes = Reduction.of(e), scope.lanes(e)
+        totals = tuple(symbol("total", source.dtype) for source in reduction.sources)
+        scope.shared.vectors.update(total.data for total in totals if lanes > 1)
+        for total, identity in zip(totals, reduction.reducer.identity, strict=True):
+            accumulators[total] = scope.slot(scope.value(identity, lanes))
+        effects.append(
+            node(
+                "assign",
+                "void",
+                reduction.reducer.fold(totals, reduction.sources, reduction.where),
+                totals,
+            )
+        )
+    _Loops(accumulators=accumulators).emit(
+        scope, Reduction.of(nodes[0]).axes, effects, _CODE_BUDGET // 2
+    )
+    for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
+        for i, total in enumerate(effect.data):
+            scope.known[e, "result", i] = scope.bind(accumulators[total].read())
+
+
+def _across_lanes(outside: Scope, e: Expr) -> None:
+    """Fold a vector's halves together until its first lane holds the result."""
+    reduction = Reduction.of(e)
+    reducer, lanes = reduction.reducer, reduction.axes[0].extent.data
+    values = [outside.value(v, lanes) for v in replace(reduction, axes=()).results()]
+    operands = [symbol("half", part.dtype) for part in reducer.left * 2]
+    outside.shared.vectors.update(tokens(operands))
+    folded = reducer.combine(operands[: reducer.arity], operands[reducer.arity :])
+    for distance in (lanes >> step for step in range(1, lanes.bit_length())):
+        swapped = [
+            outside.bind(tir.shuffle([v], [i ^ distance for i in range(lanes)])) for v in values
+        ]
+        scope = outside.child({s.data: v for s, v in zip(operands, values + swapped, strict=True)})
+        values = [scope.value(value, lanes) for value in folded]
+        outside.statements += scope.statements
+    for i, value in enumerate(values):
+        outside.known[e, "result", i] = outside.bind(tir.shuffle([value], [0]))

@@ -1,0 +1,88 @@
+"""Operations on values, as TVM nodes, LLVM intrinsics or calls into the C library."""
+
+import functools
+
+from tvm import tirx
+
+from opkiln.dsl.ir.expr import INDEX, Expr
+from opkiln.schedules.cpu import vector_math
+from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit.indices import index_test, index_value
+from opkiln.schedules.cpu.emit.loads import load
+from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.rewrites import arithmetic
+
+_NODES = {
+    "add": tirx.Add,
+    "sub": tirx.Sub,
+    "mul": tirx.Mul,
+    "div": tirx.Div,
+    "divide": tirx.Div,
+    "remainder": tirx.Mod,
+    "greater": tirx.Max,
+    "lesser": tirx.Min,
+    "lt": tirx.LT,
+    "le": tirx.LE,
+    "eq": tirx.EQ,
+    "and": tirx.And,
+    "or": tirx.Or,
+    "bitand": tirx.BitwiseAnd,
+    "bitor": tirx.BitwiseOr,
+    "bitxor": tirx.BitwiseXor,
+    "shift_left": tirx.LShift,
+    "shift_right": tirx.RShift,
+}
+_INTRINSICS = {
+    **{name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
+    "fma": "llvm.fmuladd",
+    "round": "llvm.nearbyint",
+    "popcount": "llvm.ctpop",
+    "clz": "llvm.ctlz",
+}
+
+
+def operation(scope: Scope, e: Expr) -> Value:
+    """Any node but a reduction."""
+    if e.op == "const":
+        return tir.number(e.data, e.dtype)
+    if e.op == "symbol" or (e.op == "var" and scope.lanes(e) == 1):
+        return scope.lookup(e.data)
+    if e.op == "fetch":
+        return load(scope, e)
+    if (simpler := arithmetic.expand(e) or vector_math.expand(e)) is not None:
+        return scope.value(simpler, scope.lanes(e))
+    if e.dtype == INDEX:
+        return index_value(scope, e)
+    if e.op in ("ge0", "eq0"):
+        return index_test(scope, e)
+    lanes = scope.lanes(e)
+    dtype = tir.type_name(e.dtype, lanes)
+    args = [scope.value(arg, lanes) for arg in e.args]
+    if e.op == "select":
+        return tirx.Select(*args)
+    if e.op in _NODES:
+        return functools.reduce(_NODES[e.op], args)
+    if e.op == "not":
+        return tirx.Not(args[0])
+    if e.op in ("cast", "convert"):
+        return tir.convert(args[0], e.dtype)
+    if e.op == "reinterpret":
+        return args[0] if str(args[0].ty.dtype) == dtype else tirx.reinterpret(dtype, args[0])
+    if e.op in _INTRINSICS:
+        zero_is_undefined = [tir.number(False, "bool")] if e.op == "clz" else []
+        return tirx.call_llvm_pure_intrin(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
+    return _library_call(scope, e, args, lanes)
+
+
+def _library_call(scope: Scope, e: Expr, args: list[Value], lanes: int) -> Value:
+    name = e.op + ("f" if e.dtype == "float32" else "")
+    if lanes == 1:
+        return tirx.call_pure_extern(e.dtype, name, *args)
+    calls = [
+        scope.bind(
+            tirx.call_pure_extern(e.dtype, name, *(tir.shuffle([arg], [lane]) for arg in args))
+        )
+        for lane in range(lanes)
+    ]
+    return tir.shuffle(calls, range(lanes))

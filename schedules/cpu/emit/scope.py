@@ -1,0 +1,109 @@
+"""A block of statements being written. Each value is computed once, as far out as it can be."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import tirx
+
+from opkiln.dsl.ir.expr import Expr, Tensor, Token
+from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.machine import Machine
+
+
+@dataclass
+class Surroundings:
+    """What all the scopes of one nest share."""
+
+    machine: Machine
+    buffers: Mapping[Tensor, Any]
+    dimensions: Mapping[str, Value]
+    has_slack: frozenset[Tensor]  # a vector that starts in one of these may be read whole
+    compute: Callable[["Scope", Expr], Value]
+    lane: Expr | None = None
+    written: frozenset[Tensor] = frozenset()
+    vectors: set[Token] = field(default_factory=set)  # the lane, and accumulators that vary with it
+    named: dict[int, Value] = field(default_factory=dict)  # what `bind` has given out, by id
+
+
+class Scope:
+    def __init__(
+        self,
+        shared: Surroundings,
+        parent: "Scope | None" = None,
+        bound: Mapping[Token, Value] | None = None,
+    ) -> None:
+        self.shared, self.parent, self.bound = shared, parent, dict(bound or {})
+        self.statements: list[Any] = []
+        self.known: dict[Any, Value] = {}
+        # The fetches of the body being written, which may be loaded together.
+        self.neighbours: frozenset[Expr] = parent.neighbours if parent else frozenset()
+
+    def child(self, bound: Mapping[Token, Value] | None = None) -> "Scope":
+        return Scope(self.shared, self, bound)
+
+    def home(self, e: Expr) -> "Scope":
+        """The outermost scope of this nest that `e` can be computed in."""
+        if not e.reads.isdisjoint(self.shared.written):
+            return self
+        scope = self
+        while (
+            e.free.isdisjoint(scope.bound) and scope.parent and scope.parent.shared is scope.shared
+        ):
+            scope = scope.parent
+        return scope
+
+    def lookup(self, token: Token) -> Value:
+        scope: Scope | None = self
+        while scope is not None and token not in scope.bound:
+            scope = scope.parent
+        assert scope is not None, f"{token.name} is not bound"
+        return scope.bound[token]
+
+    def lanes(self, e: Expr) -> int:
+        lane = self.shared.lane
+        return 1 if lane is None or e.free.isdisjoint(self.shared.vectors) else lane.extent.data
+
+    def value(self, e: Expr, lanes: int = 1) -> Value:
+        """`e`, spread over `lanes` if it is the same in all."""
+        home = self.home(e)
+        if e not in home.known:
+            home.neighbours = self.neighbours
+            home.known[e] = home.bind(self.shared.compute(home, e))
+        if lanes == 1 or self.lanes(e) == lanes:
+            return home.known[e]
+        if (e, lanes) not in home.known:
+            home.known[e, lanes] = home.bind(tir.spread(home.known[e], lanes))
+        return home.known[e, lanes]
+
+    def bind(self, value: Value) -> Value:
+        """`value`, computed here once.
+
+        It goes through a stack slot, which LLVM turns into a register. A `Bind` would hand it to
+        TVM's simplifier, which takes exponential time and crashes on vector comparisons.
+        """
+        if (
+            isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
+            or id(value) in self.shared.named
+        ):
+            return value
+        name = self.slot(value).read()
+        self.shared.named[id(name)] = name
+        return name
+
+    def slot(self, initial: Value) -> "tir.Slot":
+        """A new stack slot that holds `initial`."""
+        slot = tir.Slot(initial)
+        self.statements += [tirx.AllocBuffer(slot.buffer), slot.write(initial)]
+        return slot
+
+    def forget(self, tensors: tuple[Tensor, ...]) -> None:
+        """Drop what was read from `tensors`, which have just been written."""
+        stale = [
+            key
+            for key in self.known
+            if not (key[0] if isinstance(key, tuple) else key).reads.isdisjoint(tensors)
+        ]
+        for key in stale:
+            del self.known[key]

@@ -1,0 +1,77 @@
+"""Writes. Nothing outside the valid lanes is ever touched, as another thread may own it."""
+
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr
+from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit.loads import Access
+from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.cpu.emit.tir import Value
+
+# With narrower vectors, x86 stores under a mask are slower than a few short stores.
+_FAST_MASK_BYTES = 64
+
+
+def write(scope: Scope, e: Expr) -> None:
+    guard, offset, *values = e.args
+    if guard is FALSE:
+        return
+    lanes = scope.lanes(e)
+    data = [
+        scope.bind(tir.convert(scope.value(value, lanes), tir.memory_type(value.dtype)))
+        for value in values
+    ]
+    buffers = [scope.shared.buffers[tensor] for tensor in e.data]
+    if lanes == 1:
+        position = scope.value(offset)
+        stores = [
+            tirx.BufferStore(b, value, [position]) for b, value in zip(buffers, data, strict=True)
+        ]
+    else:
+        access = Access.of(scope, offset, guard)
+        stores = [
+            s
+            for b, value in zip(buffers, data, strict=True)
+            for s in _vector(scope, b, value, access)
+        ]
+        guard = access.uniform
+    scope.statements += stores if guard is TRUE else [tir.branch(scope.value(guard), stores)]
+    scope.forget(e.data)
+
+
+def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any]:
+    lanes, valid = len(access.valid), np.flatnonzero(access.valid)
+    if access.pattern is None or not np.array_equal(
+        access.pattern - access.pattern[0], np.arange(lanes)
+    ):
+        return [_one_lane(scope, buffer, value, access, int(lane)) for lane in valid]
+    start = access.base + int(access.pattern[0])
+    has_fast_masks = scope.shared.machine.vector_bytes >= _FAST_MASK_BYTES
+    if access.masked is not TRUE or (has_fast_masks and len(valid) < lanes):
+        position = tir.ramp(scope.value(start), lanes)
+        return [tirx.Evaluate(tirx.op.masked_store(buffer, value, position, access.mask(scope)))]
+    stores, lane = [], 0
+    while lane < lanes:
+        run = int(np.argmin([*access.valid[lane:], False]))
+        count = 1 << max(run.bit_length() - 1, 0)
+        if run:
+            part = value if count == lanes else tir.shuffle([value], range(lane, lane + count))
+            stores.append(
+                tirx.BufferStore(buffer, part, [tir.ramp(scope.value(start + lane), count)])
+            )
+        lane += count
+    return stores
+
+
+def _one_lane(scope: Scope, buffer: Any, value: Value, access: Access, lane: int) -> Any:
+    if access.is_regular:
+        position = scope.value(access.offsets()[lane])
+    else:
+        position = tir.shuffle([scope.value(access.base + access.varying)], [lane])
+    store = tirx.BufferStore(buffer, tir.shuffle([value], [lane]), [position])
+    if access.masked is TRUE:
+        return store
+    return tir.branch(tir.shuffle([scope.value(access.masked)], [lane]), [store])

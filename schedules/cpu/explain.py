@@ -1,0 +1,80 @@
+"""A plan as text."""
+
+from collections.abc import Iterator, Sequence
+
+from opkiln.dsl.graph import Graph
+from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.show import show, show_shape
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.cpu.loops import Loop, Nest, Statement
+from opkiln.schedules.cpu.planner import Plan
+
+
+def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
+    machine, taken = plan.context.machine, plan.context.choices.taken
+    lines = [
+        f"{machine.architecture}, {machine.vector_registers} vectors of {machine.vector_bytes} bytes, {machine.threads} threads"
+    ]
+    for number, group in enumerate(plan.groups):
+        lines.append(f"group {number}: {'; '.join(stage.label for stage in group.stages)}")
+        details = [
+            *dict.fromkeys(note for stage in group.stages for note in stage.notes),
+            *group.remarks,
+        ]
+        details += [
+            f"config {key}: {', '.join(f'{field}={value}' for field, value in fields.items())}"
+            for key, fields in taken.items()
+            if key.startswith(f"{number}.")
+        ]
+        for step in group.setup:
+            details += ["at build time:", *_statements(step, 1)]
+        for step in group.steps:
+            details += _statements(step, 0)
+        lines += [f"  {line}" for line in details]
+    kept = {
+        tensor.name for group in plan.groups for stage in group.stages for tensor in stage.outputs
+    }
+    inlined = dict.fromkeys(s.label for s in graph.stages if s.outputs[0].name not in kept)
+    lines.append(f"computed where they are read: {', '.join(inlined) or 'nothing'}")
+    lines.append(f"stored: {', '.join(t.name + show_shape(t.shape) for t in stored) or 'nothing'}")
+    return "\n".join(lines)
+
+
+def _range(axis: Expr) -> str:
+    return f"{axis.data.name} < {show(axis.extent, 3)}"
+
+
+def _statements(statements: Sequence[Statement], depth: int) -> Iterator[str]:
+    indent = "  " * depth
+    for statement in statements:
+        if isinstance(statement, Nest):
+            yield indent + _nest(statement)
+            continue
+        if isinstance(statement, Loop):
+            yield f"{indent}{'parallel' if statement.is_parallel and not depth else 'for'} {_range(statement.axis)}"
+        else:
+            yield f"{indent}if {show(statement.condition, 3)}"
+        is_task = isinstance(statement, Loop) and statement.is_parallel and len(statement.body) == 1
+        nested = statement.body[0] if is_task else None
+        yield from _statements(
+            statement.body,
+            depth + (not (isinstance(nested, Loop) and nested.is_parallel and not depth)),
+        )
+
+
+def _nest(nest: Nest) -> str:
+    lanes = nest.lane.extent.data if nest.lane else 1
+    axes = []
+    for axis in nest.axes:
+        steps = [f"{nest.unroll[axis]} at a time"] if axis in nest.unroll else []
+        steps += [f"in vectors of {lanes}"] if axis is nest.vector else []
+        axes.append(_range(axis) + (f" ({', '.join(steps)})" if steps else ""))
+    text = f"write {', '.join(dict.fromkeys(t.name for write in nest.writes for t in write.data))}"
+    text += f" for {', '.join(axes)}" if axes else ""
+    roots: Sequence[Expr] = nest.writes
+    while found := outer_reductions(roots):
+        reduction = Reduction.of(found[0])
+        text += f", reducing {', '.join(map(_range, reduction.axes))}"
+        roots = reduction.sources
+    return text

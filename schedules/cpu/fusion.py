@@ -1,0 +1,155 @@
+"""The rule for a group of stages: tiles in parallel, and in each tile one stage after another."""
+
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, node, variable
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.dsl.ir.values import load
+from opkiln.schedules.analysis.costs import cost, outer_reductions
+from opkiln.schedules.analysis.strides import period
+from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, Group, SharedAxis, footprint
+from opkiln.schedules.cpu.loops import Statement, loops
+from opkiln.schedules.cpu.tiles import Cut
+from opkiln.schedules.stores import Store
+
+_TILE_OPERATIONS = 1 << 19
+_LEAST_PARTIAL = 32  # elements folded into each partial result
+_DIMENSION = 128
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    kilobytes: int  # that one tile touches
+
+
+def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[Stage]:
+    """Adds the group's step. Gives the stages that then finish its partial reductions."""
+    cuts = dict(zip(group.axes, _cut(context, group), strict=True))
+    local = {
+        tensor: _tile_of(context, tensor, cuts)
+        for stage in group.stages
+        for tensor in stage.outputs
+        if not any(t in read_later for t in stage.outputs) and not group.is_partial(stage)
+    }
+    body: list[Statement] = []
+    finishing = []
+    for stage in group.stages:
+        own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
+        store = Store.of(stage)
+        if any(axis not in stage.axes and cut.outer is not ZERO for axis, cut in own.items()):
+            store, finish = _partial(
+                stage, {k: cut for k, cut in own.items() if k not in stage.axes}
+            )
+            finishing.append(finish)
+        spatial = {axis: cut for axis, cut in own.items() if axis in stage.axes}
+        store = _in_tiles(
+            store.at({axis: cut.position for axis, cut in spatial.items()}), local, cuts
+        )
+        axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
+        body += nest.rule(context, [axis for axis in axes if axis is not ZERO], store)
+    if local:
+        context.remarks.append(
+            f"kept in each tile, never stored: {', '.join(t.name for t in local)}"
+        )
+    context.add_step(loops(tiles.outer_axes(list(cuts.values())), body, parallel=True))
+    return finishing
+
+
+def _cut(context: Context, group: Group) -> list[Cut]:
+    axes = [
+        variable(next(iter(shared.of_stage.values())).data.name, shared.extent)
+        for shared in group.axes
+    ]
+    heuristic = TileConfig(kilobytes=context.machine.l2_bytes // (8 << 10))
+    config = context.choices.pick("tiles", heuristic, kilobytes=(8, 16, 32, 64, 128, 256, 512))
+    work = sum(volume(s.axes, _DIMENSION) * cost(s.values, _DIMENSION) for s in group.stages)
+    count = max(
+        footprint(group.stages, _DIMENSION) / (config.kilobytes << 10),
+        work / _TILE_OPERATIONS,
+        1e-3,
+    )
+    points = max(volume(axes, _DIMENSION) / count, 1)
+    multiples = [_multiple(shared) for shared in group.axes]
+    while True:
+        sizes = tiles.box_sizes(axes, int(points), multiples, _DIMENSION)
+        if _folds_enough(group, sizes):
+            return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
+        points *= 2
+
+
+def _multiple(shared: SharedAxis) -> int:
+    """What a tile's length must be a multiple of, to keep whole vectors and stride phases."""
+    step = math.lcm(*(period(stage.values, axis) for stage, axis in shared.of_stage.items()))
+    return math.lcm(step if step <= 16 else 1, CONTIGUOUS_RUN if shared.is_innermost else 1)
+
+
+def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:
+    """Whether partial results stay much smaller than what they are folded from."""
+    for stage in filter(group.is_partial, group.stages):
+        total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, _DIMENSION)
+        parts = math.prod(
+            math.ceil(typical(axis.extent, _DIMENSION) / size)
+            for axis, size in zip(group.axes, sizes, strict=True)
+            if size is not None and axis.of_stage[stage] not in stage.axes
+        )
+        if parts > 1 and total < _LEAST_PARTIAL * parts:
+            return False
+    return True
+
+
+def _partial(stage: Stage, cuts: Mapping[Expr, Cut]) -> tuple[Store, Stage]:
+    """The store of one tile's part of the stage's reduction, and the stage that folds the parts."""
+    reduction = Reduction.of(outer_reductions(stage.values)[0])
+    inner = [cuts[k].inner if k in cuts else k for k in reduction.axes]
+    part = reduction.at(
+        tiles.positions([replace(cut, axis=k) for k, cut in cuts.items()]),
+        [k for k in inner if k is not ZERO],
+    )
+    outer, here = tiles.outer_axes(list(cuts.values())), Store.of(stage).indices
+    shape = (*(axis.extent for axis in outer), *stage.outputs[0].shape)
+    parts = tuple(
+        Tensor(f"{stage.outputs[0].name}_parts", shape, s.dtype) for s in reduction.sources
+    )
+    over = [variable("part", axis.extent) for axis in outer]
+    whole = reduction.over(over, [load(tensor, [*over, *here]) for tensor in parts])
+    values = folding.rewrite_reductions(stage.values, lambda _: whole.results())
+    return Store(parts, (*outer, *here), part.results()), replace(
+        stage, values=tuple(values), notes=()
+    )
+
+
+def _tile_of(context: Context, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
+    sizes = {axis.dims[tensor]: cut.size for axis, cut in cuts.items()}
+    return context.new_scratch(
+        tensor.name, [sizes.get(i, size) for i, size in enumerate(tensor.shape)], tensor.dtype
+    )
+
+
+def _in_tiles(
+    store: Store, local: Mapping[Tensor, Tensor], cuts: Mapping[SharedAxis, Cut]
+) -> Store:
+    """`store`, reading and writing the tiles of the `local` tensors."""
+
+    def moved(tensor: Tensor, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        origins = {axis.dims[tensor]: cut.origin for axis, cut in cuts.items()}
+        return tuple(position - origins.get(i, ZERO) for i, position in enumerate(indices))
+
+    def from_tile(e: Expr) -> Expr | None:
+        is_local = e.op == "load" and e.data in local
+        return node("load", e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
+
+    store = store.with_values(transform(store.values, from_tile))
+    if store.tensors[0] not in local:
+        return store
+    return replace(
+        store,
+        tensors=tuple(local[t] for t in store.tensors),
+        indices=moved(store.tensors[0], store.indices),
+    )

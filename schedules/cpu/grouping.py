@@ -1,0 +1,166 @@
+"""Which stages share their outer loops, so that each tile is still in cache for the next stage."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.strides import by_stride, flat_offset, stride
+
+# Tiles are cut for this many threads whatever the machine has, so results never depend on it.
+_ENOUGH_TILES = 8
+_FITS_ANYWHERE = 128 << 10  # bytes
+_WORTH_SPLITTING = 1 << 16  # operations
+_MOST_MEMBERS = 16
+CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
+
+
+@dataclass(eq=False)
+class SharedAxis:
+    """One loop of a group: an axis of each member, and a dimension of the tensors that follow it."""
+
+    extent: Expr
+    # If the axis is a reduction's, each tile gives a partial result, to be folded after the group.
+    of_stage: dict[Stage, Expr] = field(default_factory=dict)
+    dims: dict[Tensor, int] = field(default_factory=dict)
+
+    def add(self, stage: Stage, axis: Expr) -> None:
+        self.of_stage[stage] = axis
+        for e in find("load", *stage.values):
+            if axis in e.args:
+                self.dims.setdefault(e.data, e.args.index(axis))
+        if axis in stage.axes:
+            self.dims.update(dict.fromkeys(stage.outputs, stage.axes.index(axis)))
+
+    @property
+    def is_innermost(self) -> bool:
+        """In the largest tensor that follows it."""
+        tensor = max(self.dims, key=size_in_bytes, default=None)
+        return tensor is not None and all(
+            size is ONE for size in tensor.shape[self.dims[tensor] + 1 :]
+        )
+
+
+@dataclass(eq=False)
+class Group:
+    stages: list[Stage]
+    axes: list[SharedAxis]
+    is_open: bool = True  # else it is one stage with a rule of its own
+
+    def is_partial(self, stage: Stage) -> bool:
+        return any(axis.of_stage[stage] not in stage.axes for axis in self.axes)
+
+
+def footprint(stages: Sequence[Stage], dimension: int = 128) -> int:
+    return sum(size_in_bytes(tensor, dimension) for tensor in _touched(stages))
+
+
+def _touched(stages: Sequence[Stage]) -> set[Tensor]:
+    return {tensor for stage in stages for tensor in (*stage.outputs, *stage.reads)}
+
+
+def group_stages(stages: Sequence[Stage], stands_alone: Callable[[Stage], bool]) -> list[Group]:
+    """Groups in an order in which they can run."""
+    depth: dict[Tensor, int] = {}
+    for stage in stages:
+        depth.update(
+            dict.fromkeys(stage.outputs, 1 + max((depth.get(t, 0) for t in stage.reads), default=0))
+        )
+    groups: list[Group] = []
+    made_in: dict[Tensor, int] = {}
+    for stage in sorted(stages, key=lambda s: depth[s.outputs[0]]):
+        earliest = max((made_in.get(tensor, 0) for tensor in stage.reads), default=0)
+        places = range(max(earliest, len(groups) - _MOST_MEMBERS), len(groups))
+        is_alone = stands_alone(stage)
+        place = None if is_alone else next((i for i in places if _join(groups[i], stage)), None)
+        if place is None:
+            place = len(groups)
+            groups.append(Group([stage], [], is_open=False) if is_alone else single(stage))
+        made_in.update(dict.fromkeys(stage.outputs, place))
+    return groups
+
+
+def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
+    """A group of one stage."""
+    axes = [axis for axis in stage.axes if axis.extent is not ONE]
+    group = Group([stage], _shared(stage, axes))
+    reduced = _splittable_axes(stage) if may_split_reduction else []
+    loads = [e for e in find("load", *stage.values) if any(map(e.uses, reduced))]
+    if not loads or volume(stage.axes) * cost(stage.values, 1024) < _WORTH_SPLITTING:
+        return group
+    offset = flat_offset(max(loads, key=lambda e: size_in_bytes(e.data)))
+    ordered = by_stride([*(axis for axis in axes if stride(offset, axis)), *reduced], offset)
+    sums_columns = ordered[0] in reduced and ordered[-1] in axes and volume(reduced, 1024) >= 256
+    if sums_columns or _tile_count(group.axes) < _ENOUGH_TILES:
+        return Group([stage], _shared(stage, ordered))
+    return group
+
+
+def _shared(stage: Stage, axes: Sequence[Expr]) -> list[SharedAxis]:
+    shared = [SharedAxis(axis.extent) for axis in axes]
+    for each, axis in zip(shared, axes, strict=True):
+        each.add(stage, axis)
+    return shared
+
+
+def _splittable_axes(stage: Stage) -> list[Expr]:
+    nodes = outer_reductions(stage.values)
+    if len(nodes) != 1 or not (reduction := Reduction.of(nodes[0])).reducer.reorderable:
+        return []
+    is_box = not any(k.extent.free or k.extent.reads for k in reduction.axes)
+    return list(reduction.axes) if is_box else []
+
+
+def _tile_count(axes: Sequence[SharedAxis]) -> int:
+    return math.prod(
+        math.ceil(typical(axis.extent, 128) / (CONTIGUOUS_RUN if axis.is_innermost else 1))
+        for axis in axes
+    )
+
+
+def _join(group: Group, stage: Stage) -> bool:
+    """Add `stage` to `group` if enough of the group's axes are its own too."""
+    made = {tensor for member in group.stages for tensor in member.outputs}
+    unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
+    common = _touched(group.stages) & stage.reads
+    if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
+        return False
+    loads, own = find("load", *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()
+    for axis in group.axes:
+        followers = [e for e in loads if e.data in axis.dims]
+        # What the group makes exists only for this tile; what it merely reads is a hint.
+        needs = {e.args[axis.dims[e.data]] for e in followers if e.data in made}
+        options = [*needs] if needs else [e.args[axis.dims[e.data]] for e in followers]
+        legal = [
+            a
+            for a in options
+            if a in (*stage.axes, *_splittable_axes(stage)) and a.extent is axis.extent
+        ]
+        if len(needs) <= 1 and legal and legal[0] not in own.values():
+            own[axis] = legal[0]
+    whole = [axis for axis in own if own[axis] in stage.axes]
+    sizes = footprint(group.stages), footprint([stage])
+    is_related = 16 * sum(size_in_bytes(tensor, 128) for tensor in common) >= max(sizes)
+    for kept in (whole, list(own)):
+        count = _tile_count(kept)
+        has_enough = (
+            count >= _ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
+        )
+        if (
+            kept
+            and has_enough
+            and (is_related or (kept == group.axes and sizes[1] <= 16 * sizes[0]))
+        ):
+            for axis in kept:
+                axis.add(stage, own[axis])
+            group.stages, group.axes = [*group.stages, stage], kept
+            return True
+    return False
+
+
+def _extents(stage: Stage) -> list[Expr]:
+    return [axis.extent for e in find("reduce", *stage.values) for axis in Reduction.of(e).axes]

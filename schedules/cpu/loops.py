@@ -1,0 +1,117 @@
+"""What the CPU rules produce and the emitter consumes: loops over nests of flat reads and writes.
+
+Two more kinds of node occur here. `fetch(offset, guard)` reads its tensor's flat memory, and gives
+any value where the guard is false. `write(guard, offset, values...)` writes its tensors.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, node
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.dsl.ir.values import cast, inside, working_dtype
+from opkiln.schedules.stores import Store
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`writes`, at every point of `axes`."""
+
+    axes: tuple[Expr, ...]
+    writes: tuple[Expr, ...]
+    # A variable over the lanes of a vector. Either `vector` is split by it, or reductions are.
+    lane: Expr | None = None
+    vector: Expr | None = None
+    # Copies of the body that are jammed together, by axis; in whole vectors for `vector`.
+    unroll: dict[Expr, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Expr
+    body: tuple["Statement", ...]
+    is_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Expr
+    body: tuple["Statement", ...]
+
+
+Statement = Nest | Loop | When
+
+
+def loops(
+    axes: Sequence[Expr], body: Sequence[Statement], *, parallel: bool = False
+) -> list[Statement]:
+    statements = list(body)
+    for axis in reversed(axes):
+        statements = [Loop(axis, tuple(statements), parallel)]
+    return statements
+
+
+def nests(statements: Sequence[Statement]) -> Iterator[Nest]:
+    for statement in statements:
+        yield from [statement] if isinstance(statement, Nest) else nests(statement.body)
+
+
+def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
+    """All that `statements` write or read, in a fixed order."""
+    found: dict[Tensor, None] = {}
+    for statement in statements:
+        if isinstance(statement, Nest):
+            roots = [*statement.writes, *(axis.extent for axis in statement.axes)]
+            found.update(dict.fromkeys(t for write in statement.writes for t in write.data))
+        else:
+            roots = [statement.condition if isinstance(statement, When) else statement.axis.extent]
+            found.update(dict.fromkeys(tensors_of(statement.body)))
+        reads = frozenset[Tensor]().union(*(root.reads for root in roots))
+        found.update(dict.fromkeys(sorted(reads, key=lambda tensor: tensor.serial)))
+    return list(found)
+
+
+def fetch(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
+    """An element that the caller knows to be inside `tensor`."""
+    element = node("fetch", tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
+    return cast(element, working_dtype(tensor.dtype))
+
+
+def with_fetches(roots: Sequence[Expr]) -> list[Expr]:
+    """`roots` with each load made a fetch, guarded by as much of its range as is not proved."""
+
+    def flat(e: Expr) -> Expr | None:
+        if e.op != "load":
+            return None
+        offset = index.row_major(e.args, e.data.shape)
+        return node("fetch", e.dtype, (offset, inside(e.args, e.data.shape)), e.data)
+
+    return transform(roots, flat)
+
+
+def flatten(*stores: Store) -> tuple[Expr, ...]:
+    """The writes for `stores`, whose indices must be in range wherever they apply."""
+    writes = [
+        node(
+            "write",
+            "void",
+            (s.where, index.row_major(s.indices, s.tensors[0].shape), *s.values),
+            s.tensors,
+        )
+        for s in stores
+    ]
+    return tuple(with_fetches(writes))
+
+
+def guarded(roots: Sequence[Expr], axis: Expr, condition: Expr) -> list[Expr]:
+    """`roots` with every access that moves with `axis` made only where `condition` holds."""
+
+    def guard(e: Expr) -> Expr | None:
+        if e.op == "fetch" and e.uses(axis):
+            return node(e.op, e.dtype, (e.args[0], logic.all_of([e.args[1], condition])), e.data)
+        if e.op == "write":
+            return node(e.op, e.dtype, (logic.all_of([e.args[0], condition]), *e.args[1:]), e.data)
+        return None
+
+    return list(roots) if condition is TRUE else transform(roots, guard)

@@ -1,0 +1,175 @@
+"""The rule for any store: one nest of loops, with vectors along the axis that suits it best.
+
+It serves maps, windows and reductions alike, and never declines.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
+from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.reductions import Reduction, Values
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis.costs import occurrences, outer_reductions
+from opkiln.schedules.analysis.strides import period
+from opkiln.schedules.cpu import folding
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.loops import Nest, Statement, flatten
+from opkiln.schedules.cpu.merging import merge_axes
+from opkiln.schedules.cpu.vectors import TURNED_SIDE, can_vectorise, cost_with, turning_axis
+from opkiln.schedules.stores import Store
+
+_LONGEST_UNROLLED_PERIOD = 4
+_LARGEST_BODY = 900  # nodes, with all unrolled copies
+_HIDES_LATENCY = 4  # independent accumulators
+
+
+@dataclass(frozen=True)
+class NestConfig:
+    vector_rank: int = 0  # 0 takes the axis with the least estimated cost, 1 the next
+    vectors: int = 0  # side by side along that axis; 0 leaves it to the heuristic
+    rows: int = 0  # copies along the axis that shares the most loads; 0 likewise
+
+
+def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement]:
+    return [plan(context, axes, store, is_tunable=True)]
+
+
+def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bool = False) -> Nest:
+    store = store.at({axis: 0 for axis in axes if axis.extent is ONE})
+    writes = folding.rewrite_reductions(flatten(store), lambda r: folding.tidy(r).results())
+    axes, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
+    widest = max([4, *(itemsize(e.dtype) for e in walk(*writes) if e.dtype in FLOATS)])
+    lane = variable("lane", context.machine.lanes(widest))
+    ranked = _ranked_axes(axes, writes, lane.extent.data)
+    config = NestConfig()
+    if is_tunable:
+        config = context.choices.pick(
+            "nest",
+            config,
+            vector_rank=range(min(len(ranked), 2)),
+            vectors=(1, 2, 4),
+            rows=(1, 2, 3, 4),
+        )
+    vector = ranked[config.vector_rank]
+    if vector not in axes:
+        return _reducing_along_lanes(context, axes, writes, lane, config)
+    assert vector is not None
+    order = (*(axis for axis in axes if axis is not vector), vector)
+    turned = {turning_axis(e, vector, axes): TURNED_SIDE for e in find("fetch", *writes)}
+    writes = folding.rewrite_reductions(writes, folding.in_order)
+    required = {axis: copies for axis, copies in turned.items() if axis is not None}
+    unroll = _unrolling(context, order, writes, required, config, vector, lane.extent.data)
+    return Nest(order, tuple(writes), lane, vector, unroll)
+
+
+def _reducible_axes(reduction: Reduction) -> list[Expr]:
+    if not reduction.reducer.reorderable:
+        return []
+    parts = [reduction.where, *reduction.sources]
+    return [k for k in reduction.axes if can_vectorise(k, reduction.axes, parts)]
+
+
+def _ranked_axes(axes: Sequence[Expr], writes: Sequence[Expr], lanes: int) -> list[Expr | None]:
+    """The axes to run the lanes along, best first. None stands for the reductions' own axes."""
+    costs: dict[Expr | None, float] = {
+        axis: cost_with(axis, lanes, axes, writes)
+        for axis in reversed(axes)
+        if can_vectorise(axis, axes, writes)
+    }
+    costs[None] = cost_with(None, lanes, axes, writes)
+    for e in outer_reductions(writes):
+        costs[None] -= (
+            cost_with(None, lanes, (), [e]) - _best_reduced_axis(Reduction.of(e), lanes)[0]
+        )
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _best_reduced_axis(reduction: Reduction, lanes: int) -> tuple[float, Expr | None]:
+    """The least cost, and the axis for it: this reduction's, or one of a reduction inside it."""
+    inner = [k for e in find("reduce", reduction.node) for k in _reducible_axes(Reduction.of(e))]
+    options = [(cost_with(k, lanes, (), [reduction.node]), k) for k in (None, *reversed(inner))]
+    return min(options, key=lambda option: option[0])
+
+
+def _reducing_along_lanes(
+    context: Context, axes: Sequence[Expr], writes: Sequence[Expr], lane: Expr, config: NestConfig
+) -> Nest:
+    unroll = _unrolling(context, axes, writes, {}, config, None, 1)
+    accumulators = config.vectors or max(_HIDES_LATENCY // math.prod(unroll.values()), 1)
+
+    def carry_out(reduction: Reduction) -> Values:
+        _, axis = _best_reduced_axis(reduction, lane.extent.data)
+        if axis in reduction.axes:
+            assert axis is not None
+            return folding.along_lanes(reduction, axis, lane, accumulators)
+        if axis is None:
+            return folding.in_order(reduction)
+        return folding.blocked(folding.inside(reduction, carry_out))
+
+    return Nest(
+        tuple(axes), tuple(folding.rewrite_reductions(writes, carry_out)), lane, None, unroll
+    )
+
+
+def _unrolling(
+    context: Context,
+    axes: Sequence[Expr],
+    writes: Sequence[Expr],
+    required: dict[Expr, int],
+    config: NestConfig,
+    vector: Expr | None,
+    lanes: int,
+) -> dict[Expr, int]:
+    """Copies by axis: to settle stride phases, to share loads, and to keep accumulators busy."""
+    loops = outer_reductions(writes)
+    room = _LARGEST_BODY // sum(1 for _ in walk(*writes))
+    if loops:
+        totals = sum(Reduction.of(e).reducer.arity for e in loops)
+        room = min(room, (context.machine.vector_registers - 4) // totals)
+    free = [
+        a
+        for a in axes
+        if a is not vector and can_vectorise(a, axes, writes) and typical(a.extent) > 1
+    ]
+    unroll: dict[Expr, int] = {}
+
+    def take(axis: Expr, copies: int) -> None:
+        if axis not in unroll and 1 < copies * math.prod(unroll.values()) <= room and copies > 1:
+            unroll[axis] = copies
+
+    for axis in reversed(free):
+        if (step := period(writes, axis)) <= _LONGEST_UNROLLED_PERIOD:
+            take(axis, step)
+        take(axis, required.get(axis, 1))
+    savings = {axis: _shared_loads(axis, writes) for axis in reversed(free) if axis not in unroll}
+    for rank, axis in enumerate(sorted(savings, key=lambda a: -savings[a])[:2]):
+        extent, left = typical(axis.extent), room // math.prod(unroll.values())
+        if rank == 0 and config.rows:
+            take(axis, min(config.rows, extent))
+        elif savings[axis] >= 0.2 and (loops or rank == 0):
+            take(
+                axis,
+                extent
+                if extent <= min(left, 5) and axis.extent.op == "const"
+                else min(left, 4 if loops else 2),
+            )
+    if vector is not None:
+        wanted = config.vectors or (
+            math.ceil(2 * _HIDES_LATENCY / math.prod(unroll.values())) if loops else 1
+        )
+        fits = room // math.prod(unroll.values())
+        take(vector, min(wanted, fits, _HIDES_LATENCY, math.ceil(typical(vector.extent) / lanes)))
+    return unroll
+
+
+def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:
+    """The share of the innermost loads that the next step along `axis` makes too."""
+    reads = [(e, len(within)) for e, within in occurrences(writes) if e.op == "fetch"]
+    depth = max((depth for _, depth in reads), default=0)
+    here = {(e.data, e.args[0]) for e, d in reads if d == depth and (depth or e.free)}
+    offsets = substitute_all([offset for _, offset in here], {axis: axis + 1})
+    following = {(tensor, offset) for (tensor, _), offset in zip(here, offsets, strict=True)}
+    return len(here & following) / len(here) if len(here) > (0 if depth else 4) else 0.0

@@ -1,0 +1,131 @@
+"""From a stage graph to steps: rewrite, group, and give each group to the first rule that fits."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.graph import Graph, Stage
+from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.schedules.analysis import scatters
+from opkiln.schedules.choices import Choices
+from opkiln.schedules.cpu import fusion, grouping, nest, scatter
+from opkiln.schedules.cpu.context import Context, Rule
+from opkiln.schedules.cpu.loops import Statement
+from opkiln.schedules.limits import Limits
+from opkiln.schedules.machine import Machine
+from opkiln.schedules.rewrites.inlining import inline, is_contraction
+from opkiln.schedules.rewrites.layouts import transpose_small_operands
+from opkiln.schedules.rewrites.ranges import with_fixed_ranges
+from opkiln.schedules.stores import Store
+
+# Tried in order. A stage that all decline is tiled, alone or with its neighbours, and given a nest.
+RULES: dict[str, Rule] = {
+    "scatter": scatter.rule,
+}
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """What became of one group, for the plan's reader."""
+
+    stages: tuple[Stage, ...]
+    remarks: tuple[str, ...]
+    steps: tuple[list[Statement], ...]
+    setup: tuple[list[Statement], ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: Context
+    groups: tuple[GroupPlan, ...]
+
+
+def plan(
+    graph: Graph,
+    machine: Machine,
+    constants: Set[Tensor],
+    limits: Limits,
+    choices: Choices,
+    *,
+    frugal: bool,
+) -> Plan:
+    """If `frugal`, whatever can be recomputed is, and no rule takes scratch."""
+    graph = inline(
+        replace(graph, stages=tuple(map(with_fixed_ranges, graph.stages))), constants, frugal=frugal
+    )
+    graph = graph if frugal else transpose_small_operands(graph)
+    context = Context(machine, limits, choices, set(constants), frugal, add_stage, loops_for)
+    for stage in graph.stages:
+        if stage.reads and context.is_constant(*stage.values, *stage.axes):
+            context.constants.update(
+                () if set(stage.outputs) & set(graph.results) else stage.outputs
+            )
+
+    def stands_alone(stage: Stage) -> bool:
+        is_special = is_contraction(stage) or scatters.has_scatter(stage.axes, stage.values)
+        return frugal or is_special or stage.outputs[0] in context.constants
+
+    groups, plans = grouping.group_stages(graph.stages, stands_alone), []
+    last_read = {
+        t: i for i, group in enumerate(groups) for stage in group.stages for t in stage.reads
+    }
+    for choices.group, group in enumerate(groups):
+        context.remarks, steps, setup = [], len(context.steps), len(context.setup)
+        if len(group.stages) == 1:
+            add_stage(context, group.stages[0])
+        else:
+            later = {
+                t
+                for stage in group.stages
+                for t in stage.outputs
+                if last_read.get(t, -1) > choices.group
+            }
+            _add_group(context, group, later | set(graph.results))
+        plans.append(
+            GroupPlan(
+                tuple(group.stages),
+                tuple(context.remarks),
+                tuple(context.steps[steps:]),
+                tuple(context.setup[setup:]),
+            )
+        )
+    return Plan(context, tuple(plans))
+
+
+def add_stage(context: Context, stage: Stage) -> None:
+    statements = _by_special_rule(context, stage.axes, Store.of(stage), stage.label)
+    if statements is not None:
+        context.add_step(statements)
+    else:
+        may_split = not context.is_frugal and stage.outputs[0] not in context.constants
+        _add_group(
+            context, grouping.single(stage, may_split_reduction=may_split), set(stage.outputs)
+        )
+
+
+def loops_for(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement]:
+    return _by_special_rule(context, axes, store, None) or [nest.plan(context, axes, store)]
+
+
+def _by_special_rule(
+    context: Context, axes: Sequence[Expr], store: Store, label: str | None
+) -> list[Statement] | None:
+    """`label` names the stage in the remarks; without one there are none."""
+    for name, rule in RULES.items():
+        outcome = rule(context, axes, store)
+        if label is not None:
+            verdict = f"declined, as {outcome}" if isinstance(outcome, str) else "chosen"
+            context.remarks.append(f"rule {name} for {label}: {verdict}")
+        if not isinstance(outcome, str):
+            return outcome
+    return None
+
+
+def _add_group(context: Context, group: grouping.Group, read_later: Set[Tensor]) -> None:
+    context.remarks.append(
+        f"rule tiles for {', '.join(stage.label for stage in group.stages)}: chosen"
+    )
+    for stage in fusion.plan_group(context, group, read_later):
+        context.remarks.append(f"{stage.label} is folded from a partial result per tile")
+        fusion.plan_group(
+            context, grouping.single(stage, may_split_reduction=False), set(stage.outputs)
+        )

@@ -1,0 +1,116 @@
+"""The rule for scatters. Each task owns some outputs, so there are no races and the order is fixed.
+
+Tasks divide the axes that no position touches. Where those give too few, each task also takes a
+range of the first scattered axis, looks at every element, and keeps those that fall in its range.
+"""
+
+from collections.abc import Sequence
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, terms, variable
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.dsl.ir.values import load
+from opkiln.schedules.analysis import scatters
+from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.loops import Nest, Statement, flatten, loops, with_fetches
+from opkiln.schedules.cpu.vectors import can_vectorise
+from opkiln.schedules.stores import Store
+
+_LEAST_VECTOR = 4
+_TASKS_PER_THREAD = 2
+
+
+def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
+    scatter = scatters.match(axes, store.values)
+    if isinstance(scatter, str):
+        return scatter
+    axes = [axis for axis in axes if axis.extent is not ONE]
+    touched = [axis for axis in axes if any(axis in term.positions for term in scatter.terms)]
+    row = (
+        axes[-1] if axes[-1] not in touched and typical(axes[-1].extent) >= _LEAST_VECTOR else None
+    )
+    divided = [axis for axis in axes if axis not in touched and axis is not row]
+    wanted = _TASKS_PER_THREAD * context.machine.threads
+    cuts = tiles.cut_box(divided, max(min(volume(divided) // wanted, 16), 1), dimension=8)
+    owners = variable(
+        "owner", 1 if volume(divided) >= context.machine.threads else context.machine.threads
+    )
+    share = index.ceildiv(touched[0].extent, owners.extent)
+    first = share * (ZERO if owners.extent is ONE else owners)
+    owned = variable(touched[0].data.name, index.minimum(share, touched[0].extent - first))
+    moved = tiles.positions(cuts)
+    inner = {cut.axis: cut.inner for cut in cuts} | {touched[0]: owned}
+    start = store.with_values(scatter.start).at(moved | {touched[0]: first + owned})
+    body: list[Statement] = [
+        nest.plan(context, [a for a in (inner.get(a, a) for a in axes) if a is not ZERO], start)
+    ]
+    for reduced, members in _by_range(scatter.terms):
+        stores = []
+        for term in members:
+            is_mine = logic.within(term.positions.get(touched[0], touched[0]) - first, owned.extent)
+            stores.append(_update(store, term).only_where(is_mine).at(moved))
+        rest = [axis for axis in axes if axis not in members[0].positions and axis not in moved]
+        body.append(
+            _updates(
+                context, tiles.inner_axes(cuts), substitute_all(reduced, moved), rest, row, stores
+            )
+        )
+    return loops([*tiles.outer_axes(cuts), owners], body, parallel=True)
+
+
+def _by_range(
+    all_terms: Sequence[scatters.Term],
+) -> list[tuple[tuple[Expr, ...], list[scatters.Term]]]:
+    """Terms over the same ranges share their loops, as the four corners of an interpolation do."""
+    groups: dict[object, tuple[tuple[Expr, ...], list[scatters.Term]]] = {}
+    for term in all_terms:
+        own = term.reduction.axes
+        shared, members = groups.setdefault(
+            (*(k.extent for k in own), frozenset(term.positions)), (own, [])
+        )
+        renamed = dict(zip(own, shared, strict=True))
+        positions = dict(
+            zip(term.positions, substitute_all(term.positions.values(), renamed), strict=True)
+        )
+        members.append(scatters.Term(term.reduction.at(renamed, shared), positions))
+    return list(groups.values())
+
+
+def _update(store: Store, term: scatters.Term) -> Store:
+    """Folds one element into its output."""
+    reduction = term.reduction
+    indices = tuple(substitute_all(store.indices, term.positions))
+    old = [load(tensor, indices) for tensor in store.tensors]
+    in_range = [logic.within(position, axis.extent) for axis, position in term.positions.items()]
+    values = reduction.reducer.combine(old, reduction.sources)
+    return Store(store.tensors, indices, values, logic.all_of([reduction.where, *in_range]))
+
+
+def _updates(
+    context: Context,
+    divided: Sequence[Expr],
+    reduced: Sequence[Expr],
+    rest: Sequence[Expr],
+    row: Expr | None,
+    stores: Sequence[Store],
+) -> Nest:
+    """Lanes run along an axis that no position touches, so that no two of them collide."""
+    writes = folding.rewrite_reductions(flatten(*stores), folding.in_order)
+    # An axis that the positions ignore goes inside, where they are computed once for all of it.
+    outside = [
+        a
+        for a in divided
+        if any(_moves(e.args[1], a) for e in writes) or any(k.uses(a) for k in reduced)
+    ]
+    order = with_fetches([*outside, *reduced, *(a for a in divided if a not in outside), *rest])
+    if row is None or not can_vectorise(row, order, writes):
+        return Nest(tuple(order), tuple(writes))
+    return Nest(
+        tuple(order), tuple(writes), variable("lane", context.lanes(stores[0].values[0].dtype)), row
+    )
+
+
+def _moves(offset: Expr, axis: Expr) -> bool:
+    return any(atom.reads and atom.uses(axis) for atom in terms(offset)[0])

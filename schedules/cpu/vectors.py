@@ -1,0 +1,67 @@
+"""Which axis the lanes of a vector should run along, by what it costs to load and store them."""
+
+import math
+from collections.abc import Sequence
+
+from opkiln.dsl.ir.expr import Expr, find
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import occurrences, own_cost
+from opkiln.schedules.analysis.strides import stride
+
+_TRANSPOSED_LOAD = 2.5
+_FOLD_ACROSS_LANES = 8
+TURNED_SIDE = 4
+
+
+def can_vectorise(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
+    """All lanes must loop alike."""
+    reduced = [k for e in find("reduce", *roots) for k in Reduction.of(e).axes]
+    return not any(other.extent.uses(axis) for other in (*axes, *reduced))
+
+
+def turning_axis(read: Expr, vector: Expr, axes: Sequence[Expr]) -> Expr | None:
+    """An axis whose unrolling lets a read across rows be a read of rows, then a transposition."""
+    if (
+        read.op != "fetch"
+        or not 4 < stride(read.args[0], vector) < math.inf
+        or read.args[1].uses(vector)
+    ):
+        return None
+    along_rows = (a for a in axes if a is not vector and stride(read.args[0], a) == 1)
+    return next((a for a in along_rows if typical(a.extent) >= TURNED_SIDE), None)
+
+
+def cost_with(
+    vector: Expr | None, lanes: int, axes: Sequence[Expr], roots: Sequence[Expr]
+) -> float:
+    """Of `roots` at one point of `axes`. `vector` is one of those, a reduction's axis, or None."""
+    extent = max(typical(vector.extent), 1) if vector else 1
+    filled = extent / math.ceil(extent / lanes)
+    total = 0.0
+    for e, within in occurrences(roots):
+        each: float = max(own_cost(e), e.op == "write")
+        runs = volume(within)
+        if e.op == "reduce":
+            reduction = Reduction.of(e)
+            each, runs = 2 * reduction.reducer.arity - 1, runs * volume(reduction.axes)
+            if vector in reduction.axes:
+                total += _FOLD_ACROSS_LANES * each * volume(within)
+        if vector in axes or vector in within or (e.op == "reduce" and vector in e.args):
+            assert vector is not None
+            if e.op in ("fetch", "write"):
+                each = _access_cost(e, vector, lanes, filled, axes)
+            each /= filled if e.uses(vector) or e.op == "reduce" or within else extent
+        total += each * runs
+    return total
+
+
+def _access_cost(e: Expr, vector: Expr, lanes: int, filled: float, axes: Sequence[Expr]) -> float:
+    step = stride(e.args[0] if e.op == "fetch" else e.args[1], vector)
+    if step in (0, 1):
+        return 1
+    if e.op == "write":
+        return 2 * filled
+    if step * filled <= 4 * lanes:
+        return 2 * math.ceil(step * filled / lanes) + 1
+    return _TRANSPOSED_LOAD if turning_axis(e, vector, axes) else 1.5 * filled

@@ -1,0 +1,1 @@
+"""Changes to a stage graph that keep its results, for every target."""

@@ -1,0 +1,215 @@
+"""Which tensors are stored, and which are recomputed where they are read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from opkiln.dsl.graph import Graph, Stage, needed_stages
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
+from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import substitute_all, transform
+from opkiln.dsl.ir.values import load
+from opkiln.schedules.analysis import contractions, scatters
+from opkiln.schedules.analysis.costs import (
+    cost,
+    elements,
+    occurrences,
+    outer_reductions,
+    size_in_bytes,
+)
+from opkiln.schedules.stores import Store
+
+# What it costs to write an element and bring it back, beyond the load itself.
+_STORE_COST = 5
+_LARGEST_EXPRESSION = 400  # nodes
+_SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
+# A tensor is huge beyond both of these; its run-time dimensions are then taken to be long.
+_HUGE_RATIO, _HUGE_BYTES, _LONG = 8, 32 << 20, 2048
+# With nothing stored, a stage may cost this many times the whole plan that stores.
+_MOST_RECOMPUTATION = 200
+
+
+class _Use(NamedTuple):
+    reader: int  # a stage's position
+    load: Expr
+    within: tuple[Expr, ...]  # the reduction axes that repeat it
+
+
+def inline(graph: Graph, constants: Set[Tensor], *, frugal: bool = False) -> Graph:
+    """`graph` with cheap and huge stages moved into their readers; all that can be, if `frugal`."""
+    return replace(graph, stages=_Inliner(graph, constants, frugal).run())
+
+
+def huge_threshold(graph: Graph) -> int:
+    ends = sum(size_in_bytes(tensor, _LONG) for tensor in (*graph.inputs, *graph.outputs))
+    return max(_HUGE_RATIO * ends, _HUGE_BYTES)
+
+
+def is_contraction(stage: Stage) -> bool:
+    return isinstance(contractions.match(stage.axes, Store.of(stage)), contractions.Contraction)
+
+
+class _Inliner:
+    def __init__(self, graph: Graph, constants: Set[Tensor], frugal: bool) -> None:
+        self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
+        self.constants, self.huge = set(constants), huge_threshold(graph)
+        self.budget = _MOST_RECOMPUTATION * sum(
+            volume(s.axes) * cost(s.values) for s in graph.stages
+        )
+        self.readers: dict[Tensor, set[int]] = defaultdict(set)
+        for position, stage in enumerate(self.stages):
+            self._set(position, stage)
+
+    def run(self) -> tuple[Stage, ...]:
+        for position in range(len(self.stages)):
+            stage = self.stages[position]
+            if stage.reads and stage.reads <= self.constants:
+                self.constants.update(stage.outputs)
+            inner = [tensor for tensor in stage.outputs if tensor not in self.results]
+            if inner and not self._try_inlining(position, inner):
+                self._write_results_directly(position)
+        return needed_stages(self.stages, self.results)
+
+    def _set(self, position: int, stage: Stage) -> None:
+        self.stages[position] = stage
+        for tensor in stage.reads:
+            self.readers[tensor].add(position)
+
+    def _readers_of(self, tensors: Iterable[Tensor]) -> list[int]:
+        return sorted({i for t in tensors for i in self.readers[t] if t in self.stages[i].reads})
+
+    def _try_inlining(self, position: int, tensors: list[Tensor]) -> bool:
+        stage = self.stages[position]
+        uses = [
+            _Use(i, e, within)
+            for i in self._readers_of(tensors)
+            for e, within in occurrences(self.stages[i].values)
+            if e.op == "load" and e.data in tensors
+        ]
+        is_huge = size_in_bytes(tensors[0], _LONG) > self.huge
+        if not (self.frugal or is_huge or self._pays(stage, uses)):
+            return False
+        changed = {i: _with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
+        is_scatter = scatters.has_scatter(stage.axes, stage.values)
+        for i, reader in changed.items():
+            size = sum(1 for _ in walk(*reader.values))
+            if (
+                size > _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
+                and cost(stage.values) > 1
+            ):
+                return False
+            if self.frugal and volume(reader.axes) * cost(reader.values) > max(self.budget, 10**7):
+                return False
+            holds_scatter = is_scatter or scatters.has_scatter(reader.axes, self.stages[i].values)
+            if (
+                holds_scatter
+                and not self.frugal
+                and isinstance(scatters.match(reader.axes, reader.values), str)
+            ):
+                return False
+        for i, reader in changed.items():
+            self._set(i, reader)
+        self.stages[position] = Stage((), stage.axes, ())
+        return True
+
+    def _pays(self, stage: Stage, uses: list[_Use]) -> bool:
+        each, size = cost(stage.values), elements(stage.outputs[0])
+        if each <= 1 and not any(
+            index.reads for e in find("load", *stage.values) for index in e.args
+        ):
+            return True
+        if stage.outputs[0] in self.constants and any(
+            not self.stages[use.reader].reads <= self.constants for use in uses
+        ):
+            return False
+        sites = {(use.reader, use.load.args): use for use in uses}.values()
+        if _long_reductions(stage):
+            return len(sites) == 1 and self._is_epilogue(stage, uses[0])
+        runs = 0
+        for use in sites:
+            reader = self.stages[use.reader]
+            count = volume([*reader.axes, *use.within])
+            # A contraction computes each side once per tile, not once per product.
+            runs += min(count, 2 * size) if use.within and is_contraction(reader) else count
+        return runs * each <= size * (each + _STORE_COST) + runs
+
+    def _is_epilogue(self, stage: Stage, use: _Use) -> bool:
+        """Whether the one reader of a reduction can finish it off, element by element."""
+        reader = self.stages[use.reader]
+        if use.within or volume(reader.axes) > elements(use.load.data):
+            return False
+        shifted = [terms(i)[0] for i in use.load.args if i.op != "const"]
+        if not all(
+            len(t) == 1 and next(iter(t)) in reader.axes and 1 in t.values() for t in shifted
+        ):
+            return False
+        if not _long_reductions(reader):
+            return True
+        both = (stage, reader)
+        return (
+            not any(map(is_contraction, both))
+            and len({scatters.has_scatter(s.axes, s.values) for s in both}) == 1
+        )
+
+    def _write_results_directly(self, position: int) -> None:
+        """Have a stored stage write the results that are only copies of it."""
+        for i in self._readers_of(self.stages[position].outputs):
+            stage, copy = self.stages[position], self.stages[i]
+            if len(copy.outputs) != 1 or copy.outputs[0] not in self.results:
+                continue
+            (result,), (value,) = copy.outputs, copy.values
+            source = value.args[0] if value.op == "cast" else value
+            here = tuple(ZERO if axis.extent is ONE else axis for axis in copy.axes)
+            if (
+                source.op != "load"
+                or source.data.shape != result.shape
+                or source.args not in (here, copy.axes)
+            ):
+                continue
+            if (
+                source is value
+                and source.data not in self.results
+                and source.data not in self.constants
+            ):
+                self._rename(position, source.data, result)
+            elif scatters.has_scatter(stage.axes, stage.values) or source.data in self.constants:
+                continue
+            else:
+                moved = dict(zip(copy.axes, Store.of(stage).indices, strict=True))
+                values = substitute_all(_with_inlined(copy, stage).values, moved)
+                self._set(
+                    position,
+                    replace(
+                        stage, outputs=(*stage.outputs, result), values=(*stage.values, *values)
+                    ),
+                )
+            self.stages[i] = Stage((), copy.axes, ())
+
+    def _rename(self, position: int, old: Tensor, new: Tensor) -> None:
+        stage = self.stages[position]
+        self.stages[position] = replace(
+            stage, outputs=tuple(new if t is old else t for t in stage.outputs)
+        )
+        alias = Stage((old,), stage.axes, (load(new, stage.axes),))
+        for i in self._readers_of([old]):
+            self._set(i, _with_inlined(self.stages[i], alias))
+
+
+def _long_reductions(stage: Stage) -> list[Expr]:
+    return [
+        e for e in outer_reductions(stage.values) if volume(Reduction.of(e).axes) > _SHORT_REDUCTION
+    ]
+
+
+def _with_inlined(reader: Stage, producer: Stage) -> Stage:
+    def inlined(e: Expr) -> Expr | None:
+        return (
+            producer.value_at(e.data, e.args)
+            if e.op == "load" and e.data in producer.outputs
+            else None
+        )
+
+    notes = tuple(dict.fromkeys(producer.notes + reader.notes))
+    return replace(reader, values=tuple(transform(reader.values, inlined)), notes=notes)

@@ -1,0 +1,39 @@
+"""A write of some values at one place in as many tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, integer
+from opkiln.dsl.ir.rewrite import substitute_all
+
+
+@dataclass(frozen=True)
+class Store:
+    """The tensors have one shape. All values are computed before any is written."""
+
+    tensors: tuple[Tensor, ...]
+    indices: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    where: Expr = TRUE
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Store":
+        indices = tuple(ZERO if axis.extent is ONE else axis for axis in stage.axes)
+        return cls(stage.outputs, indices, stage.values)
+
+    @classmethod
+    def single(cls, tensor: Tensor, indices: Sequence[Expr | int], value: Expr) -> "Store":
+        return cls((tensor,), tuple(map(integer, indices)), (value,))
+
+    def at(self, positions: Mapping[Expr, Expr | int]) -> "Store":
+        where, *parts = substitute_all([self.where, *self.indices, *self.values], positions)
+        rank = len(self.indices)
+        return Store(self.tensors, tuple(parts[:rank]), tuple(parts[rank:]), where)
+
+    def only_where(self, condition: Expr) -> "Store":
+        return replace(self, where=logic.all_of([self.where, condition]))
+
+    def with_values(self, values: Sequence[Expr]) -> "Store":
+        return replace(self, values=tuple(values))

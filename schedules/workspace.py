@@ -1,0 +1,46 @@
+"""Where stored intermediates lie in one block of memory, which they take turns to use."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor
+from opkiln.dsl.ir.numeric import typical
+from opkiln.schedules.program import ALIGNMENT
+
+
+def aligned_size(tensor: Tensor) -> Expr:
+    size = index.product(tensor.shape) * itemsize(tensor.dtype)
+    return index.ceildiv(size, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass
+class _Slot:
+    size: Expr
+    busy_until: int
+
+
+def lay_out(
+    tensors: Sequence[Tensor], used_by_step: Sequence[Set[Tensor]]
+) -> tuple[dict[Tensor, Expr], Expr]:
+    """The offset of each of `tensors`, given in order of first use, and the size of the whole."""
+    first: dict[Tensor, int] = {}
+    last: dict[Tensor, int] = {}
+    for step, used in enumerate(used_by_step):
+        for tensor in used:
+            first.setdefault(tensor, step)
+            last[tensor] = step
+    slots: list[_Slot] = []
+    homes: dict[Tensor, int] = {}
+    for tensor in tensors:
+        size = aligned_size(tensor)
+        free = [i for i, slot in enumerate(slots) if slot.busy_until < first[tensor]]
+        if not free:
+            free, slots = [len(slots)], [*slots, _Slot(ZERO, -1)]
+        homes[tensor] = min(free, key=lambda i: abs(typical(slots[i].size) - typical(size)))
+        slots[homes[tensor]] = _Slot(index.maximum(slots[homes[tensor]].size, size), last[tensor])
+    offsets = [ZERO]
+    for slot in slots:
+        offsets.append(offsets[-1] + slot.size)
+    return {tensor: offsets[slot] for tensor, slot in homes.items()}, offsets[-1]
