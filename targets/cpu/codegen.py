@@ -27,7 +27,7 @@ def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
     """
     target = processor.tvm_target()
     try:
-        lowered = tirx.transform.LowerIntrin()(tirx.transform.BindTarget(target)(module))
+        lowered = tirx.transform.BindTarget(target)(module)
         return tvm_ffi.get_global_func("target.build.llvm")(lowered, target)
     except (RuntimeError, ValueError, TypeError) as error:
         raise ExecutionError(f"LLVM could not compile the kernel: {error}") from error

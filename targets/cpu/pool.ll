@@ -21,6 +21,9 @@
 @mutex = internal global [8 x i64] zeroinitializer
 @news = internal global [8 x i64] zeroinitializer
 
+; Optimising this code would save a step nanoseconds, and cost every process twenty milliseconds.
+attributes #0 = { nounwind noinline optnone }
+
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_join(ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
@@ -35,7 +38,7 @@ declare i64 @llvm.smax.i64(i64, i64)
 
 ; Runs `plan`. The arena begins with the statuses. Returns 0, or one more than the position of the
 ; first status that a step has set, in which case no later step has run.
-define hidden i64 @opkiln_pool_run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) nounwind {
+define hidden i64 @opkiln_pool_run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) #0 {
 entry:
   %p = load %plan, ptr %plan
   %steps = extractvalue %plan %p, 0
@@ -77,7 +80,7 @@ done:
 
 ; Readies the pool: once before any other call, and again in the child of a fork, which has the
 ; parent's counts but none of its workers.
-define hidden void @opkiln_pool_reset() nounwind {
+define hidden void @opkiln_pool_reset() #0 {
   store i64 0, ptr @taken
   store i64 0, ptr @workers
   store ptr null, ptr @job
@@ -89,7 +92,7 @@ define hidden void @opkiln_pool_reset() nounwind {
 }
 
 ; Ends the workers, unless a call is under way. Later calls stay on their callers' threads.
-define hidden void @opkiln_pool_close() nounwind {
+define hidden void @opkiln_pool_close() #0 {
 entry:
   %was = atomicrmw xchg ptr @taken, i64 1 acquire
   %idle = icmp eq i64 %was, 0
@@ -115,7 +118,7 @@ done:
 
 ; Runs all the tasks of one step: alone, on OpenMP's threads, or with the workers. A caller that
 ; finds the workers taken by another runs alone, as the cores are busy anyway.
-define internal void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) nounwind {
+define internal void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) #0 {
 entry:
   %job = alloca %job
   %s = load %step, ptr %step
@@ -170,7 +173,7 @@ alone:
 
 ; Gives each thread a contiguous share of the tasks. A thread gets the same part of every step, so
 ; it tends to read what it wrote.
-define internal void @divide(ptr %shares, i64 %tasks, i64 %threads) nounwind {
+define internal void @divide(ptr %shares, i64 %tasks, i64 %threads) #0 {
 entry:
   br label %next
 next:
@@ -193,7 +196,7 @@ done:
 
 ; Empties the thread's own share, then the others'. Each claim is half of what is left of a share,
 ; down to a sixteenth of the whole: few calls, and little to wait for at the end.
-define internal void @work(ptr %job, i64 %thread) nounwind {
+define internal void @work(ptr %job, i64 %thread) #0 {
 entry:
   %j = load %job, ptr %job
   %step = extractvalue %job %j, 0
@@ -238,7 +241,7 @@ done:
   ret void
 }
 
-define internal void @work_in_team(ptr %job) nounwind {
+define internal void @work_in_team(ptr %job) #0 {
   %openmp.at = getelementptr %job, ptr %job, i64 0, i32 5
   %openmp = load ptr, ptr %openmp.at
   %ask.at = getelementptr %openmp, ptr %openmp, i64 0, i32 1
@@ -249,7 +252,7 @@ define internal void @work_in_team(ptr %job) nounwind {
   ret void
 }
 
-define internal void @run_tasks(ptr %job, i64 %thread, i64 %begin, i64 %end) nounwind {
+define internal void @run_tasks(ptr %job, i64 %thread, i64 %begin, i64 %end) #0 {
   %j = load %job, ptr %job
   %step = extractvalue %job %j, 0
   %plan = extractvalue %job %j, 1
@@ -269,7 +272,7 @@ define internal void @run_tasks(ptr %job, i64 %thread, i64 %begin, i64 %end) nou
 
 ; Starts workers until they and the caller are `threads`. If the system refuses one, its share is
 ; stolen by the rest.
-define internal void @hire(i64 %threads) nounwind {
+define internal void @hire(i64 %threads) #0 {
 entry:
   br label %next
 next:
@@ -291,7 +294,7 @@ done:
 }
 
 ; The life of a worker.
-define internal ptr @serve(ptr %argument) nounwind {
+define internal ptr @serve(ptr %argument) #0 {
 entry:
   %thread = ptrtoint ptr %argument to i64
   br label %wake
@@ -317,7 +320,7 @@ done:
 }
 
 ; Returns once @epoch has moved on from `seen`. Spins for about a millisecond, then sleeps.
-define internal void @await(i64 %seen) nounwind {
+define internal void @await(i64 %seen) #0 {
 entry:
   br label %poll
 poll:
@@ -348,7 +351,7 @@ done:
   ret void
 }
 
-define internal void @announce() nounwind {
+define internal void @announce() #0 {
 entry:
   atomicrmw add ptr @epoch, i64 1 seq_cst
   %sleepers = load atomic i64, ptr @sleepers seq_cst, align 8
@@ -366,7 +369,7 @@ done:
 
 ; One turn of a busy wait; returns the new count of turns. Every 1024th offers the core to others,
 ; since the thread that is waited for may be queued on it.
-define internal i64 @spin(i64 %spins) nounwind {
+define internal i64 @spin(i64 %spins) #0 {
 entry:
   %next = add i64 %spins, 1
   %phase = and i64 %next, 1023

@@ -90,6 +90,21 @@ def test_compile_has_no_graph_break(dynamic):
         )
 
 
+def test_a_compiled_function_follows_its_op_and_attributes():
+    shift = opkiln.op(lambda x, by, times: te.compute(x.shape, lambda i: x[i] * times + by))
+    other = opkiln.op(lambda x, by, times: te.compute(x.shape, lambda i: x[i] * times - by))
+    compiled = torch.compile(lambda op, *args: op(*args), fullgraph=True, backend="eager")
+    x = torch.ones(2)
+    calls = [(shift, 0.5, 2), (shift, 1.5, 3), (shift, 2.5, 4), (other, 2.5, 4)]
+    assert [compiled(op, x, by, times)[0] for op, by, times in calls] == [2.5, 4.5, 6.5, 1.5]
+
+
+def test_forward_mode_is_refused():
+    inputs = tuple(tensor.detach() for tensor in tensors((5, 7), (7,)))
+    with pytest.raises(opkiln.Error, match="gate has no forward-mode derivative"):
+        torch.func.jvp(gate, inputs, inputs)
+
+
 def test_inductor_runs_an_op_with_an_integer_output():
     compiled = torch.compile(lambda x: ops.max_pool2d_with_index(x, 2), fullgraph=True)
     (x,) = tensors((1, 2, 4, 6))

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
-from opkiln.dsl.errors import ArgumentTypeError, ExecutionError
+from opkiln.dsl.errors import ArgumentTypeError, ExecutionError, UnsupportedError
 from opkiln.dsl.trace import name_of
 from opkiln.tools.arrays import NUMPY, dtype_name
 from opkiln.tools.gradients import grad
@@ -57,9 +58,14 @@ def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if torch.is_autocast_enabled("cpu"):
         tensors = _promoted(tensors)
     if compiling:
-        key = _lasting_key(op, template)
+        key = _lasting_key(op, _specialized(template))
         outputs = torch.ops.opkiln.call.default(tensors, key)
         return outputs[0] if _is_single(key) else tuple(outputs)
+    # PyTorch would take the operator's tangent for zero.
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise UnsupportedError(f"{op.__name__} has no forward-mode derivative; use backward")
     function = _function(specializer(op, template))
     outputs = torch.ops.opkiln.call.default(tensors, function.key)
     return outputs[0] if function.single else tuple(outputs)
@@ -69,6 +75,15 @@ def _function(kernels: Specializer) -> Function:
     if kernels.bridge is None:
         kernels.bridge = Function(kernels)
     return kernels.bridge
+
+
+def _specialized(part: Any) -> Any:
+    """A template with plain numbers for those that torch.compile has made symbolic."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if type(part) in (tuple, torch.Size):
+        return tuple([_specialized(item) for item in part])
+    return guard_scalar(part) if type(part) in (int, float) else part
 
 
 def _lasting_key(op: Op, template: Template) -> str:
