@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,8 +78,10 @@ class Op:
         return f"<opkiln.op {self.__name__}>"
 
     def __reduce__(self) -> Any:
-        """Pickle by name, as the decorated function would be."""
-        return getattr(self, "__qualname__", self.__name__)
+        """Pickle by name if the op has taken its function's, and without its kernels."""
+        if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__
+        return Op, (self._fn, self._dynamic), {"_vjp": self._vjp}
 
     def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs = tensors_in((args, kwargs))

@@ -23,20 +23,30 @@ BUILDS_BEFORE_WARNING = 8
 class Specializer:
     """The kernels of a function that takes only tensors.
 
-    The first shape gets a kernel of its own. An axis that later has another size becomes a
+    It is in no reference cycle, so its machine code is freed as soon as it is dropped.
+    """
+
+    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic) -> None:
+        self.fn = fn
+        self.dynamic = dynamic
+        # From the inputs' shapes and dtypes.
+        self.kernel = functools.lru_cache(SHAPES_REMEMBERED)(_Chooser(fn, dynamic).choose)
+        self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
+
+
+class _Chooser:
+    """The first shape gets a kernel of its own. An axis that later has another size becomes a
     run-time dimension, shared with the axes that have always had the same size as it.
     """
 
     def __init__(self, fn: Callable[..., Any], dynamic: Dynamic) -> None:
         self.fn = fn
         self.dynamic = dynamic
-        self.kernel = functools.lru_cache(SHAPES_REMEMBERED)(self._choose)
         self._build = functools.lru_cache(KERNELS_REMEMBERED)(functools.partial(build, fn))
         self._histories: dict[Any, _History] = {}
         self._warned = False
-        self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
 
-    def _choose(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
+    def choose(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
         shapes = tuple(tuple(map(int, shape)) for shape in shapes)
         # Tracing the very shapes gives their own errors, and what a general kernel must return.
         declaration = trace(self.fn, shapes, dtypes)

@@ -22,7 +22,8 @@ def run(*arguments):
 
 def small(row):
     """The row with no extent over 12."""
-    shapes = [[min(extent, 12) for extent in shape] for shape in row.shapes]
+    limit = 6 if row.op == "volume_conv" else 12
+    shapes = [[min(extent, limit) for extent in shape] for shape in row.shapes]
     if len(shapes[0]) > 3:
         for position in row.batched:
             shapes[position][0] = 2

@@ -44,7 +44,7 @@ def check(
         if result.shape != due.shape:
             raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
         if due.dtype.kind == "f":
-            part = tolerance or _TOLERANCES[result.dtype.name]
+            part = tolerance or _TOLERANCES[row.input_dtypes[-1]]
             allowed = part * (np.abs(due) + np.sqrt(np.mean(np.square(due))))
             wrong = result.size - np.count_nonzero(np.abs(result - due) <= allowed)
         else:

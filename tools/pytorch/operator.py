@@ -4,10 +4,10 @@ Its arguments are the tensors and a key, which stands for the op and its attribu
 pass is one more call of the same operator, so gradients of any order work.
 """
 
-import functools
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,27 +26,18 @@ from opkiln.tools.specializer import Specializer
 from opkiln.tools.template import Template, freeze
 
 
-class Function:
-    """What a key stands for."""
+@dataclass
+class _Record:
+    """What the bridge knows of a `Specializer`."""
 
-    def __init__(self, kernels: Specializer) -> None:
-        self.kernels = kernels
-        # PyTorch stores compiled graphs on disk, keys and all, so no key may ever be used twice.
-        self.key = f"{name_of(kernels.fn)}#{uuid.uuid4().hex}"
-        self.single = False  # known once the function has run or been traced
-        self.gradient = functools.cache(self._gradient)
-        _functions[self.key] = self
-
-    def _gradient(self, wrt: tuple[int, ...], count: int) -> "Function":
-        """The function of the inputs and heads, `count` in all, that gives these gradients."""
-        template = freeze((tuple(np.empty(0) for _ in range(count)), {}), [])
-        fn = Op(self.kernels.fn, self.kernels.dynamic)
-        return Function(specializer(grad(fn, wrt), template))
+    key: str
+    single: bool = False  # known once the function has run or been traced
+    gradients: dict[tuple[int, ...], Specializer] = field(default_factory=dict)  # by `wrt`
 
 
-_functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+_functions: weakref.WeakValueDictionary[str, Specializer] = weakref.WeakValueDictionary()
 # A compiled graph may run at any time, and tells nobody when it is dropped.
-_compiled: set[Function] = set()
+_compiled: set[Specializer] = set()
 
 
 def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -66,15 +57,29 @@ def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise UnsupportedError(f"{op.__name__} has no forward-mode derivative; use backward")
-    function = _function(specializer(op, template))
-    outputs = torch.ops.opkiln.call.default(tensors, function.key)
-    return outputs[0] if function.single else tuple(outputs)
+    function = specializer(op, template)
+    outputs = torch.ops.opkiln.call.default(tensors, _record(function).key)
+    return outputs[0] if _record(function).single else tuple(outputs)
 
 
-def _function(kernels: Specializer) -> Function:
-    if kernels.bridge is None:
-        kernels.bridge = Function(kernels)
-    return kernels.bridge
+def _record(function: Specializer) -> _Record:
+    if function.bridge is None:
+        # PyTorch stores compiled graphs on disk, keys and all, so no key may ever be used twice.
+        record = _Record(f"{name_of(function.fn)}#{uuid.uuid4().hex}")
+        _functions[record.key] = function
+        function.bridge = record
+    return function.bridge
+
+
+def _gradient(function: Specializer, wrt: tuple[int, ...], count: int) -> Specializer:
+    """The function of the inputs and heads, `count` in all, that gives these gradients."""
+    gradients = _record(function).gradients
+    if wrt not in gradients:
+        template = freeze((tuple(np.empty(0) for _ in range(count)), {}), [])
+        gradients.setdefault(
+            wrt, specializer(grad(Op(function.fn, function.dynamic), wrt), template)
+        )
+    return gradients[wrt]
 
 
 def _specialized(part: Any) -> Any:
@@ -87,13 +92,13 @@ def _specialized(part: Any) -> Any:
 
 
 def _lasting_key(op: Op, template: Template) -> str:
-    function = _function(specializer(op, template))
+    function = specializer(op, template)
     _compiled.add(function)
-    return function.key
+    return _record(function).key
 
 
 def _is_single(key: str) -> bool:
-    return _functions[key].single
+    return _record(_functions[key]).single
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
@@ -121,7 +126,7 @@ def _promoted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [t.float() if t.dtype == lowered else t for t in tensors]
 
 
-def _lookup(key: str) -> Function:
+def _lookup(key: str) -> Specializer:
     if key not in _functions:
         raise ExecutionError(
             f"the operator {key} is not known to this process; a graph that calls an opkiln op "
@@ -133,14 +138,14 @@ def _lookup(key: str) -> Function:
 def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     function = _lookup(key)
     torch.get_num_threads()  # makes a new thread's OpenMP team take PyTorch's size
-    result = function.kernels.kernel(*describe(inputs))(*inputs)
-    function.single = not isinstance(result, tuple)
-    return [result] if function.single else list(result)
+    result = function.kernel(*describe(inputs))(*inputs)
+    single = _record(function).single = not isinstance(result, tuple)
+    return [result] if single else list(result)
 
 
 def _run_fake(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     function = _lookup(key)
-    outputs, function.single = fake_outputs(function.kernels.fn, inputs)
+    outputs, _record(function).single = fake_outputs(function.fn, inputs)
     return outputs
 
 
@@ -155,8 +160,8 @@ def _backward(ctx: Any, heads: Sequence[torch.Tensor]) -> tuple[list[Any], None]
     needed = ctx.needs_input_grad[0]
     wrt = tuple(position for position, is_needed in enumerate(needed) if is_needed)
     tensors = [*ctx.saved_tensors, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
-    gradient = ctx.function.gradient(wrt, len(tensors))
-    gradients = iter(torch.ops.opkiln.call.default(tensors, gradient.key))
+    gradient = _gradient(ctx.function, wrt, len(tensors))
+    gradients = iter(torch.ops.opkiln.call.default(tensors, _record(gradient).key))
     return [next(gradients) if is_needed else None for is_needed in needed], None
 
 
