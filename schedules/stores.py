@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.graph import Stage
-from opkiln.dsl.ir import logic
+from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, integer
 from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis.strides import by_stride
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,13 @@ class Store:
     @classmethod
     def single(cls, tensor: Tensor, indices: Sequence[Expr | int], value: Expr) -> "Store":
         return cls((tensor,), tuple(map(integer, indices)), (value,))
+
+    @property
+    def offset(self) -> Expr:
+        return index.row_major(self.indices, self.tensors[0].shape)
+
+    def in_memory_order(self, axes: Sequence[Expr]) -> list[Expr]:
+        return by_stride(axes, self.offset)
 
     def at(self, positions: Mapping[Expr, Expr | int]) -> "Store":
         where, *parts = substitute_all([self.where, *self.indices, *self.values], positions)

@@ -12,7 +12,7 @@ from opkiln.schedules.program import ALIGNMENT
 
 def aligned_size(tensor: Tensor) -> Expr:
     size = index.product(tensor.shape) * itemsize(tensor.dtype)
-    return index.ceildiv(size, ALIGNMENT) * ALIGNMENT
+    return index.round_up(size, ALIGNMENT)
 
 
 @dataclass

@@ -100,6 +100,10 @@ def ceildiv(a: Index, b: Index) -> Expr:
     return floordiv(add(a, add(b, -1)), b)
 
 
+def round_up(a: Index, multiple: int) -> Expr:
+    return multiply(ceildiv(a, multiple), multiple)
+
+
 def floormod(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
     if b is ZERO:

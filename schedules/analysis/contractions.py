@@ -13,6 +13,7 @@ from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, tokens, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.strides import period
@@ -40,6 +41,11 @@ class Contraction:
 
     def transposed(self) -> "Contraction":
         return replace(self, rows=self.columns, columns=self.rows)
+
+    def finished(self, totals: Sequence[Expr]) -> Store:
+        """The store, given the results of its reduction."""
+        results = dict(zip(self.reduction.results(), totals, strict=True))
+        return self.store.with_values(replace_nodes(self.store.values, results))
 
     def factors(self) -> tuple[Expr, Expr] | None:
         """The left and right side, if this is a floating-point sum of their products."""

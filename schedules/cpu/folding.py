@@ -51,15 +51,22 @@ def fused_sum(dtype: str) -> Reducer:
 def tidy(reduction: Reduction) -> Reduction:
     """The axes in memory's order and merged, as far as the reducer allows; those inside it too."""
     reduction = inside(reduction, lambda inner: tidy(inner).results())
-    reducer, axes = reduction.reducer, reduction.axes
-    if reducer.kind == "add" and reduction.sources[0].dtype in FLOATS:
-        reducer = fused_sum(reduction.sources[0].dtype)
+    axes = reduction.axes
     reads = [e for e in find("fetch", *reduction.sources) if any(map(e.uses, axes))]
-    if reads and reducer.reorderable and not any(k.extent.uses(j) for k in axes for j in axes):
+    is_box = not any(k.extent.uses(j) for k in axes for j in axes)
+    if reads and is_box and reduction.reducer.reorderable:
         largest = max(reads, key=lambda e: size_in_bytes(e.data))
         axes = tuple(by_stride(axes, largest.args[0]))
-    merged, (where, *sources) = merge_axes(axes, [reduction.where, *reduction.sources])
-    return Reduction(reducer, tuple(merged), tuple(sources), where)
+    return merged(replace(reduction, axes=axes))
+
+
+def merged(reduction: Reduction) -> Reduction:
+    """With neighbouring axes merged, and a floating-point sum free to fuse its products."""
+    reducer, dtype = reduction.reducer, reduction.sources[0].dtype
+    if reducer.kind == "add" and dtype in FLOATS:
+        reducer = fused_sum(dtype)
+    axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
+    return Reduction(reducer, tuple(axes), tuple(sources), where)
 
 
 def is_short(reduction: Reduction) -> bool:

@@ -25,6 +25,7 @@ class Nest:
     vector: Expr | None = None
     # Copies of the body that are jammed together, by axis; in whole vectors for `vector`.
     unroll: dict[Expr, int] = field(default_factory=dict)
+    splits_borders: bool = True  # else the code stays small, and tests every condition
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def flatten(*stores: Store) -> tuple[Expr, ...]:
         node(
             "write",
             "void",
-            (s.where, index.row_major(s.indices, s.tensors[0].shape), *s.values),
+            (s.where, s.offset, *s.values),
             s.tensors,
         )
         for s in stores

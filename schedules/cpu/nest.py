@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
-from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import occurrences, outer_reductions
@@ -23,6 +23,7 @@ from opkiln.schedules.stores import Store
 
 _LONGEST_UNROLLED_PERIOD = 4
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
+_OPERATIONS_PER_CYCLE = 3
 _HIDES_LATENCY = 4  # independent accumulators
 
 
@@ -37,13 +38,31 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     return [plan(context, axes, store, is_tunable=True)]
 
 
-def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bool = False) -> Nest:
+def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
+    """A guess at what this rule's loops would take, for another rule to compare itself with."""
+    merged, writes, lane = _flattened(context, axes, store)
+    return (
+        min(_costs(merged, writes, lane.extent.data).values())
+        * volume(axes)
+        / _OPERATIONS_PER_CYCLE
+    )
+
+
+def _flattened(
+    context: Context, axes: Sequence[Expr], store: Store
+) -> tuple[list[Expr], list[Expr], Expr]:
+    """Merged axes, the writes over them, and a lane variable for their widest type."""
     store = store.at({axis: 0 for axis in axes if axis.extent is ONE})
     writes = folding.rewrite_reductions(flatten(store), lambda r: folding.tidy(r).results())
-    axes, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
+    merged, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
     widest = max([4, *(itemsize(e.dtype) for e in walk(*writes) if e.dtype in FLOATS)])
-    lane = variable("lane", context.machine.lanes(widest))
-    ranked = _ranked_axes(axes, writes, lane.extent.data)
+    return merged, writes, variable("lane", context.machine.lanes(widest))
+
+
+def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bool = False) -> Nest:
+    axes, writes, lane = _flattened(context, axes, store)
+    costs = _costs(axes, writes, lane.extent.data)
+    ranked = sorted(costs, key=costs.__getitem__)
     config = NestConfig()
     if is_tunable:
         config = context.choices.pick(
@@ -72,8 +91,8 @@ def _reducible_axes(reduction: Reduction) -> list[Expr]:
     return [k for k in reduction.axes if can_vectorise(k, reduction.axes, parts)]
 
 
-def _ranked_axes(axes: Sequence[Expr], writes: Sequence[Expr], lanes: int) -> list[Expr | None]:
-    """The axes to run the lanes along, best first. None stands for the reductions' own axes."""
+def _costs(axes: Sequence[Expr], writes: Sequence[Expr], lanes: int) -> dict[Expr | None, float]:
+    """By the axis that the lanes run along. None stands for the reductions' own axes."""
     costs: dict[Expr | None, float] = {
         axis: cost_with(axis, lanes, axes, writes)
         for axis in reversed(axes)
@@ -84,7 +103,7 @@ def _ranked_axes(axes: Sequence[Expr], writes: Sequence[Expr], lanes: int) -> li
         costs[None] -= (
             cost_with(None, lanes, (), [e]) - _best_reduced_axis(Reduction.of(e), lanes)[0]
         )
-    return sorted(costs, key=costs.__getitem__)
+    return costs
 
 
 def _best_reduced_axis(reduction: Reduction, lanes: int) -> tuple[float, Expr | None]:

@@ -9,6 +9,7 @@ from opkiln.schedules.analysis import scatters
 from opkiln.schedules.choices import Choices
 from opkiln.schedules.cpu import fusion, grouping, nest, scatter
 from opkiln.schedules.cpu.context import Context, Rule
+from opkiln.schedules.cpu.contraction import direct, winograd
 from opkiln.schedules.cpu.loops import Statement
 from opkiln.schedules.limits import Limits
 from opkiln.schedules.machine import Machine
@@ -20,6 +21,8 @@ from opkiln.schedules.stores import Store
 # Tried in order. A stage that all decline is tiled, alone or with its neighbours, and given a nest.
 RULES: dict[str, Rule] = {
     "scatter": scatter.rule,
+    "winograd": winograd.rule,
+    "contraction": direct.rule,
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, integer, variable
-from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,35 @@ def positions(cuts: Sequence[Cut]) -> dict[Expr, Expr]:
     return {cut.axis: cut.position for cut in cuts}
 
 
+def points(cuts: Sequence[Cut]) -> Expr:
+    """In the box at the cuts' outer positions."""
+    return index.product(cut.length for cut in cuts)
+
+
+def capacity(cuts: Sequence[Cut]) -> Expr:
+    """The points in the largest box."""
+    return index.product(index.upper_bound(cut.size) or cut.size for cut in cuts)
+
+
+def _radices(cuts: Sequence[Cut]) -> list[Expr]:
+    return [axis.extent for axis in inner_axes(cuts)]
+
+
+def flat_position(cuts: Sequence[Cut]) -> Expr:
+    """Of the inner axes in their box, in row-major order."""
+    return index.row_major(inner_axes(cuts), _radices(cuts))
+
+
+def unravelled(cuts: Sequence[Cut], position: Expr) -> dict[Expr, Expr]:
+    """The inner axes at a flat position."""
+    return dict(zip(inner_axes(cuts), index.unravel(position, _radices(cuts)), strict=True))
+
+
 def box_sizes(
-    axes: Sequence[Expr], points: int, multiples: Sequence[int] | None = None, dimension: int = 128
+    axes: Sequence[Expr],
+    points: int,
+    multiples: Sequence[int] | None = None,
+    dimension: int = TYPICAL_SIZE,
 ) -> list[int | None]:
     """Sizes for a box of about `points`: inner axes whole, one cut evenly, the rest one at a time.
 
@@ -90,6 +117,21 @@ def _even_size(extent: int, wanted: float, multiple: int) -> int:
     return math.ceil(extent / math.ceil(extent / wanted) / multiple) * multiple
 
 
-def cut_box(axes: Sequence[Expr], points: int, dimension: int = 128) -> list[Cut]:
+def cut_box(axes: Sequence[Expr], points: int, dimension: int = TYPICAL_SIZE) -> list[Cut]:
     sizes = box_sizes(axes, points, dimension=dimension)
     return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
+
+
+def box_and_count(axes: Sequence[Expr], wanted: int) -> tuple[int, int]:
+    """The points in a box of about `wanted`, and the number of boxes."""
+    extents = [max(typical(axis.extent), 1) for axis in axes]
+    box = [min(size or n, n) for size, n in zip(box_sizes(axes, wanted), extents, strict=True)]
+    return math.prod(box), math.prod(
+        math.ceil(n / size) for n, size in zip(extents, box, strict=True)
+    )
+
+
+def distinct_boxes(axes: Sequence[Expr], options: Sequence[int]) -> dict[int, tuple[int, int]]:
+    """`box_and_count` for each of `options` that gives a box of its own."""
+    boxes = {box_and_count(axes, wanted): wanted for wanted in options}
+    return {wanted: box for box, wanted in boxes.items()}

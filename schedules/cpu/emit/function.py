@@ -63,6 +63,8 @@ def emit_function(
         buffers[tensor] = _declare(scope, tensor.name, pointer, dtype)
     axes = []
     while len(body) == 1 and isinstance(body[0], Loop) and body[0].is_parallel:
+        if body[0].axis.extent.free:
+            break
         axes, body = [*axes, body[0].axis], body[0].body
     counter = variable("task", index.product(axis.extent for axis in axes))
     inside = scope.child({counter.data: task})

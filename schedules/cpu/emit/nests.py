@@ -19,7 +19,6 @@ from opkiln.schedules.cpu.emit.tir import Value
 from opkiln.schedules.cpu.emit.writes import write
 from opkiln.schedules.cpu.loops import Nest, guarded
 
-# Copies of a body for its borders stop when they would pass this many nodes.
 _CODE_BUDGET = 6000
 
 
@@ -34,10 +33,14 @@ def compute(scope: Scope, e: Expr) -> Value:
 def emit_nest(outside: Scope, nest: Nest) -> None:
     written = frozenset(tensor for effect in nest.writes for tensor in effect.data)
     vectors = {nest.lane.data} if nest.lane else set()
+    budget = _CODE_BUDGET if nest.splits_borders else 0
     scope = Scope(
-        replace(outside.shared, lane=nest.lane, written=written, vectors=vectors), outside
+        replace(
+            outside.shared, lane=nest.lane, code_budget=budget, written=written, vectors=vectors
+        ),
+        outside,
     )
-    _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, nest.writes, _CODE_BUDGET)
+    _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, nest.writes, budget)
     outside.statements += scope.statements
 
 
@@ -218,7 +221,7 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
             )
         )
     _Loops(accumulators=accumulators).emit(
-        scope, Reduction.of(nodes[0]).axes, effects, _CODE_BUDGET // 2
+        scope, Reduction.of(nodes[0]).axes, effects, scope.shared.code_budget // 2
     )
     for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
         for i, total in enumerate(effect.data):

@@ -22,6 +22,7 @@ class Surroundings:
     has_slack: frozenset[Tensor]  # a vector that starts in one of these may be read whole
     compute: Callable[["Scope", Expr], Value]
     lane: Expr | None = None
+    code_budget: int = 0  # copies of a body for its borders stop at about this many nodes
     written: frozenset[Tensor] = frozenset()
     vectors: set[Token] = field(default_factory=set)  # the lane, and accumulators that vary with it
     named: dict[int, Value] = field(default_factory=dict)  # what `bind` has given out, by id

@@ -1,0 +1,280 @@
+"""The rule for any contraction: cache blocks of register tiles, over packed panels.
+
+A task takes a box of rows and a box of columns. For each block of the depth it copies the rows'
+operand if that is more than a plain read (padded, converted or computed), and adds the block's
+products to its totals. Then it finishes the totals into the output.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, integer, symbol, tokens, variable
+from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import replace as replace_nodes
+from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.ir.values import is_nan, load
+from opkiln.schedules.analysis import contractions
+from opkiln.schedules.analysis.contractions import Contraction
+from opkiln.schedules.analysis.guards import unguard
+from opkiln.schedules.analysis.strides import by_stride, stride
+from opkiln.schedules.analysis.windows import principal_offset, region_of
+from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.contraction import blocking, registers
+from opkiln.schedules.cpu.contraction.blocking import BlockConfig, Sides
+from opkiln.schedules.cpu.contraction.registers import RegisterTile, TileAxes
+from opkiln.schedules.cpu.loops import Nest, Statement, When, fetch, flatten, loops
+from opkiln.schedules.stores import Store
+
+_DEEP = 2048  # a depth that is worth dividing among tasks, if the output is small
+_SMALL_OUTPUT = 1 << 18
+_FINISHING_TILE = 1 << 13
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    swapped: bool  # pack the operand that the estimate would broadcast
+    depth_parts: int  # summed by separate tasks
+
+
+def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
+    declared = contractions.match(axes, store)
+    if isinstance(declared, str):
+        return declared
+    if context.is_frugal:
+        return "its packed panels would pass the workspace limit"
+    unguarded = unguard(declared)
+    is_whole = all(
+        e.free <= tokens(declared.axes) for e in (*declared.store.values, *declared.axes)
+    )
+    if unguarded.hazards and not is_whole:
+        return "it is guarded, and only a tile of it is computed"
+    # Which side is packed decides the order of the sums, so the thread count has no say in it.
+    both = [Sides(context, c) for c in (unguarded.contraction, unguarded.contraction.transposed())]
+    (cycles, sides), (_, other) = sorted(
+        ((s.best(1)[0], s) for s in both), key=lambda pair: pair[0]
+    )
+    if nest.cycles(context, declared.axes, declared.store) < cycles:
+        return "a plain nest of loops is estimated to be faster"
+    can_split = (
+        is_whole
+        and declared.reduction.reducer.reorderable
+        and store.tensors[0] not in context.constants
+    )
+    layout = context.choices.pick(
+        "layout",
+        LayoutConfig(False, _depth_parts(sides) if can_split else 1),
+        swapped=(True,),
+        depth_parts=(1, 2, 4, 8) if can_split else (),
+    )
+    sides = other if layout.swapped else sides
+    is_hazardous = _flag(context, unguarded.hazards)
+    if layout.depth_parts > 1:
+        finishing = _sum_in_parts(context, sides, layout.depth_parts)
+        cuts = tiles.cut_box(finishing.in_memory_order(declared.axes), _FINISHING_TILE)
+        body: list[Statement] = [
+            nest.plan(context, tiles.inner_axes(cuts), finishing.at(tiles.positions(cuts)))
+        ]
+    else:
+        cuts, body = _task(context, sides)
+    if is_hazardous is not None:
+        exact = flatten(declared.store.at(tiles.positions(cuts)))
+        writes = folding.rewrite_reductions(exact, folding.blocked)
+        body.append(
+            When(
+                is_hazardous,
+                (Nest(tuple(tiles.inner_axes(cuts)), tuple(writes), splits_borders=False),),
+            )
+        )
+    return loops(tiles.outer_axes(cuts), body, parallel=True)
+
+
+def _flag(context: Context, hazards: Sequence[Expr]) -> Expr | None:
+    if not hazards:
+        return None
+    context.remarks.append(
+        "terms that its condition leaves out are taken as 0, unless an operand is not finite"
+    )
+    flags = []
+    for hazard in hazards:
+        total = Tensor("finiteness", (), hazard.dtype)
+        context.constants.update([total] if context.is_constant(hazard) else [])
+        context.add_stage(context, Stage((total,), (), (hazard,)))
+        flags.append(is_nan(fetch(total, ())))
+    return logic.any_of(flags)
+
+
+def _depth_parts(sides: Sides) -> int:
+    depth, contraction = volume(sides.depth), sides.contraction
+    longest = max(volume(contraction.rows), volume(contraction.columns))
+    outputs = volume(contraction.axes)
+    if depth < max(_DEEP, 2 * longest) or outputs > _SMALL_OUTPUT:
+        return 1
+    return 4 if outputs > _SMALL_OUTPUT // 4 else 8
+
+
+def _sum_in_parts(context: Context, sides: Sides, count: int) -> Store:
+    """Adds a step that sums parts of the depth. Gives the store that folds the parts."""
+    contraction, reduction = sides.contraction, sides.contraction.reduction
+    cuts = tiles.cut_box(sides.depth, volume(sides.depth) // count)
+    outer, part = (
+        tiles.outer_axes(cuts),
+        reduction.at(tiles.positions(cuts), tiles.inner_axes(cuts)),
+    )
+    axes = (*contraction.batch, *outer, *contraction.rows, *contraction.columns)
+    shape = [index.upper_bound(axis.extent) or axis.extent for axis in axes]
+    parts = tuple(Tensor("parts", tuple(shape), source.dtype) for source in part.sources)
+    inner = Contraction(
+        Store(parts, axes, part.results()),
+        part.node,
+        (*contraction.batch, *outer),
+        contraction.rows,
+        contraction.columns,
+    )
+    task_cuts, body = _task(context, Sides(context, inner))
+    context.add_step(loops(tiles.outer_axes(task_cuts), body, parallel=True))
+    whole = reduction.over(outer, [load(tensor, axes) for tensor in parts])
+    return contraction.finished(whole.results())
+
+
+def _task(context: Context, sides: Sides) -> tuple[list[tiles.Cut], list[Statement]]:
+    """How the output is cut into tasks, and the body of one."""
+    config = context.choices.pick(
+        "contraction",
+        sides.best(context.machine.threads)[1],
+        tile_rows=range(1, registers.MOST_ROWS + 1),
+        tile_vectors=range(1, registers.MOST_VECTORS + 1),
+        rows=blocking.ROW_BLOCKS,
+        columns=blocking.COLUMN_BLOCKS,
+        depth=blocking.DEPTH_BLOCKS,
+        packs_once=(False, True) if sides.is_whole else (),
+    )
+    task = _Task(context, sides, config)
+    return task.cuts, task.body()
+
+
+class _Task:
+    def __init__(self, context: Context, sides: Sides, config: BlockConfig) -> None:
+        self.context, self.sides, self.config = context, sides, config
+        contraction = self.contraction = sides.contraction
+        self.batch = [tiles.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
+        self.rows = tiles.cut_box(contraction.rows, config.rows)
+        self.columns = tiles.cut_box(contraction.columns, config.columns)
+        self.depth = tiles.cut_box(sides.depth, config.depth)
+        tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
+        self.axes = TileAxes.covering(tile, tiles.points(self.rows), tiles.points(self.columns))
+        # Rows beyond the box repeat its last one, so no tile needs a mask.
+        row = index.minimum(self.axes.row, tiles.points(self.rows) - 1)
+        self.at_row = tiles.unravelled(self.rows, row)
+
+    @property
+    def cuts(self) -> list[tiles.Cut]:
+        """Phases come last, so that the tasks which fill the same rows run one after another."""
+        phases = [cut for cut in self.batch if volume([cut.axis]) <= 4]
+        return [
+            *(cut for cut in self.batch if cut not in phases),
+            *self.rows,
+            *self.columns,
+            *phases,
+        ]
+
+    def body(self) -> list[Statement]:
+        copies: list[Statement] = []
+        reads = {e: self._broadcast(e, copies) for e in self.sides.left}
+        reads |= {e: self._packed(e, copies) for e in self.sides.right}
+        reduction = self.contraction.reduction
+        where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
+        block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
+        block = block.at(tiles.positions([*self.rows, *self.depth]), tiles.inner_axes(self.depth))
+        block = block.at(self.at_row, block.axes)
+        steps = tiles.outer_axes(self.depth)
+        if not steps and (store := self._straight_to_output(block)) is not None:
+            return [*copies, self.axes.nest(store)]
+        tile, here = self.axes.tile, (self.axes.row, self.axes.block_column)
+        shape = [
+            index.round_up(tiles.capacity(cuts), multiple)
+            for cuts, multiple in ((self.rows, tile.rows), (self.columns, tile.columns))
+        ]
+        totals = tuple(self.context.new_scratch("totals", shape, s.dtype) for s in block.sources)
+        values, start = block.results(), []
+        if steps:
+            values = block.reducer.combine([fetch(total, here) for total in totals], values)
+            every = [variable("cell", size) for size in shape]
+            start = [
+                nest.plan(self.context, every, Store(totals, tuple(every), block.reducer.identity))
+            ]
+        multiply = self.axes.nest(Store(totals, here, values))
+        return [*start, *loops(steps, [*copies, multiply]), self._epilogue(totals)]
+
+    def _straight_to_output(self, block: Reduction) -> Store | None:
+        """The finished store for a register tile, if its vectors lie side by side in the output."""
+        store, (last, *others) = self.contraction.store, self.columns[::-1]
+        if tiles.inner_axes(others) or last.inner is ZERO or stride(store.offset, last.axis) != 1:
+            return None
+        stand_ins = [symbol("total", s.dtype) for s in block.sources]
+        store = self.contraction.finished(stand_ins).at(
+            tiles.positions([*self.rows, *self.columns])
+        )
+        column = self.axes.block_column
+        store = store.at(self.at_row | {last.inner: column}).only_where(
+            logic.below(column, last.length)
+        )
+        return store.at(dict(zip(stand_ins, block.results(), strict=True)))
+
+    def _epilogue(self, totals: Sequence[Tensor]) -> Nest:
+        place = [tiles.flat_position(self.rows), tiles.flat_position(self.columns)]
+        store = self.contraction.finished([load(t, place) for t in totals])
+        store = store.at(tiles.positions([*self.rows, *self.columns]))
+        return nest.plan(
+            self.context,
+            store.in_memory_order(tiles.inner_axes([*self.rows, *self.columns])),
+            store,
+        )
+
+    def _broadcast(self, operand: Expr, copies: list[Statement]) -> Expr:
+        if self.sides.is_read_in_place(operand):
+            return fetch(operand.data, operand.args)
+        cuts = [*self.rows, *self.depth]
+        region = region_of(substitute(operand, tiles.positions(cuts)), tiles.inner_axes(cuts))
+        shape = [index.upper_bound(axis.extent) or axis.extent for axis in region.axes]
+        copy = self.context.new_scratch("rows", shape, operand.dtype)
+        copies += self.context.loops_for(
+            self.context, region.axes, Store.single(copy, region.axes, region.value)
+        )
+        return fetch(copy, region.positions)
+
+    def _packed(self, operand: Expr, copies: list[Statement]) -> Expr:
+        axes, cuts = self.axes, [*self.columns, *self.depth]
+        value = substitute(operand, tiles.positions(cuts))
+        depth = [k for k in tiles.inner_axes(self.depth) if index.depends_on(value, {k.data})]
+        value = substitute(value, tiles.unravelled(self.columns, axes.block_column))
+        panels = index.ceildiv(tiles.capacity(self.columns), axes.tile.columns)
+        shape = [
+            panels,
+            *(index.upper_bound(k.extent) or k.extent for k in depth),
+            integer(axes.tile.columns),
+        ]
+        place = [axes.panel, *depth, axes.column]
+        order = [*by_stride(place[:-1], principal_offset(value)), axes.column]
+        if not self.config.packs_once:
+            packed = self.context.new_scratch("panels", shape, operand.dtype)
+            copies += self.context.loops_for(
+                self.context, order, Store.single(packed, place, value)
+            )
+            return fetch(packed, place)
+        outer = [
+            a
+            for a in tiles.outer_axes([*self.batch, *cuts])
+            if any(e.uses(a) for e in (value, *place))
+        ]
+        sizes = [index.upper_bound(axis.extent) or axis.extent for axis in outer]
+        packed, place = Tensor("panels", (*sizes, *shape), operand.dtype), [*outer, *place]
+        self.context.constants.update(
+            [packed] if self.context.is_constant(value, *sizes, *shape) else []
+        )
+        packing = self.context.loops_for(self.context, order, Store.single(packed, place, value))
+        self.context.add_step(loops(outer, packing, parallel=True))
+        return fetch(packed, place)
