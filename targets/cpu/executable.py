@@ -92,6 +92,7 @@ class Executable:
         self._passed = passed_buffers(interface, constants)
         self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
         if not self._lacking:
+            pool.runner()  # now, since first calls that raced would each make a pool
             self._code = load(image.code, (*interface.setup, *interface.steps))
             self._fixed = fixed_buffers(interface, self._code, constants, processor.machine.threads)
 

@@ -156,7 +156,8 @@ lead:
   store atomic ptr null, ptr @job seq_cst, align 8
   br label %wait
 wait:
-  %spins = phi i64 [ 0, %lead ], [ %spins.next, %spin ]
+  ; A caller that yields may lose its core for a whole time slice, so it is slow to.
+  %spins = phi i64 [ -16384, %lead ], [ %spins.next, %spin ]
   %visitors = load atomic i64, ptr @visitors seq_cst, align 8
   %left = icmp eq i64 %visitors, 0
   br i1 %left, label %release, label %spin
@@ -367,12 +368,12 @@ done:
   ret void
 }
 
-; One turn of a busy wait; returns the new count of turns. Every 1024th offers the core to others,
-; since the thread that is waited for may be queued on it.
+; One turn of a busy wait; returns the new count. From zero on, every 1024th turn offers the core to
+; others, since the thread that is waited for may be queued on it.
 define internal i64 @spin(i64 %spins) #0 {
 entry:
   %next = add i64 %spins, 1
-  %phase = and i64 %next, 1023
+  %phase = and i64 %next, u0x80000000000003FF
   %due = icmp eq i64 %phase, 0
   br i1 %due, label %yield, label %pause
 yield:

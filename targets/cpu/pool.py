@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 from importlib import resources
 
@@ -49,7 +48,6 @@ class OpenMP:
 
 
 _FIRST_PROCESS = os.getpid()
-_starting = threading.Lock()
 
 
 def source(architecture: str) -> str:
@@ -59,14 +57,9 @@ def source(architecture: str) -> str:
     return resources.files(__package__).joinpath("pool.ll").read_text() + relax
 
 
+@functools.cache
 def runner() -> Callable[[int, bytes, int | None, int | None], int]:
     """`opkiln_pool_run(plan, buffers, arena, openmp)`, which releases the GIL."""
-    with _starting:
-        return _start()
-
-
-@functools.cache
-def _start() -> Callable[[int, bytes, int | None, int | None], int]:
     ir = source(this_processor().machine.architecture).replace("define hidden", "define internal")
     code = Code(ir, ["opkiln_pool_run", "opkiln_pool_reset"])
     # Workers may still be spinning in this code while the interpreter frees its modules.
@@ -76,8 +69,3 @@ def _start() -> Callable[[int, bytes, int | None, int | None], int]:
     os.register_at_fork(after_in_child=reset)
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
     return signature(code.addresses["opkiln_pool_run"])
-
-
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
