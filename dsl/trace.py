@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.dsl.dtypes import SUPPORTED
-from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from opkiln.dsl.quiet import silence_power
 
 Shape: TypeAlias = tuple[int | str, ...]
 
@@ -21,6 +23,7 @@ MAX_ELEMENTS = 2**59  # so that a size in bytes fits an int64
 
 # Tells an op that has no inputs to compose rather than to run.
 DECLARING = ContextVar("declaring", default=False)
+silence_power(DECLARING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,10 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
     except (Error, MemoryError):
         raise
     except Exception as error:
+        if any(
+            frame.f_code is te.scan.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+        ):
+            raise UnsupportedError(f"{name_of(fn)} uses {NO_SCAN}") from error
         # TVM puts a C++ backtrace first and the cause last.
         cause = (str(error).strip().splitlines() or [""])[-1]
         kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError

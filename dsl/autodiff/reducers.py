@@ -1,6 +1,7 @@
 """The derivative of a reduction with respect to each element that it folds."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -155,7 +156,9 @@ def _through_the_others(reduction: Reduction, heads: dict[int, Expr], store: Sto
     )
     stand_ins = [[symbol("s", operand.dtype) for operand in reducer.left] for _ in range(3)]
     results = reducer.combine(reducer.combine(stand_ins[0], stand_ins[1]), stand_ins[2])
-    actual = dict(zip(sum(stand_ins, []), (*before, *reduction.sources, *after), strict=True))
+    actual = dict(
+        zip(itertools.chain(*stand_ins), (*before, *reduction.sources, *after), strict=True)
+    )
     seeds = [Seed(results[i], TRUE, head) for i, head in heads.items()]
     return [
         Seed(

@@ -43,7 +43,7 @@ class Writer:
             body = self._reduction(stage.values, variables)
         else:
             body = self._expressions(stage.values, variables)
-        attrs = {marks.DERIVED_FROM: self.sources} | {marks.NOTE: note for note in stage.notes}
+        attrs = {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(stage.notes)}
         operation = te._ffi_api.ComputeOp(stage.outputs[0].name, "", attrs, axes, body)
         self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
 

@@ -87,7 +87,7 @@ def operands(e: Any) -> list[Any]:
 
 def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
     """The tensors that a stage's expressions load from, once it is known not to be too large."""
-    found: dict[te.Tensor, None] = {}
+    found = []
     seen: dict[int, Any] = {}
     stack = [(root, 1) for root in reversed(roots)]
     while stack:
@@ -100,9 +100,9 @@ def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
                 f"nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in several stages"
             )
         if isinstance(e, ir.Call) and e.args and isinstance(e.args[0], te.Tensor):
-            found[e.args[0]] = None
+            found.append(e.args[0])
         stack += [(operand, depth + 1) for operand in reversed(operands(e))]
-    return list(found)
+    return found
 
 
 class ExpressionReader:

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.depth import MAX_STAGES
-from opkiln.dsl.errors import UnsupportedError
+from opkiln.dsl.errors import NO_SCAN, UnsupportedError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, variable
@@ -101,10 +101,7 @@ def _predecessors(operation: Any) -> list[te.Tensor]:
     if isinstance(operation, te.PlaceholderOp):
         return []
     if isinstance(operation, te.ScanOp):
-        raise UnsupportedError(
-            f"stage {operation.name} is a te.scan, which is not supported; write each step as a "
-            "reduction over the steps before it, or the whole loop as a te.extern"
-        )
+        raise UnsupportedError(f"stage {operation.name} is {NO_SCAN}")
     if not isinstance(operation, te.ComputeOp):
         raise UnsupportedError(
             f"stage {operation.name} is a {type(operation).__name__}; use te.compute"

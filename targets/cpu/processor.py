@@ -44,7 +44,7 @@ class Processor:
 
     def tvm_target(self) -> tvm.target.Target:
         options = {"mtriple": self.triple, "mcpu": self.model, "mattr": list(self.attributes)}
-        return tvm.target.Target({"kind": "llvm", **options})
+        return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
 
 
 def this_processor() -> Processor:
