@@ -1,18 +1,35 @@
 """Where stored intermediates lie in one block of memory, which they take turns to use."""
 
+import warnings
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.show import show_shape
+from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.program import ALIGNMENT
+
+_ENORMOUS = 1 << 30  # bytes
 
 
 def aligned_size(tensor: Tensor) -> Expr:
     size = index.product(tensor.shape) * itemsize(tensor.dtype)
     return index.round_up(size, ALIGNMENT)
+
+
+def warn_if_enormous(graph: Graph, stored: Sequence[Tensor]) -> None:
+    ends = sum(size_in_bytes(tensor) for tensor in (*graph.inputs, *graph.outputs))
+    for tensor in stored:
+        if (size := size_in_bytes(tensor)) > max(_ENORMOUS, 2 * ends):
+            warnings.warn(
+                f"stage {tensor.name}, of shape {show_shape(tensor.shape)}, must be stored and takes "
+                f"{size / 2**30:.1f} GiB; kernel.explain() shows what reads it",
+                stacklevel=2,
+            )
 
 
 @dataclass

@@ -16,6 +16,7 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.gaps import without_gaps
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.stores import Store
 
@@ -30,6 +31,8 @@ class Contraction:
     batch: tuple[Expr, ...]
     rows: tuple[Expr, ...]
     columns: tuple[Expr, ...]
+    # The store as it was declared, if `store` leaves out terms in which one factor is 0.
+    with_gaps: Store | None = None
 
     @property
     def reduction(self) -> Reduction:
@@ -94,7 +97,11 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
     for axis in list(axes):
         if (step := period([node], axis)) > 1 and volume([axis]) >= step:
             axes, store, node = _split_by_period(axes, store, node, axis, step)
-    reduction = Reduction.of(node)
+    reduction, with_gaps = Reduction.of(node), None
+    if (dense := without_gaps(reduction)) is not None:
+        results = dict(zip(reduction.results(), dense.results(), strict=True))
+        store, with_gaps = store.with_values(replace_nodes(store.values, results)), store
+        reduction, node = dense, dense.node
     loads = find("load", *reduction.sources)
     users = {axis: frozenset(load for load in loads if load.uses(axis)) for axis in axes}
     sides = []
@@ -113,7 +120,7 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
         if any(part.dtype == "index" for part in operands(reduction.sources, side, other)):
             return "it computes with the positions of both sides"
     batch = tuple(axis for axis in axes if axis not in rows + columns)
-    return Contraction(store, node, batch, rows, columns)
+    return Contraction(store, node, batch, rows, columns, with_gaps)
 
 
 def _split_by_period(

@@ -28,7 +28,7 @@ def unguard(contraction: Contraction) -> Unguarded:
         reduction = _shortened(reduction, reduction.axes[place], spatial)
     hazards: list[Expr] = []
     factors = replace(contraction, node=reduction.node).factors()
-    if factors and reduction.where is not TRUE:
+    if factors and (reduction.where is not TRUE or contraction.with_gaps):
         on_right = [c for c in logic.conjuncts(reduction.where) if uses_any(c, contraction.columns)]
         guards = _without(reduction.where, on_right), logic.all_of(on_right)
         left, right = (select(guard, side, 0) for guard, side in zip(guards, factors, strict=True))
@@ -38,7 +38,11 @@ def unguard(contraction: Contraction) -> Unguarded:
             axes = [
                 axis for axis in (*contraction.batch, *own, *reduction.axes) if other.uses(axis)
             ]
-            hazards += [reduce("add", other * 0, axes)] if guard is not TRUE else []
+            hazards += (
+                [reduce("add", other * 0, axes)]
+                if guard is not TRUE or contraction.with_gaps
+                else []
+            )
         reduction = replace(reduction, sources=(left * right,), where=TRUE)
     results = zip(reduction.results(), reduction.reducer.identity, strict=True)
     store = contraction.finished([select(logic.all_of(on_result), *pair) for pair in results])

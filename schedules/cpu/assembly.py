@@ -16,7 +16,7 @@ from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
 from opkiln.schedules.cpu.planner import Plan
 from opkiln.schedules.formulas import to_formula
 from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Role, Step
-from opkiln.schedules.workspace import lay_out
+from opkiln.schedules.workspace import lay_out, warn_if_enormous
 
 
 def assemble(graph: Graph, plan: Plan) -> Program:
@@ -31,6 +31,7 @@ def assemble(graph: Graph, plan: Plan) -> Program:
     for tensor in (*prepared, *(t for step in used for t in step)):
         roles.setdefault(tensor, "packed" if tensor in context.constants else "workspace")
     stored = [tensor for tensor, role in roles.items() if role == "workspace"]
+    warn_if_enormous(graph, stored)
     offsets, workspace_bytes = lay_out(stored, [set(step) for step in used])
     slots = {tensor: i for i, tensor in enumerate(roles)}
     functions = {}

@@ -1,13 +1,13 @@
 """From a stage graph to steps: rewrite, group, and give each group to the first rule that fits."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.choices import Choices
-from opkiln.schedules.cpu import fusion, grouping, nest, scatter
+from opkiln.schedules.cpu import fusion, grouping, nest, scatter, streaming
 from opkiln.schedules.cpu.context import Context, Rule
 from opkiln.schedules.cpu.contraction import direct, winograd
 from opkiln.schedules.cpu.loops import Statement
@@ -16,6 +16,8 @@ from opkiln.schedules.machine import Machine
 from opkiln.schedules.rewrites.inlining import inline, is_contraction
 from opkiln.schedules.rewrites.layouts import transpose_small_operands
 from opkiln.schedules.rewrites.ranges import with_fixed_ranges
+from opkiln.schedules.rewrites.separable import separate_windows
+from opkiln.schedules.rewrites.sharing import share_extremes
 from opkiln.schedules.stores import Store
 
 # Tried in order. A stage that all decline is tiled, alone or with its neighbours, and given a nest.
@@ -23,6 +25,7 @@ RULES: dict[str, Rule] = {
     "scatter": scatter.rule,
     "winograd": winograd.rule,
     "contraction": direct.rule,
+    "streaming": streaming.rule,
 }
 
 
@@ -52,10 +55,8 @@ def plan(
     frugal: bool,
 ) -> Plan:
     """If `frugal`, whatever can be recomputed is, and no rule takes scratch."""
-    graph = inline(
-        replace(graph, stages=tuple(map(with_fixed_ranges, graph.stages))), constants, frugal=frugal
-    )
-    graph = graph if frugal else transpose_small_operands(graph)
+    graph = inline(with_fixed_ranges(share_extremes(graph)), constants, frugal=frugal)
+    graph = graph if frugal else separate_windows(transpose_small_operands(graph))
     context = Context(machine, limits, choices, set(constants), frugal, add_stage, loops_for)
     for stage in graph.stages:
         if stage.reads and context.is_constant(*stage.values, *stage.axes):
@@ -65,7 +66,8 @@ def plan(
 
     def stands_alone(stage: Stage) -> bool:
         is_special = is_contraction(stage) or scatters.has_scatter(stage.axes, stage.values)
-        return frugal or is_special or stage.outputs[0] in context.constants
+        streams = streaming.inner_contraction(stage.axes, Store.of(stage)) is not None
+        return frugal or is_special or streams or stage.outputs[0] in context.constants
 
     groups, plans = grouping.group_stages(graph.stages, stands_alone), []
     last_read = {

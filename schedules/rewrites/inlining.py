@@ -25,8 +25,10 @@ from opkiln.schedules.stores import Store
 _STORE_COST = 5
 _LARGEST_EXPRESSION = 400  # nodes
 _SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
-# A tensor is huge beyond both of these; its run-time dimensions are then taken to be long.
-_HUGE_RATIO, _HUGE_BYTES, _LONG = 8, 32 << 20, 2048
+# A tensor is huge if it has this many bytes, and so many times those of the inputs and outputs:
+# fewer if it is read element for element, as no border is then computed twice.
+_HUGE_BYTES, _HUGE_RATIO, _HUGE_RATIO_UNDER_WINDOWS = 32 << 20, 3, 16
+_LONG = 2048  # what a run-time dimension is taken to be for that
 # With nothing stored, a stage may cost this many times the whole plan that stores.
 _MOST_RECOMPUTATION = 200
 
@@ -42,9 +44,8 @@ def inline(graph: Graph, constants: Set[Tensor], *, frugal: bool = False) -> Gra
     return replace(graph, stages=_Inliner(graph, constants, frugal).run())
 
 
-def huge_threshold(graph: Graph) -> int:
-    ends = sum(size_in_bytes(tensor, _LONG) for tensor in (*graph.inputs, *graph.outputs))
-    return max(_HUGE_RATIO * ends, _HUGE_BYTES)
+def bytes_at_ends(graph: Graph) -> int:
+    return sum(size_in_bytes(tensor, _LONG) for tensor in (*graph.inputs, *graph.outputs))
 
 
 def is_contraction(stage: Stage) -> bool:
@@ -54,7 +55,7 @@ def is_contraction(stage: Stage) -> bool:
 class _Inliner:
     def __init__(self, graph: Graph, constants: Set[Tensor], frugal: bool) -> None:
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
-        self.constants, self.huge = set(constants), huge_threshold(graph)
+        self.constants, self.ends = set(constants), bytes_at_ends(graph)
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )
@@ -88,15 +89,18 @@ class _Inliner:
             for e, within in occurrences(self.stages[i].values)
             if e.op == "load" and e.data in tensors
         ]
-        is_huge = size_in_bytes(tensors[0], _LONG) > self.huge
+        size = size_in_bytes(tensors[0], _LONG)
+        has_windows = any(len(terms(i)[0]) > 1 for use in uses for i in use.load.args)
+        ratio = _HUGE_RATIO_UNDER_WINDOWS if has_windows else _HUGE_RATIO
+        is_huge = size > max(ratio * self.ends, _HUGE_BYTES)
         if not (self.frugal or is_huge or self._pays(stage, uses)):
             return False
         changed = {i: _with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
         is_scatter = scatters.has_scatter(stage.axes, stage.values)
         for i, reader in changed.items():
-            size = sum(1 for _ in walk(*reader.values))
+            nodes = sum(1 for _ in walk(*reader.values))
             if (
-                size > _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
+                nodes > _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
                 and cost(stage.values) > 1
             ):
                 return False
@@ -133,7 +137,9 @@ class _Inliner:
             count = volume([*reader.axes, *use.within])
             # A contraction computes each side once per tile, not once per product.
             runs += min(count, 2 * size) if use.within and is_contraction(reader) else count
-        return runs * each <= size * (each + _STORE_COST) + runs
+        # What dwarfs the inputs and outputs would have to go through memory.
+        is_bulky = size_in_bytes(stage.outputs[0], _LONG) > _HUGE_RATIO * self.ends
+        return runs * each <= size * (each + _STORE_COST * (4 if is_bulky else 1)) + runs
 
     def _is_epilogue(self, stage: Stage, use: _Use) -> bool:
         """Whether the one reader of a reduction can finish it off, element by element."""

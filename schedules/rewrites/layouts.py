@@ -30,7 +30,7 @@ def transpose_small_operands(graph: Graph) -> Graph:
 def _crosswise_loads(stage: Stage) -> dict[Expr, int]:
     """Each with the dimension that the stage's innermost axis moves along."""
     inner = next((axis for axis in reversed(stage.axes) if axis.extent is not ONE), None)
-    if inner is None or volume([inner]) < _LEAST_ROW:
+    if inner is None or volume([inner]) < _LEAST_ROW or len(find("reduce", *stage.values)) != 1:
         return {}
     found, loads = {}, find("load", *stage.values)
     for e, within in occurrences(stage.values):

@@ -1,8 +1,8 @@
-"""Short reductions whose length varies with the output, as an adaptive pool's do, get one length."""
+"""Short reductions whose length varies, as an adaptive pool's do, all get one length."""
 
 from dataclasses import replace
 
-from opkiln.dsl.graph import Stage
+from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr
 from opkiln.dsl.ir.numeric import tight_bounds
@@ -12,8 +12,9 @@ from opkiln.dsl.ir.rewrite import transform, with_extent
 _ALWAYS_WORTH_PADDING = 8
 
 
-def with_fixed_ranges(stage: Stage) -> Stage:
-    return replace(stage, values=tuple(transform(stage.values, _fixed)))
+def with_fixed_ranges(graph: Graph) -> Graph:
+    stages = (replace(s, values=tuple(transform(s.values, _fixed))) for s in graph.stages)
+    return replace(graph, stages=tuple(stages))
 
 
 def _fixed(e: Expr) -> Expr | None:

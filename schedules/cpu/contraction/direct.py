@@ -81,7 +81,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     else:
         cuts, body = _task(context, sides)
     if is_hazardous is not None:
-        exact = flatten(declared.store.at(tiles.positions(cuts)))
+        exact = flatten((declared.with_gaps or declared.store).at(tiles.positions(cuts)))
         writes = folding.rewrite_reductions(exact, folding.blocked)
         body.append(
             When(

@@ -1,0 +1,55 @@
+"""A maximum that another stage finds too, together with its position, is taken from there."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.dsl.graph import Graph, Stage
+from opkiln.dsl.ir.expr import INDEX, Expr, Token, node
+from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
+from opkiln.dsl.ir.rewrite import substitute, substitute_all
+from opkiln.dsl.ir.values import load
+from opkiln.dsl.reader.reducers import combined, only_compares, probes
+from opkiln.dsl.trace import MAX_RANK
+from opkiln.schedules.stores import Store
+
+_NUMBERED = [Token(f"axis{i}") for i in range(4 * MAX_RANK)]
+
+
+def share_extremes(graph: Graph) -> Graph:
+    """As a max-pool and its gradient do."""
+    locators = {_key(s): s for s in graph.stages if len(s.outputs) > 1 and _key(s) is not None}
+    stages: dict[Stage, None] = {}
+    for stage in graph.stages:
+        locator = locators.get(_key(stage)) if locators and len(stage.outputs) == 1 else None
+        if locator is not None and locator.reads == stage.reads:
+            stages[locator] = None
+            stage = replace(stage, values=(load(locator.outputs[0], Store.of(stage).indices),))
+        stages[stage] = None
+    return replace(graph, stages=tuple(stages))
+
+
+def _key(stage: Stage) -> object:
+    """Equal for stages whose first values are the same extreme; None if it is no extreme."""
+    if stage.values[0].op != "result" or stage.values[0].data != 0:
+        return None
+    reduction = Reduction.of(stage.values[0])
+    if (kind := _extreme_kind(reduction.reducer)) is None:
+        return None
+    renamed: dict[Expr, Expr] = {}
+    for axis, token in zip((*stage.axes, *reduction.axes), _NUMBERED, strict=False):
+        renamed[axis] = node("var", INDEX, (substitute(axis.extent, renamed),), token)
+    parts = substitute_all([reduction.where, reduction.sources[0]], renamed)
+    return kind, len(stage.axes), *renamed.values(), *parts
+
+
+def _extreme_kind(reducer: Reducer) -> str | None:
+    if reducer.kind != "custom" or not only_compares(reducer):
+        return reducer.kind if reducer.kind in ("max", "min") else None
+    a, b = probes(reducer, 2)
+    values = combined(reducer, reducer.results[0], a, b)
+    for kind, expected in (("max", np.maximum), ("min", np.minimum)):
+        starts_alike = reducer.identity[0] is builtin(kind, reducer.left[0].dtype).identity[0]
+        if starts_alike and np.array_equal(values, expected(a[0], b[0]), equal_nan=True):
+            return kind
+    return None
