@@ -135,7 +135,7 @@ class _Stage:
             state = self._checked(self._start.run(context, part))
             for taps, within in self._terms(context, part, rows.stop - row, box):
                 condition, *terms = self._body.run(context, [*part, *taps])
-                present = values.select(within, condition, Value(np.False_))
+                present = values.connect(False, within, condition)
                 present = Value(present.data.astype(bool), present.error, present.faults)
                 used = [values.only_where(term, present.data) for term in terms]
                 self._checked([present, *used])

@@ -15,7 +15,9 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.evaluator.functions import FUNCTIONS
-from tests.target import assert_checks, build, run
+from opkiln.tools.check.winograd import uses_winograd
+from opkiln.tools.harness import references
+from tests.target import TARGET, assert_checks, build, run
 
 
 def floats(values, dtype="float32"):
@@ -289,6 +291,33 @@ def test_equal_names_are_one_dimension():
     assert_array_equal(add(floats([1, 2]), floats([3, 4])), [4, 6])
     with pytest.raises(opkiln.Error, match="'n'"):
         add(floats([1, 2]), floats([3]))
+
+
+def test_winograd_is_named_bounded_and_can_be_turned_off():
+    rng = np.random.default_rng(0)
+    x, w = (floats(rng.integers(-3, 4, shape)) for shape in [(1, 64, 28, 28), (64, 64, 3, 3)])
+    due = references.conv2d(x.astype("float64"), w.astype("float64"), padding=1)
+    options = {"attrs": {"padding": 1}, "constants": {1: w}, "target": TARGET}
+    for winograd in (True, False):
+        policy = opkiln.Policy(winograd=winograd)
+        kernel = opkiln.build(ops.conv2d, [x.shape, w.shape], **options, policy=policy)
+        assert winograd or not uses_winograd(kernel)
+        assert_allclose(kernel(x), due, rtol=0, atol=1e-5 * abs(due).max() * uses_winograd(kernel))
+
+
+def test_a_guard_covers_the_bounds_of_a_ragged_gradient():
+    def segments(x, offsets):
+        def body(i):
+            k = te.reduce_axis((offsets[i], offsets[i + 1]), "k")
+            return te.sum(x[i + 3, (k - 1) % 4], axis=k, where=i + 3 < 8)
+
+        return te.compute((16,), body)
+
+    assert_checks(segments, inputs=[floats(np.ones((8, 4))), np.arange(17, dtype="int32")])
+
+
+def test_a_scalar_may_be_read_twice():
+    assert_checks(lambda x, s: te.compute(x.shape, lambda i: x[i] * s() + s()), [(6,), ()])
 
 
 def test_a_scan_is_refused_by_name():

@@ -1,5 +1,6 @@
 """`opkiln.check`: a kernel against the evaluator, and its gradient against finite differences."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from opkiln.tools.check.reference import as_tuple, call_reference, typical_error
 from opkiln.tools.check.report import Finding, Report
 from opkiln.tools.check.samples import concrete, gaussian, sample_inputs
 from opkiln.tools.check.slopes import check_slopes
+from opkiln.tools.check.winograd import uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 
 _SEED = 0
@@ -105,7 +107,7 @@ class _Subject:
                 for i, values in enumerate(due)
             ]
         subjects = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
-        findings = list(map(_judge, subjects, results, estimates or ()))
+        findings = list(map(functools.partial(_judge, kernel), subjects, results, estimates or ()))
         if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
             return findings
         if evaluator is None:
@@ -131,7 +133,12 @@ class _Subject:
 
         subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
         estimates = backward.estimates([*arrays, *heads])
-        kernels = map(_judge, subjects, as_tuple(kernel(*arrays, *heads)), estimates)
+        kernels = map(
+            functools.partial(_judge, kernel),
+            subjects,
+            as_tuple(kernel(*arrays, *heads)),
+            estimates,
+        )
         formulas = check_slopes(self.declaration, backward, wrt, arrays, heads, self.rng)
         return [finding for pair in zip(formulas, kernels, strict=True) for finding in pair]
 
@@ -158,8 +165,10 @@ def _evaluator_of(declaration: Declaration) -> Evaluator:
     return Evaluator(declaration.inputs, declaration.outputs)
 
 
-def _judge(subject: str, actual: np.ndarray, estimate: Estimate) -> Finding:
+def _judge(kernel: Any, subject: str, actual: np.ndarray, estimate: Estimate) -> Finding:
     allowed = derived_tolerance(estimate, actual.dtype.name)
+    if uses_winograd(kernel):
+        allowed = allowed + winograd_error(estimate.values)
     comparison = compare(actual, estimate.values, allowed)
     if not comparison.ok:
         return Finding(subject, "WRONG", comparison.message)

@@ -14,6 +14,7 @@ from opkiln.dsl.evaluator import Evaluator
 from opkiln.tools.build import build
 from opkiln.tools.check.comparison import Comparison, compare
 from opkiln.tools.check.slopes import check_slopes
+from opkiln.tools.check.winograd import uses_winograd, winograd_error
 from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.guards import launch
 from opkiln.tools.harness.results import Options, Result
@@ -50,12 +51,17 @@ def _run(subject: Subject, options: Options, builder: Builder) -> Result:
                 target=options.target,
             )
             build_times.append(time.perf_counter() - start)
+        is_winograd = uses_winograd(kernel)
+        if is_winograd and data == "nan" and comparisons:
+            continue  # it spreads a NaN over its tile
         passed = [array for i, array in enumerate(arrays) if i not in case.constants]
         launched = launch(kernel, passed, subject.outputs)
         run_times.append(launched.seconds)
         problems += launched.faults + launched.unwritten
         due = subject.due(arrays)
         for position, (expected, allowed) in enumerate(due):
+            if is_winograd and case.tolerance(launched.outputs[position].dtype.name) is None:
+                allowed = allowed + winograd_error(expected)
             comparisons.append(compare(launched.outputs[position], expected, allowed))
             if not comparisons[-1].ok:
                 problems.append(f"output {position}: {comparisons[-1].message}")

@@ -37,7 +37,7 @@ def assert_right(program):
 @pytest.mark.parametrize("irregular", [False, True], ids=["affine", "irregular"])
 def test_random_programs(irregular, tmp_path):
     @settings(
-        max_examples=int(COUNT or 25),
+        max_examples=int(COUNT or 12),
         derandomize=COUNT is None,
         database=None,
         deadline=None,

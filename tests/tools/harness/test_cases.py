@@ -115,6 +115,12 @@ def test_a_tolerance_row_of_the_file_replaces_the_default(write):
     assert outcome(write(case + row.format("float32"))).status == "passed"
 
 
+def test_a_convolution_large_enough_for_winograd_passes(write):
+    case = 'format = 1\n[[case]]\nname = "c"\nop = "conv2d"\nattrs.padding = 1\n'
+    result = outcome(write(case + "shapes = [[1, 64, 28, 28], [64, 64, 3, 3]]\nconstants = [1]"))
+    assert result.status == "passed", result.explanation
+
+
 def test_selection_by_name_and_level():
     assert {case.op for case in select([], ["mean_ad", "conv*nhwc"], None)} == {"mean_ad", "conv2d"}
     assert len(select([], ["mean_ad"], 0)) < len(select([], ["mean_ad"], 1)) == 13

@@ -1,0 +1,22 @@
+"""The one plan that may be less exact than the formula that it computes."""
+
+from typing import Any
+
+import numpy as np
+
+from opkiln.tools.kernel import Kernel
+
+_RELATIVE_ERROR = 1e-5
+
+
+def uses_winograd(kernel: Any) -> bool:
+    # A rule that declines is named in lower case.
+    return isinstance(kernel, Kernel) and "Winograd F(" in kernel.explain()
+
+
+def winograd_error(expected: np.ndarray) -> float:
+    """Its error follows the largest values in a tile, not each element's own."""
+    if expected.dtype.kind in "iub":
+        return 0.0
+    size = np.abs(expected.astype(np.float64))
+    return _RELATIVE_ERROR * float(size.max(initial=0, where=np.isfinite(size)))
