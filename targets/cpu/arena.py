@@ -37,14 +37,16 @@ def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
         ("max", 1, ("min", ("min", THREADS, step.tasks), ("//", step.cycles, CYCLES_PER_THREAD)))
         for step in steps
     )
-    scratch_bytes = _largest([step.scratch_bytes for step in steps])
+    scratch_bytes = _largest([0, *(step.scratch_bytes for step in steps)])
     users = [t for t, step in zip(step_threads, steps, strict=True) if step.scratch_bytes != 0]
-    workspace_bytes = ("+", interface.workspace_bytes, ("*", _largest(users), scratch_bytes))
+    # The set-up runs with every dimension 0, where a size may come out negative.
+    shared_bytes = ("max", 0, interface.workspace_bytes)
+    workspace_bytes = ("+", shared_bytes, ("*", _largest(users), scratch_bytes))
     return Arena(
         statuses=statuses,
         offsets=offsets,
         step_threads=step_threads,
-        scratch_offset=("+", start, interface.workspace_bytes),
+        scratch_offset=("+", start, shared_bytes),
         scratch_bytes=scratch_bytes,
         total_bytes=("+", start, workspace_bytes),
         workspace_bytes=workspace_bytes,

@@ -69,7 +69,7 @@ class Launch:
 
     def __call__(self, addresses: list[int], queue: pool.OpenMP | None) -> None:
         pointers, start = addresses + self._fixed, 0
-        if self._arena_bytes:
+        if self._arena_bytes or self._offsets:
             arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
             start = memory.address(arena)
             start += -start % ALIGNMENT

@@ -79,6 +79,22 @@ def test_an_exported_kernel_loads_with_its_constants_and_dimensions(tmp_path):
     assert loaded.config == kernel.config
 
 
+@pytest.mark.parametrize("model", [None, "generic"])
+def test_packed_constants_beside_a_workspace_of_run_time_size(model, tmp_path):
+    def net(x, w):
+        return ops.softmax(ops.max_pool2d(ops.conv2d(x, w, padding=1), 2))
+
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 16, 14, 14), torch.randn(32, 16, 3, 3) / 12
+    expected = torch.max_pool2d(torch.conv2d(x.double(), w.double(), padding=1), 2).softmax(-1)
+    target = {"kind": "llvm"} | ({"mcpu": model} if model else {})
+    kernel = opkiln.build(net, [("n", 16, 14, 14), w.shape], constants={1: w}, target=target)
+    kernel.export(tmp_path / "libnet.so")
+    for run in (kernel, opkiln.load(tmp_path / "libnet.so")):
+        for batch in (0, 2):
+            torch.testing.assert_close(run(x[:batch]), expected[:batch].float())
+
+
 def test_a_call_of_a_missing_c_function_is_refused():
     def odd(x):
         return te.compute(x.shape, lambda i: tirx.call_pure_extern("float32", "no_such", x[i]))
