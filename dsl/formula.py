@@ -26,5 +26,5 @@ def evaluate(formula: Formula, dimensions: Mapping[str, int]) -> int:
         return formula
     if isinstance(formula, str):
         return dimensions[formula]
-    name, *operands = formula
+    name, operands = formula[0], formula[1:]
     return int(OPERATORS[name](*(evaluate(operand, dimensions) for operand in operands)))

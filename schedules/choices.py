@@ -43,7 +43,8 @@ class Choices:
             elif self.strict:
                 allowed = f"allowed are {legal}" if legal else f"its fields are {list(fields)}"
                 raise ArgumentError(
-                    f"config does not fit this operator: it sets {field} of {key} to {value!r}; {allowed}"
+                    f"config does not fit this operator: "
+                    f"it sets {field} of {key} to {value!r}; {allowed}"
                 )
         self.taken[key] = fields
         return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]

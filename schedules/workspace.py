@@ -26,8 +26,8 @@ def warn_if_enormous(graph: Graph, stored: Sequence[Tensor]) -> None:
     for tensor in stored:
         if (size := size_in_bytes(tensor)) > max(_ENORMOUS, 2 * ends):
             warnings.warn(
-                f"stage {tensor.name}, of shape {show_shape(tensor.shape)}, must be stored and takes "
-                f"{size / 2**30:.1f} GiB; kernel.explain() shows what reads it",
+                f"stage {tensor.name}, of shape {show_shape(tensor.shape)}, must be stored "
+                f"and takes {size / 2**30:.1f} GiB; kernel.explain() shows what reads it",
                 stacklevel=2,
             )
 

@@ -141,7 +141,7 @@ def _is_log_sum_exp(reducer: Reducer) -> bool:
 
 def _through_the_others(reduction: Reduction, heads: dict[int, Expr], store: Store) -> list[Seed]:
     """Differentiates `combine(combine(before, x), after)`, which any associative reducer equals."""
-    reducer, renamed = reduction.reducer, {}
+    reducer, renamed = reduction.reducer, dict[Expr, Expr]()
     for axis in reduction.axes:
         renamed[axis] = variable(axis.data.name, substitute_all([axis.extent], renamed)[0])
     others = reduction.at(renamed, list(renamed.values()))

@@ -1,7 +1,7 @@
 """The walk over the stages, from the outputs back to the inputs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import te
 
@@ -23,7 +23,7 @@ from opkiln.dsl.ir.show import show_shape
 from opkiln.dsl.ir.values import apply, cast, is_nan, load, select, working_dtype
 from opkiln.dsl.reader.stages import StageReader
 
-Tensors = te.Tensor | Sequence[te.Tensor]
+Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
 
 @room_to_recurse()
@@ -53,7 +53,8 @@ def _as_list(name: str, tensors: Any) -> list[te.Tensor]:
             )
         if str(tensor.dtype) not in FLOATS:
             raise ArgumentTypeError(
-                f"{name} holds {tensor.op.name}, of dtype {tensor.dtype}; only floating tensors have gradients"
+                f"{name} holds {tensor.op.name}, of dtype {tensor.dtype}; "
+                "only floating tensors have gradients"
             )
     return listed
 
@@ -216,8 +217,8 @@ class _Pass:
     ) -> list[Expr]:
         if any(axis.extent.free or axis.extent.reads for axis in more_axes):
             raise UnsupportedError(
-                f"stage {stage.label} folds a varying range with a reducer of its own, whose gradient "
-                "cannot be derived; fold a fixed range with where=, or give it a defvjp"
+                f"stage {stage.label} folds a varying range with a reducer of its own, whose "
+                "gradient cannot be derived; fold a fixed range with where=, or give it a defvjp"
             )
         axes = [*stage.axes, *more_axes]
         here = [ZERO if axis.extent is ONE else axis for axis in axes]

@@ -32,7 +32,7 @@ class Writer:
         dimensions: Mapping[str, Any],
         sources: list[te.Tensor],
     ) -> None:
-        """`tensors` gains whatever is written. Every new stage is marked as derived from `sources`."""
+        """`tensors` gains what is written, which is marked as derived from `sources`."""
         self.tensors, self.dimensions, self.sources = tensors, dimensions, sources
 
     def write(self, stage: Stage) -> None:

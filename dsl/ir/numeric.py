@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
     return int(evaluate(e, point))
 
 
-def volume(axes: "tuple[Expr, ...] | list[Expr]", dimension: int = TYPICAL_SIZE) -> int:
+def volume(axes: Iterable[Expr], dimension: int = TYPICAL_SIZE) -> int:
     """A guess at the number of points that `axes` span."""
     return math.prod(max(typical(axis.extent, dimension), 0) for axis in axes)
 

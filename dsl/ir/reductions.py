@@ -127,10 +127,9 @@ class Reduction:
         """The same reducer over something else."""
         return Reduction(self.reducer, tuple(axes), tuple(sources))
 
-    def unrolled(self, axis_count: int | None = None) -> Values:
-        """The results with the first axes, by default all, written out. Their extents are constant."""
-        written = self.axes[:axis_count]
-        if not written:
+    def unrolled(self) -> Values:
+        """The results with all axes written out. Their extents must be constant."""
+        if not self.axes:
             return self.results()
         if not self.reducer.reorderable:
             total = self.reducer.identity
@@ -139,14 +138,14 @@ class Reduction:
                 total = self.reducer.fold(total, element.sources, element.where)
             return total
         # Axis by axis, so that neighbouring windows share their rows' partial results.
-        first = written[0]
+        first = self.axes[0]
         outer = [c for c in logic.conjuncts(self.where) if not any(map(c.uses, self.axes[1:]))]
         inner = logic.all_of(c for c in logic.conjuncts(self.where) if c not in outer)
         parts = []
         for position in range(first.extent.data):
             (where,) = substitute_all([logic.all_of(outer)], {first: position})
             if where is not FALSE:
-                part = replace(self, where=inner).at({first: position}).unrolled(len(written) - 1)
+                part = replace(self, where=inner).at({first: position}).unrolled()
                 pairs = zip(part, self.reducer.identity, strict=True)
                 parts.append(tuple(select(where, value, identity) for value, identity in pairs))
         return functools.reduce(self.reducer.combine, parts) if parts else self.reducer.identity

@@ -96,8 +96,9 @@ def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
             continue
         if depth > MAX_DEPTH or len(seen) > MAX_OPERATIONS:
             raise UnsupportedError(
-                f"the expression of stage {stage} is too large: at most {MAX_OPERATIONS} operations "
-                f"nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in several stages"
+                f"the expression of stage {stage} is too large: at most {MAX_OPERATIONS} "
+                f"operations nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in "
+                "several stages"
             )
         if isinstance(e, ir.Call) and e.args and isinstance(e.args[0], te.Tensor):
             found.append(e.args[0])

@@ -1,8 +1,9 @@
-"""Whether every read stays in its tensor: proved, refuted by a point, or left to a run-time check."""
+"""Whether each read stays in its tensor: proved, refuted by a point, or checked at run time."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -137,9 +138,9 @@ def _try_points(
 ) -> tuple[dict[Token | str, int] | None, bool]:
     """A point at which `fails` holds, if one is found, and whether all points were tried."""
     relevant = fails.free.union(*(axis.extent.free for axis in access.axes))
-    point: dict[Token | str, np.ndarray | int] = {**sizes}
+    point: dict[Any, Any] = {**sizes}
     random = np.random.default_rng(0)
-    count, is_valid, is_exhaustive = 1, np.True_, True
+    count, is_valid, is_exhaustive = 1, np.asarray(True), True
     is_box = not any(axis.extent.free for axis in access.axes)
     spans = [int(evaluate(a.extent, point)) for a in access.axes if is_box and a.data in relevant]
     if not is_box or math.prod(spans) > _POINTS:

@@ -126,7 +126,7 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
 def _split_by_period(
     axes: list[Expr], store: Store, node: Expr, axis: Expr, step: int
 ) -> tuple[list[Expr], Store, Expr]:
-    """Split an axis into quotient and remainder, which have different roles in a group or a stride."""
+    """An axis as quotient and remainder, whose roles differ in a group or under a stride."""
     whole = variable(axis.data.name, index.ceildiv(axis.extent, step))
     phase = variable(f"{axis.data.name}_phase", step)
     position = (ZERO if whole.extent is ONE else whole) * step + phase

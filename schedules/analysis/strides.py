@@ -13,7 +13,7 @@ def flat_offset(load: Expr) -> Expr:
 
 
 def stride(offset: Expr, axis: Expr) -> float:
-    """The mean step of `offset` along `axis`, without its sign; infinite where there is no pattern."""
+    """The size of the mean step of `offset` along `axis`; infinite where there is no pattern."""
     total = 0.0
     for atom, c in terms(offset)[0].items():
         if not index.depends_on(atom, {axis.data}):

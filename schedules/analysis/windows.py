@@ -1,4 +1,4 @@
-"""An expression over a tile, as a function of fewer coordinates: `x[2 * h + k]` has one, not two."""
+"""An expression over a tile in its fewest coordinates: `x[2 * h + k]` has one, not two."""
 
 import math
 from collections.abc import Sequence

@@ -26,7 +26,7 @@ class Context:
     # Adds the steps for a whole stage, by whichever rule fits it.
     add_stage: Callable[["Context", Stage], None]
     # The loops for a store inside a task, by whichever rule fits it.
-    loops_for: Rule
+    loops_for: Callable[["Context", Sequence[Expr], Store], list[Statement]]
     steps: list[list[Statement]] = field(default_factory=list)
     setup: list[list[Statement]] = field(default_factory=list)
     scratch: set[Tensor] = field(default_factory=set)

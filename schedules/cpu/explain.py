@@ -7,14 +7,15 @@ from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.cpu.loops import Loop, Nest, Statement
+from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of
 from opkiln.schedules.cpu.planner import Plan
 
 
 def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
     machine, taken = plan.context.machine, plan.context.choices.taken
     lines = [
-        f"{machine.architecture}, {machine.vector_registers} vectors of {machine.vector_bytes} bytes, {machine.threads} threads"
+        f"{machine.architecture}, {machine.vector_registers} vectors of "
+        f"{machine.vector_bytes} bytes, {machine.threads} threads"
     ]
     for number, group in enumerate(plan.groups):
         lines.append(f"group {number}: {'; '.join(stage.label for stage in group.stages)}")
@@ -28,9 +29,9 @@ def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
             if key.startswith(f"{number}.")
         ]
         for step in group.setup:
-            details += ["at build time:", *_statements(step, 1)]
+            details += ["at build time:", *(f"  {line}" for line in _step(step))]
         for step in group.steps:
-            details += _statements(step, 0)
+            details += _step(step)
         lines += [f"  {line}" for line in details]
     kept = {
         tensor.name for group in plan.groups for stage in group.stages for tensor in stage.outputs
@@ -45,22 +46,23 @@ def _range(axis: Expr) -> str:
     return f"{axis.data.name} < {show(axis.extent, 3)}"
 
 
-def _statements(statements: Sequence[Statement], depth: int) -> Iterator[str]:
-    indent = "  " * depth
+def _step(statements: Sequence[Statement]) -> list[str]:
+    axes, body = tasks_of(statements)
+    if not axes:
+        return list(_statements(body))
+    return [f"in parallel for {', '.join(map(_range, axes))}", *_statements(body, "  ")]
+
+
+def _statements(statements: Sequence[Statement], indent: str = "") -> Iterator[str]:
     for statement in statements:
         if isinstance(statement, Nest):
             yield indent + _nest(statement)
-            continue
-        if isinstance(statement, Loop):
-            yield f"{indent}{'parallel' if statement.is_parallel and not depth else 'for'} {_range(statement.axis)}"
+        elif isinstance(statement, Loop):
+            yield f"{indent}for {_range(statement.axis)}"
+            yield from _statements(statement.body, indent + "  ")
         else:
-            yield f"{indent}if {show(statement.condition, 3)}"
-        is_task = isinstance(statement, Loop) and statement.is_parallel and len(statement.body) == 1
-        nested = statement.body[0] if is_task else None
-        yield from _statements(
-            statement.body,
-            depth + (not (isinstance(nested, Loop) and nested.is_parallel and not depth)),
-        )
+            yield f"{indent}{statement.occasion}"
+            yield from _statements(statement.body, indent + "  ")
 
 
 def _nest(nest: Nest) -> str:

@@ -21,7 +21,7 @@ CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
 
 @dataclass(eq=False)
 class SharedAxis:
-    """One loop of a group: an axis of each member, and a dimension of the tensors that follow it."""
+    """A loop of a group: an axis of each member, and a dimension of the tensors that follow."""
 
     extent: Expr
     # If the axis is a reduction's, each tile gives a partial result, to be folded after the group.

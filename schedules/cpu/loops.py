@@ -4,7 +4,7 @@ Two more kinds of node occur here. `fetch(offset, guard)` reads its tensor's fla
 any value where the guard is false. `write(guard, offset, values...)` writes its tensors.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opkiln.dsl.ir import index, logic
@@ -39,6 +39,7 @@ class Loop:
 class When:
     condition: Expr
     body: tuple["Statement", ...]
+    occasion: str  # the condition in words
 
 
 Statement = Nest | Loop | When
@@ -53,9 +54,15 @@ def loops(
     return statements
 
 
-def nests(statements: Sequence[Statement]) -> Iterator[Nest]:
-    for statement in statements:
-        yield from [statement] if isinstance(statement, Nest) else nests(statement.body)
+def tasks_of(step: Sequence[Statement]) -> tuple[list[Expr], Sequence[Statement]]:
+    """The outermost parallel loops of a step, which make its tasks, and the body of one task."""
+    axes = []
+    while len(step) == 1 and isinstance(loop := step[0], Loop):
+        if not loop.is_parallel or loop.axis.extent.free:
+            break
+        axes.append(loop.axis)
+        step = loop.body
+    return axes, step
 
 
 def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:

@@ -14,7 +14,7 @@ from opkiln.schedules.cpu.loops import Statement
 from opkiln.schedules.limits import Limits
 from opkiln.schedules.machine import Machine
 from opkiln.schedules.rewrites.inlining import inline, is_contraction
-from opkiln.schedules.rewrites.layouts import transpose_small_operands
+from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
 from opkiln.schedules.rewrites.ranges import with_fixed_ranges
 from opkiln.schedules.rewrites.separable import separate_windows
 from opkiln.schedules.rewrites.sharing import share_extremes
@@ -56,7 +56,11 @@ def plan(
 ) -> Plan:
     """If `frugal`, whatever can be recomputed is, and no rule takes scratch."""
     graph = inline(with_fixed_ranges(share_extremes(graph)), constants, frugal=frugal)
-    graph = graph if frugal else separate_windows(transpose_small_operands(graph))
+    graph = (
+        graph
+        if frugal
+        else separate_windows(transpose_small_operands(keep_channels_innermost(graph)))
+    )
     context = Context(machine, limits, choices, set(constants), frugal, add_stage, loops_for)
     for stage in graph.stages:
         if stage.reads and context.is_constant(*stage.values, *stage.axes):

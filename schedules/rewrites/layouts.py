@@ -1,57 +1,132 @@
-"""A small operand that is read again and again across its rows gets a transposed copy."""
+"""Reordering the dimensions of tensors that the caller never sees."""
 
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.numeric import volume
-from opkiln.dsl.ir.rewrite import replace as replace_nodes
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.costs import elements, occurrences
 from opkiln.schedules.analysis.strides import flat_offset, stride
 from opkiln.schedules.rewrites.inlining import is_contraction
+from opkiln.schedules.stores import Store
 
 _LEAST_REUSE = 16
 _LEAST_ROW = 4
+_LEAST_CHANNELS = 16
+
+Item = TypeVar("Item")
+# For a tensor, the one that replaces it and the dimension that has moved to the end.
+Moves = Mapping[Tensor, tuple[Tensor, int]]
+
+
+def _moved_last(items: Sequence[Item], place: int) -> tuple[Item, ...]:
+    return (*items[:place], *items[place + 1 :], items[place])
+
+
+def _reordered(tensor: Tensor, dim: int, suffix: str = "") -> tuple[Tensor, int]:
+    return Tensor(tensor.name + suffix, _moved_last(tensor.shape, dim), tensor.dtype), dim
+
+
+def _reading(stage: Stage, moves: Moves) -> Stage:
+    def moved(e: Expr) -> Expr | None:
+        if e.op != "load" or e.data not in moves:
+            return None
+        return node("load", e.dtype, _moved_last(e.args, moves[e.data][1]), moves[e.data][0])
+
+    if stage.reads.isdisjoint(moves):
+        return stage
+    return replace(stage, values=tuple(transform(stage.values, moved)))
+
+
+def _innermost(stage: Stage) -> Expr | None:
+    return next((axis for axis in reversed(stage.axes) if axis.extent is not ONE), None)
 
 
 def transpose_small_operands(graph: Graph) -> Graph:
-    """As for a depthwise filter, whose channels lie outermost while the image's lie innermost."""
+    """A small operand that is read again and again across its rows gets a transposed copy.
+
+    So it is with a depthwise filter, whose channels lie outermost while the image's lie innermost.
+    """
     stages: list[Stage] = []
     for stage in graph.stages:
-        copies = {e: _transposed(e, dim) for e, dim in _crosswise_loads(stage).items()}
-        if copies and not is_contraction(stage):
-            stages += [copy for copy, _ in copies.values()]
-            values = replace_nodes(stage.values, {e: new for e, (_, new) in copies.items()})
-            stage = replace(stage, values=tuple(values))
+        moves = {e.data: _reordered(e.data, dim, "_transposed") for e, dim in _crosswise(stage)}
+        if moves and not is_contraction(stage):
+            for source, (copy, dim) in moves.items():
+                axes = tuple(variable(f"i{i}", size) for i, size in enumerate(source.shape))
+                element = node("load", source.dtype, axes, source)
+                stages.append(Stage((copy,), _moved_last(axes, dim), (element,)))
+            stage = _reading(stage, moves)
         stages.append(stage)
     return replace(graph, stages=tuple(stages))
 
 
-def _crosswise_loads(stage: Stage) -> dict[Expr, int]:
-    """Each with the dimension that the stage's innermost axis moves along."""
-    inner = next((axis for axis in reversed(stage.axes) if axis.extent is not ONE), None)
+def _crosswise(stage: Stage) -> list[tuple[Expr, int]]:
+    """Such loads, each with the dimension that the stage's innermost axis moves along."""
+    inner, loads = _innermost(stage), find("load", *stage.values)
     if inner is None or volume([inner]) < _LEAST_ROW or len(find("reduce", *stage.values)) != 1:
-        return {}
-    found, loads = {}, find("load", *stage.values)
-    for e, within in occurrences(stage.values):
-        if (
-            e.op != "load"
-            or not within
-            or inner not in e.args
-            or stride(flat_offset(e), inner) <= 1
-        ):
-            continue
-        is_reused = _LEAST_REUSE * elements(e.data) <= volume([*stage.axes, *within])
-        if is_reused and sum(other.data is e.data for other in loads) == 1:
-            found[e] = e.args.index(inner)
-    return found
+        return []
+    return [
+        (e, e.args.index(inner))
+        for e, within in occurrences(stage.values)
+        if e.op == "load" and within and inner in e.args and stride(flat_offset(e), inner) > 1
+        if _LEAST_REUSE * elements(e.data) <= volume([*stage.axes, *within])
+        if sum(other.data is e.data for other in loads) == 1
+    ]
 
 
-def _transposed(read: Expr, dim: int) -> tuple[Stage, Expr]:
-    source = read.data
-    order = [*(i for i in range(len(source.shape)) if i != dim), dim]
-    axes = [variable(f"i{i}", size) for i, size in enumerate(source.shape)]
-    copy = Tensor(f"{source.name}_transposed", tuple(source.shape[i] for i in order), source.dtype)
-    element = node("load", source.dtype, tuple(axes), source)
-    stage = Stage((copy,), tuple(axes[i] for i in order), (element,))
-    return stage, node("load", source.dtype, tuple(read.args[i] for i in order), copy)
+def keep_channels_innermost(graph: Graph) -> Graph:
+    """A contraction computes vectors of channels. Between two of them, they are stored as such."""
+    readers: dict[Tensor, list[Stage]] = defaultdict(list)
+    for stage in graph.stages:
+        for tensor in stage.reads:
+            readers[tensor].append(stage)
+
+    @functools.cache
+    def followers(stage: Stage, place: int) -> dict[Stage, int] | None:
+        """The stages that must reorder their outputs if this one does; None if one cannot."""
+        if stage.axes[place] is _innermost(stage):
+            return {}
+        if not set(stage.outputs).isdisjoint(graph.results):
+            return None
+        found = {stage: place}
+        for reader in (r for t in stage.outputs for r in readers[t] if not is_contraction(r)):
+            for e in find("load", *reader.values):
+                if e.data in stage.outputs:
+                    axis = e.args[place]
+                    more = (
+                        followers(reader, reader.axes.index(axis)) if axis in reader.axes else None
+                    )
+                    if more is None:
+                        return None
+                    found |= more
+        return found
+
+    places: dict[Stage, int] = {}
+    for stage in graph.stages:
+        if (channel := _channel_axis(stage)) is not None:
+            places = (followers(stage, stage.axes.index(channel)) or {}) | places
+    moves = {t: _reordered(t, place) for stage, place in places.items() for t in stage.outputs}
+
+    def rewritten(stage: Stage) -> Stage:
+        if stage in places:
+            outputs = tuple(moves[tensor][0] for tensor in stage.outputs)
+            stage = replace(stage, outputs=outputs, axes=_moved_last(stage.axes, places[stage]))
+        return _reading(stage, moves)
+
+    return replace(graph, stages=tuple(map(rewritten, graph.stages)))
+
+
+def _channel_axis(stage: Stage) -> Expr | None:
+    """The one axis on one side of a contraction that has several on its other."""
+    found = contractions.match(stage.axes, Store.of(stage))
+    if isinstance(found, str):
+        return None
+    fewer, more = sorted((found.rows, found.columns), key=len)
+    is_clear = len(fewer) == 1 < len(more) and volume(fewer) >= _LEAST_CHANNELS
+    return fewer[0] if is_clear and fewer[0] in stage.axes else None

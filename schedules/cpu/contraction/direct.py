@@ -83,12 +83,8 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     if is_hazardous is not None:
         exact = flatten((declared.with_gaps or declared.store).at(tiles.positions(cuts)))
         writes = folding.rewrite_reductions(exact, folding.blocked)
-        body.append(
-            When(
-                is_hazardous,
-                (Nest(tuple(tiles.inner_axes(cuts)), tuple(writes), splits_borders=False),),
-            )
-        )
+        repair = Nest(tuple(tiles.inner_axes(cuts)), tuple(writes), splits_borders=False)
+        body.append(When(is_hazardous, (repair,), "if an operand is not finite"))
     return loops(tiles.outer_axes(cuts), body, parallel=True)
 
 

@@ -44,7 +44,7 @@ class RegisterTile:
 def fitting_tiles(
     machine: Machine, lanes: int, totals: int = 1, temporaries: int = 0
 ) -> list[RegisterTile]:
-    """Those whose accumulators, `totals` for each point, stay in registers beside their operands."""
+    """Those whose accumulators, `totals` for each point, fit in registers with the operands."""
     return [
         RegisterTile(rows, vectors, lanes)
         for vectors in range(1, MOST_VECTORS + 1)

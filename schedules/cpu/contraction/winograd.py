@@ -254,7 +254,7 @@ class _Plan:
         return loops(tasks, [*copy, transform, *loops(columns, block)], parallel=True)
 
     def _planes(self, name: str, width: Expr) -> Tensor:
-        """A matrix for each of the 36 points, a cache line apart so that they fall in different sets."""
+        """A matrix for each of the 36 points, a cache line apart to fall in different sets."""
         return self.context.new_scratch(name, [PATCH**2, self.patch_room * width + 16], "float32")
 
     def _picture(self, name: str, margin: int, width: Expr) -> Tensor:

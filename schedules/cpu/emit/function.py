@@ -12,7 +12,7 @@ from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, variable
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.nests import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
-from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
+from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of, tensors_of
 from opkiln.schedules.machine import Machine
 from opkiln.schedules.program import ALIGNMENT
 from opkiln.schedules.workspace import aligned_size
@@ -61,11 +61,7 @@ def emit_function(
         pointer = _pointer("data", dtype)
         scope.statements.append(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address)))
         buffers[tensor] = _declare(scope, tensor.name, pointer, dtype)
-    axes = []
-    while len(body) == 1 and isinstance(body[0], Loop) and body[0].is_parallel:
-        if body[0].axis.extent.free:
-            break
-        axes, body = [*axes, body[0].axis], body[0].body
+    axes, body = tasks_of(body)
     counter = variable("task", index.product(axis.extent for axis in axes))
     inside = scope.child({counter.data: task})
     positions = index.unravel(counter, [axis.extent for axis in axes])

@@ -22,7 +22,7 @@ _BLOCK = 4  # the side of a transposed square
 
 @dataclass(frozen=True)
 class Access:
-    """Lane i is at `base + varying(i)`, and counts if `uniform`, `valid[i]` and `masked(i)` hold."""
+    """Lane i is at `base + varying(i)`. It counts if `uniform`, `valid[i]` and `masked(i)`."""
 
     lane: Expr
     base: Expr
@@ -172,7 +172,9 @@ def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int
     mask = scope.bind(access.mask(scope))
     if np.array_equal(access.pattern - access.pattern[0], np.arange(lanes)):
         return _masked_run(scope, tensor, access.base + int(access.pattern[0]), mask)
-    readers = {int(access.pattern[lane]) - first: lane for lane in np.flatnonzero(access.valid)}
+    readers = {
+        int(access.pattern[lane]) - first: int(lane) for lane in np.flatnonzero(access.valid)
+    }
     flags = [
         scope.bind(
             tirx.Select(mask, tir.number(-1, "int32", lanes), tir.number(0, "int32", lanes))
@@ -225,7 +227,7 @@ def _turn(scope: Scope, rows: list[Value]) -> list[Value]:
         [mix(a, b, picks) for a, b in (rows[:2], rows[2:])]
         for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
     )
-    return [mix(*pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return [mix(a, b, picks) for a, b in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def _gathered(scope: Scope, e: Expr, access: Access) -> Value:

@@ -1,6 +1,6 @@
 """The loops of a nest: vectors, unrolled copies, tails, borders, and reductions jammed together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -166,7 +166,11 @@ class _Loops:
 
     def _body(self, outside: Scope, effects: Sequence[Expr]) -> None:
         scope = outside.child()
-        scope.neighbours = frozenset(find("fetch", *effects))
+        uses = Counter(arg for e in walk(*effects) for arg in e.args)
+        scope.neighbours = frozenset(e for e in uses if e.op == "fetch")
+        scope.used_once = frozenset(
+            e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
+        )
         for total, slot in self.accumulators.items():
             scope.bound[total.data] = scope.bind(slot.read())
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)

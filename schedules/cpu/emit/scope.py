@@ -40,6 +40,7 @@ class Scope:
         self.known: dict[Any, Value] = {}
         # The fetches of the body being written, which may be loaded together.
         self.neighbours: frozenset[Expr] = parent.neighbours if parent else frozenset()
+        self.used_once: frozenset[Expr] = frozenset()  # these need no name
 
     def child(self, bound: Mapping[Token, Value] | None = None) -> "Scope":
         return Scope(self.shared, self, bound)
@@ -71,12 +72,15 @@ class Scope:
         home = self.home(e)
         if e not in home.known:
             home.neighbours = self.neighbours
-            home.known[e] = home.bind(self.shared.compute(home, e))
+            value = self.shared.compute(home, e)
+            home.known[e] = (
+                value
+                if _is_trivial(e) or (home is self and e in self.used_once)
+                else home.bind(value)
+            )
         if lanes == 1 or self.lanes(e) == lanes:
             return home.known[e]
-        if (e, lanes) not in home.known:
-            home.known[e, lanes] = home.bind(tir.spread(home.known[e], lanes))
-        return home.known[e, lanes]
+        return tir.spread(home.known[e], lanes)
 
     def bind(self, value: Value) -> Value:
         """`value`, computed here once.
@@ -108,3 +112,8 @@ class Scope:
         ]
         for key in stale:
             del self.known[key]
+
+
+def _is_trivial(e: Expr) -> bool:
+    """A variable's value plus a constant, which LLVM folds into an address."""
+    return e.op == "sum" and e.data[1] != 0

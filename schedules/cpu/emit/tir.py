@@ -1,6 +1,6 @@
 """Small pieces of TVM's low-level IR, made with raw constructors so that nothing is folded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -50,7 +50,7 @@ def convert(value: Value, dtype: str) -> Value:
     return value if str(value.ty.dtype) == target else tirx.Cast(target, value)
 
 
-def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+def shuffle(vectors: Sequence[Value], picks: Iterable[Any]) -> Value:
     """Elements of `vectors` laid end to end."""
     return tirx.Shuffle(list(vectors), [tirx.const(int(pick), "int32") for pick in picks])
 
