@@ -16,7 +16,8 @@ from opkiln.schedules.analysis.strides import by_stride
 from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
 
-_MOST_UNROLLED_TERMS = 49
+_MOST_UNROLLED_TERMS = 32
+_LONGEST_UNROLLED_ROW = 11
 _MOST_UNROLLED_NODES = 500
 # A sum adds at most this many terms in a row, so its error does not grow with its length.
 _RUN = 128
@@ -89,6 +90,16 @@ def in_order(reduction: Reduction) -> Values:
     """Element by element, which suits a reduction whose outputs fill the lanes."""
     if is_short(reduction):
         return inside(reduction, in_order).unrolled()
+    *outer, last = reduction.axes
+    row = replace(reduction, axes=(last,))
+    if (
+        outer
+        and reduction.reducer.reorderable
+        and is_short(row)
+        and last.extent.data <= _LONGEST_UNROLLED_ROW
+    ):
+        # A window's row is written out, so that the masks at its ends are known.
+        return blocked(reduction.over(outer, inside(row, in_order).unrolled()))
     return blocked(inside(reduction, in_order))
 
 

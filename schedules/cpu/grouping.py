@@ -51,6 +51,10 @@ class Group:
     axes: list[SharedAxis]
     is_open: bool = True  # else it is one stage with a rule of its own
 
+    @property
+    def touched(self) -> set[Tensor]:
+        return _touched(self.stages)
+
     def is_partial(self, stage: Stage) -> bool:
         return any(axis.of_stage[stage] not in stage.axes for axis in self.axes)
 
@@ -70,9 +74,11 @@ def group_stages(stages: Sequence[Stage], stands_alone: Callable[[Stage], bool])
         depth.update(
             dict.fromkeys(stage.outputs, 1 + max((depth.get(t, 0) for t in stage.reads), default=0))
         )
+    # What nothing reads goes last, where it can join whichever group reads the same inputs.
+    read = {tensor for stage in stages for tensor in stage.reads}
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
-    for stage in sorted(stages, key=lambda s: depth[s.outputs[0]]):
+    for stage in sorted(stages, key=lambda s: (read.isdisjoint(s.outputs), depth[s.outputs[0]])):
         earliest = max((made_in.get(tensor, 0) for tensor in stage.reads), default=0)
         places = range(max(earliest, len(groups) - _MOST_MEMBERS), len(groups))
         is_alone = stands_alone(stage)
@@ -126,7 +132,7 @@ def _join(group: Group, stage: Stage) -> bool:
     """Add `stage` to `group` if enough of the group's axes are its own too."""
     made = {tensor for member in group.stages for tensor in member.outputs}
     unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
-    common = _touched(group.stages) & stage.reads
+    common = group.touched & stage.reads
     if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
         return False
     loads, own = find("load", *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()
@@ -145,7 +151,9 @@ def _join(group: Group, stage: Stage) -> bool:
     whole = [axis for axis in own if own[axis] in stage.axes]
     sizes = footprint(group.stages), footprint([stage])
     is_related = 16 * sum(size_in_bytes(tensor, 128) for tensor in common) >= max(sizes)
-    for kept in (whole, list(own)):
+    # Strips of columns would waste most of what memory delivers.
+    is_strip = len(whole) < len(own) and all(axis.is_innermost for axis in whole)
+    for kept in [list(own)] if is_strip else [whole, list(own)]:
         count = _tile_count(kept)
         has_enough = (
             count >= _ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count

@@ -15,6 +15,15 @@ from opkiln.schedules.stores import Store
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """With each vector read from `beside`, ask for what lies `ahead` of that offset in `tensor`."""
+
+    beside: Tensor
+    tensor: Tensor
+    ahead: Expr
+
+
+@dataclass(frozen=True)
 class Nest:
     """`writes`, at every point of `axes`."""
 
@@ -25,6 +34,7 @@ class Nest:
     vector: Expr | None = None
     # Copies of the body that are jammed together, by axis; in whole vectors for `vector`.
     unroll: dict[Expr, int] = field(default_factory=dict)
+    prefetches: tuple[Prefetch, ...] = ()
     splits_borders: bool = True  # else the code stays small, and tests every condition
 
 
@@ -71,6 +81,7 @@ def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
     for statement in statements:
         if isinstance(statement, Nest):
             roots = [*statement.writes, *(axis.extent for axis in statement.axes)]
+            found.update(dict.fromkeys(hint.tensor for hint in statement.prefetches))
             found.update(dict.fromkeys(t for write in statement.writes for t in write.data))
         else:
             roots = [statement.condition if isinstance(statement, When) else statement.axis.extent]

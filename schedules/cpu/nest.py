@@ -12,11 +12,11 @@ from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.costs import occurrences, outer_reductions
+from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.cpu import folding
 from opkiln.schedules.cpu.context import Context
-from opkiln.schedules.cpu.loops import Nest, Statement, flatten
+from opkiln.schedules.cpu.loops import Nest, flatten
 from opkiln.schedules.cpu.merging import merge_axes
 from opkiln.schedules.cpu.vectors import TURNED_SIDE, can_vectorise, cost_with, turning_axis
 from opkiln.schedules.stores import Store
@@ -24,6 +24,7 @@ from opkiln.schedules.stores import Store
 _LONGEST_UNROLLED_PERIOD = 4
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _OPERATIONS_PER_CYCLE = 3
+_LONG_CHAIN = 14  # the cost of an operation that expands into one
 _HIDES_LATENCY = 4  # independent accumulators
 
 
@@ -31,11 +32,8 @@ _HIDES_LATENCY = 4  # independent accumulators
 class NestConfig:
     vector_rank: int = 0  # 0 takes the axis with the least estimated cost, 1 the next
     vectors: int = 0  # side by side along that axis; 0 leaves it to the heuristic
+    width: int = 1  # registers that each operation takes; two keep a long chain of them flowing
     rows: int = 0  # copies along the axis that shares the most loads; 0 likewise
-
-
-def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement]:
-    return [plan(context, axes, store, is_tunable=True)]
 
 
 def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
@@ -63,7 +61,9 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
     axes, writes, lane = _flattened(context, axes, store)
     costs = _costs(axes, writes, lane.extent.data)
     ranked = sorted(costs, key=costs.__getitem__)
-    config = NestConfig()
+    is_chain = any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*writes))
+    is_long = ranked[0] is not None and typical(ranked[0].extent) >= 8 * lane.extent.data
+    config = NestConfig(width=2 if is_chain and is_long else 1)
     if is_tunable:
         config = context.choices.pick(
             "nest",
@@ -71,8 +71,9 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
             vector_rank=range(min(len(ranked), 2)),
             vectors=(1, 2, 4),
             rows=(1, 2, 3, 4),
+            width=(1, 2),
         )
-    vector = ranked[config.vector_rank]
+    vector, lane = ranked[config.vector_rank], variable("lane", lane.extent * config.width)
     if vector not in axes:
         return _reducing_along_lanes(context, axes, writes, lane, config)
     assert vector is not None

@@ -26,7 +26,7 @@ from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import blocking, registers
 from opkiln.schedules.cpu.contraction.blocking import BlockConfig, Sides
 from opkiln.schedules.cpu.contraction.registers import RegisterTile, TileAxes
-from opkiln.schedules.cpu.loops import Nest, Statement, When, fetch, flatten, loops
+from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, When, fetch, flatten, loops
 from opkiln.schedules.stores import Store
 
 _DEEP = 2048  # a depth that is worth dividing among tasks, if the output is small
@@ -162,6 +162,7 @@ class _Task:
         self.depth = tiles.cut_box(sides.depth, config.depth)
         tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
         self.axes = TileAxes.covering(tile, tiles.points(self.rows), tiles.points(self.columns))
+        self.prefetches: list[Prefetch] = []
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiles.points(self.rows) - 1)
         self.at_row = tiles.unravelled(self.rows, row)
@@ -188,7 +189,7 @@ class _Task:
         block = block.at(self.at_row, block.axes)
         steps = tiles.outer_axes(self.depth)
         if not steps and (store := self._straight_to_output(block)) is not None:
-            return [*copies, self.axes.nest(store)]
+            return [*copies, self.axes.nest(store, (), self.prefetches)]
         tile, here = self.axes.tile, (self.axes.row, self.axes.block_column)
         shape = [
             index.round_up(tiles.capacity(cuts), multiple)
@@ -202,7 +203,7 @@ class _Task:
             start = [
                 nest.plan(self.context, every, Store(totals, tuple(every), block.reducer.identity))
             ]
-        multiply = self.axes.nest(Store(totals, here, values))
+        multiply = self.axes.nest(Store(totals, here, values), (), self.prefetches)
         return [*start, *loops(steps, [*copies, multiply]), self._epilogue(totals)]
 
     def _straight_to_output(self, block: Reduction) -> Store | None:
@@ -272,5 +273,6 @@ class _Task:
             [packed] if self.context.is_constant(value, *sizes, *shape) else []
         )
         packing = self.context.loops_for(self.context, order, Store.single(packed, place, value))
+        self.prefetches.append(Prefetch(packed, packed, index.product(shape[1:])))
         self.context.add_step(loops(outer, packing, parallel=True))
         return fetch(packed, place)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.schedules.cpu import folding
-from opkiln.schedules.cpu.loops import Nest, flatten
+from opkiln.schedules.cpu.loops import Nest, Prefetch, flatten
 from opkiln.schedules.machine import Machine
 from opkiln.schedules.stores import Store
 
@@ -73,9 +73,18 @@ class TileAxes:
     def block_column(self) -> Expr:
         return self.panel * self.tile.columns + self.column
 
-    def nest(self, store: Store, outer: Sequence[Expr] = ()) -> Nest:
+    def nest(
+        self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
+    ) -> Nest:
         """One panel stays in the nearest cache while all rows pass by it."""
         writes = folding.rewrite_reductions(flatten(store), lambda r: folding.merged(r).results())
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
-        return Nest(axes, tuple(writes), variable("lane", self.tile.lanes), self.column, unroll)
+        return Nest(
+            axes,
+            tuple(writes),
+            variable("lane", self.tile.lanes),
+            self.column,
+            unroll,
+            tuple(prefetches),
+        )

@@ -25,7 +25,7 @@ from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import registers
 from opkiln.schedules.cpu.contraction.blocking import Sides
 from opkiln.schedules.cpu.contraction.registers import RegisterTile, TileAxes
-from opkiln.schedules.cpu.loops import Nest, Statement, fetch, flatten, loops
+from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, fetch, flatten, loops
 from opkiln.schedules.stores import Store
 
 OUT, TAPS, PATCH = 4, 3, 6
@@ -116,7 +116,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     contraction = unguard(declared).contraction
     convolution = _match(contraction) or _match(contraction.transposed())
     if convolution is None or not all(
-        e.free <= tokens(declared.axes) for e in (*store.values, *axes)
+        e.free <= tokens(declared.axes) for e in (*declared.store.values, *declared.axes)
     ):
         return "it is no float32 sum of products over a 3x3 window of stride 1"
     direct = min(Sides(context, c).best(1)[0] for c in (contraction, contraction.transposed()))
@@ -237,12 +237,14 @@ class _Plan:
         point, channel = variable("point", PATCH**2), variable("channel", self.depth)
         axes = self.axes
         row = index.minimum(axes.row, tiles.points(self.patches) - 1)
-        term = fetch(inputs, [point, row * self.depth_room + channel]) * self._filters(
-            point, channel
-        )
+        filters = self._filters(point, channel)
+        term = fetch(inputs, [point, row * self.depth_room + channel]) * filters
+        next_panel = Prefetch(filters.data, filters.data, self.depth * axes.tile.columns)
         place = [point, axes.row * self.column_room + axes.block_column]
         block = [
-            axes.nest(Store.single(products, place, reduce("add", term, [channel])), [point]),
+            axes.nest(
+                Store.single(products, place, reduce("add", term, [channel])), [point], [next_panel]
+            ),
             *self._outputs(products),
         ]
         tasks, columns = (

@@ -28,12 +28,17 @@ class Interior:
         return [*range(start), *range(stop, extent)]
 
 
-def interior(axis: Expr, effects: Sequence[Expr], inner: Set[Token]) -> Interior | None:
-    """`inner` are the variables that take all their values in each step of `axis`."""
+def interior(
+    axis: Expr, effects: Sequence[Expr], inner: Set[Token], ignoring: Set[Token] = frozenset()
+) -> Interior | None:
+    """`inner` are the variables that take all their values in each step of `axis`.
+
+    Conditions on the variables in `ignoring` are left to those variables' own loops.
+    """
     starts, stops, settled = [ZERO], [axis.extent], {}
     middle = {axis: typical(axis.extent, _LONG) // 2}
     for e in walk(*effects):
-        if not e.uses(axis) or e.reads:
+        if not e.uses(axis) or e.reads or index.depends_on(e, ignoring):
             continue
         for margin, outcome in _outcomes(e):
             worst = index.extreme(margin, inner, upper=False)

@@ -14,6 +14,7 @@ from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.borders import interior
 from opkiln.schedules.cpu.emit.operations import operation
+from opkiln.schedules.cpu.emit.prefetch import prefetch
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.cpu.emit.tir import Value
 from opkiln.schedules.cpu.emit.writes import write
@@ -31,17 +32,32 @@ def compute(scope: Scope, e: Expr) -> Value:
 
 
 def emit_nest(outside: Scope, nest: Nest) -> None:
-    written = frozenset(tensor for effect in nest.writes for tensor in effect.data)
-    vectors = {nest.lane.data} if nest.lane else set()
-    budget = _CODE_BUDGET if nest.splits_borders else 0
-    scope = Scope(
-        replace(
-            outside.shared, lane=nest.lane, code_budget=budget, written=written, vectors=vectors
-        ),
-        outside,
-    )
-    _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, nest.writes, budget)
-    outside.statements += scope.statements
+    def version(writes: Sequence[Expr], budget: int) -> list[Any]:
+        shared = replace(
+            outside.shared,
+            lane=nest.lane,
+            prefetches=nest.prefetches,
+            code_budget=budget,
+            written=frozenset(tensor for effect in writes for tensor in effect.data),
+            vectors={nest.lane.data} if nest.lane else set(),
+        )
+        scope = Scope(shared, outside)
+        _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, writes, budget)
+        return scope.statements
+
+    # A border may also lie between tasks, as when each takes one row.
+    budget, writes, tests = _CODE_BUDGET if nest.splits_borders else 0, nest.writes, []
+    inner = _varying(nest.axes, writes) | tokens([nest.lane] if nest.lane else [])
+    for axis in (a for a in find("var", *writes) if budget and a.data not in inner):
+        if core := interior(axis, writes, inner, ignoring=tokens(nest.axes)):
+            writes = tuple(core.effects)
+            tests.append(logic.within(axis - core.start, core.stop - core.start))
+    body = version(writes, budget)
+    if tests:
+        body = [
+            tir.branch(outside.value(logic.all_of(tests)), body, version(nest.writes, budget // 3))
+        ]
+    outside.statements += body
 
 
 @dataclass
@@ -74,8 +90,9 @@ class _Loops:
                 position = start + copy * width + (lane or ZERO)
                 is_inside = logic.below(position, axis.extent)
                 own = guarded(effects, axis, is_inside) if is_tail and lane else effects
-                made += substitute_all(own, {axis: position})
-            return made
+                made.append(substitute_all(own, {axis: position}))
+            # An inner axis's copies go side by side, so what they share is live only briefly.
+            return [effect for neighbours in zip(*made, strict=True) for effect in neighbours]
 
         extent = index.maximum(axis.extent, 0)
         whole = variable(axis.data.name, extent // (width * copies))
@@ -118,7 +135,9 @@ class _Loops:
             return
         size = sum(1 for _ in walk(*effects))
         core = (
-            interior(axis, effects, _varying(scope, inner, effects)) if 2 * size <= budget else None
+            interior(axis, effects, _varying(inner, effects) | scope.shared.vectors)
+            if 2 * size <= budget
+            else None
         )
         counter = tirx.Var(axis.data.name, "int64")
 
@@ -171,6 +190,7 @@ class _Loops:
         scope.used_once = frozenset(
             e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
         )
+        prefetch(scope, find("fetch", *effects, skip=("reduce",)))
         for total, slot in self.accumulators.items():
             scope.bound[total.data] = scope.bind(slot.read())
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
@@ -189,9 +209,9 @@ class _Loops:
         outside.statements += scope.statements
 
 
-def _varying(scope: Scope, inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
+def _varying(inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
     reduced = [axis for e in find("reduce", *effects) for axis in Reduction.of(e).axes]
-    return tokens([*inner, *reduced]) | scope.shared.vectors
+    return tokens([*inner, *reduced])
 
 
 def _is_across_lanes(scope: Scope, e: Expr) -> bool:

@@ -9,6 +9,7 @@ from tvm import tirx
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.cpu.loops import Prefetch
 from opkiln.schedules.machine import Machine
 
 
@@ -22,6 +23,7 @@ class Surroundings:
     has_slack: frozenset[Tensor]  # a vector that starts in one of these may be read whole
     compute: Callable[["Scope", Expr], Value]
     lane: Expr | None = None
+    prefetches: tuple[Prefetch, ...] = ()
     code_budget: int = 0  # copies of a body for its borders stop at about this many nodes
     written: frozenset[Tensor] = frozenset()
     vectors: set[Token] = field(default_factory=set)  # the lane, and accumulators that vary with it
