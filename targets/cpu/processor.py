@@ -29,6 +29,7 @@ EXTENSIONS = {
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
+_X86_TUNING = ("+fast-variable-crosslane-shuffle", "+fast-variable-perlane-shuffle")
 _OPTIONS = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "keys", "tag")
 
 
@@ -44,6 +45,11 @@ class Processor:
 
     def tvm_target(self) -> tvm.target.Target:
         options = {"mtriple": self.triple, "mcpu": self.model, "mattr": list(self.attributes)}
+        if self.machine.architecture == "x86_64":
+            # Tuned for a named model, LLVM unrolls loops again that the rules have already sized,
+            # which spills accumulators and doubles the time to compile.
+            features = [f"+{name}" for name in sorted(self.extensions)]
+            options |= {"mcpu": "x86-64", "mattr": [*features, *_X86_TUNING]}
         return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
 
 

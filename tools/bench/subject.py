@@ -12,6 +12,9 @@ from tvm import te, tirx
 
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.reader import read_graph
 from opkiln.dsl.trace import Declaration, trace
 from opkiln.tools.bench import declarations
 from opkiln.tools.bench.data import aligned_empty
@@ -51,15 +54,10 @@ def array_bytes(row: Row) -> int:
 
 def operations(row: Row) -> int:
     """Two for each term of each reduction, and as many again for each of at most two gradients."""
-    stages, pending = set(), [output.op for output in forward_of(row).outputs]
-    while pending:
-        if (stage := pending.pop()) not in stages:
-            stages.add(stage)
-            pending += [tensor.op for tensor in stage.input_tensors]
     terms = row.terms or sum(
-        math.prod(int(axis.dom.extent) for axis in (*stage.axis, *stage.reduce_axis))
-        for stage in stages
-        if isinstance(stage, te.ComputeOp) and stage.reduce_axis
+        volume([*stage.axes, *Reduction.of(stage.values[0]).axes])
+        for stage in read_graph(forward_of(row)).stages
+        if stage.values[0].op == "result"
     )
     # The gradient of a minimum or a maximum visits only the winners.
     passes = 1 + min(len(row.shapes), 2) if row.is_training and not row.kinks else 1
