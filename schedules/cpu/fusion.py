@@ -5,26 +5,24 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.graph import Stage
-from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import load
-from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.costs import cost, outer_reductions
 from opkiln.schedules.analysis.strides import period
-from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu import folding, nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, Group, SharedAxis, footprint
-from opkiln.schedules.cpu.loops import Nest, Prefetch, loops
+from opkiln.schedules.cpu.loops import Nest, loops
 from opkiln.schedules.cpu.tiles import Cut
 from opkiln.schedules.stores import Store
 
 _TILE_OPERATIONS = 1 << 19
-_LEAST_PARTIAL = 32  # elements folded into each partial result
+_LEAST_PARTIAL = 16  # elements folded into each partial result
 _DIMENSION = 128
 _FAR_BYTES = 4 << 20  # more than stays near a core
-_STREAM_AHEAD = 1024  # elements
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,10 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
         )
         axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
         body.append(nest.plan(context, [a for a in axes if a is not ZERO], store, is_tunable=True))
-    if config.prefetches:
-        body = _prefetching(body, group, cuts, set(local))
+    if config.prefetches and len(body) == 1:
+        body = [prefetching.along_streams(context, body[0])]
+    elif config.prefetches:
+        body = prefetching.across_tiles(context, body, cuts)
     if local:
         context.remarks.append(
             f"kept in each tile, never stored: {', '.join(t.name for t in local)}"
@@ -92,38 +92,6 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
         if _folds_enough(group, sizes):
             return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
         points *= 2
-
-
-def _prefetching(
-    body: list[Nest], group: Group, cuts: Mapping[SharedAxis, Cut], local: Set[Tensor]
-) -> list[Nest]:
-    """Keeps memory busy while a tile is computed."""
-    made = {tensor for stage in group.stages for tensor in stage.outputs}
-    large = [t for t in group.touched - local if 8 * size_in_bytes(t, _DIMENSION) > _FAR_BYTES]
-    large.sort(key=lambda tensor: tensor.serial)
-    if len(body) == 1:
-        ahead = index.integer(_STREAM_AHEAD)
-        return [
-            replace(
-                body[0], prefetches=tuple(Prefetch(t, t, ahead) for t in large if t not in made)
-            )
-        ]
-    # The costliest stage has the time: it asks for this tile's outputs and the next one's inputs.
-    costs = [volume(stage.axes) * cost(stage.values) for stage in group.stages]
-    place = costs.index(max(costs))
-    step = next((axis for axis in reversed(cuts) if cuts[axis].outer is not ZERO), None)
-    beside = next(
-        (t for t in large if t in group.stages[place].reads and step and t in step.dims), None
-    )
-    if beside is None or step is None:
-        return body
-    next_tile = cuts[step].size * index.product(beside.shape[step.dims[beside] + 1 :])
-    hints = [
-        Prefetch(beside, t, ZERO if t in made else next_tile)
-        for t in large
-        if t.shape == beside.shape
-    ]
-    return [*body[:place], replace(body[place], prefetches=tuple(hints)), *body[place + 1 :]]
 
 
 def _multiple(shared: SharedAxis) -> int:

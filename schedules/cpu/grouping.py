@@ -51,10 +51,6 @@ class Group:
     axes: list[SharedAxis]
     is_open: bool = True  # else it is one stage with a rule of its own
 
-    @property
-    def touched(self) -> set[Tensor]:
-        return _touched(self.stages)
-
     def is_partial(self, stage: Stage) -> bool:
         return any(axis.of_stage[stage] not in stage.axes for axis in self.axes)
 
@@ -132,7 +128,7 @@ def _join(group: Group, stage: Stage) -> bool:
     """Add `stage` to `group` if enough of the group's axes are its own too."""
     made = {tensor for member in group.stages for tensor in member.outputs}
     unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
-    common = group.touched & stage.reads
+    common = _touched(group.stages) & stage.reads
     if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
         return False
     loads, own = find("load", *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()

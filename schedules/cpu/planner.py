@@ -7,7 +7,7 @@ from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.choices import Choices
-from opkiln.schedules.cpu import fusion, grouping, nest, scatter, streaming
+from opkiln.schedules.cpu import fusion, grouping, nest, prefetching, scatter, streaming
 from opkiln.schedules.cpu.context import Context, Rule
 from opkiln.schedules.cpu.contraction import direct, winograd
 from opkiln.schedules.cpu.loops import Statement
@@ -112,7 +112,9 @@ def add_stage(context: Context, stage: Stage) -> None:
 
 
 def loops_for(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement]:
-    return _by_special_rule(context, axes, store, None) or [nest.plan(context, axes, store)]
+    return _by_special_rule(context, axes, store, None) or [
+        prefetching.along_streams(context, nest.plan(context, axes, store))
+    ]
 
 
 def _by_special_rule(

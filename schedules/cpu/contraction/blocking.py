@@ -123,7 +123,7 @@ class Sides:
         output = contraction.store.offset
         step = min(stride(output, axis) for axis in contraction.axes)
         along_columns = any(stride(output, axis) == step for axis in contraction.columns)
-        return left, right, 0.2 if along_columns else 0.6
+        return left, right, 0.3 if along_columns else 1.0
 
 
 def _copy_cycles(offset: Expr, columns: Sequence[Expr], depth: Sequence[Expr], lanes: int) -> float:

@@ -49,7 +49,7 @@ def fitting_tiles(
         RegisterTile(rows, vectors, lanes)
         for vectors in range(1, MOST_VECTORS + 1)
         for rows in range(1, MOST_ROWS + 1)
-        if rows * vectors * totals + vectors + 1 + temporaries <= machine.vector_registers
+        if rows * vectors * totals + vectors + 2 + temporaries <= machine.vector_registers
         or rows == vectors == 1
     ]
 

@@ -199,12 +199,12 @@ def _best(context: Context, convolution: Convolution, threads: int) -> tuple[flo
         tile = min(candidates, key=lambda t: t.cycles(m, n, channels))
         # Filters stream in from beyond the second cache, once for each task.
         block = (
-            PATCH**2 * (tile.cycles(m, n, channels) + 0.22 * channels * n)
+            PATCH**2 * (tile.cycles(m, n, channels) + 0.12 * channels * n)
             + m * math.ceil(n / lanes) * _OUTPUT_CYCLES
         )
         moving = m * math.ceil(channels / lanes) * _INPUT_CYCLES
         held = 4 * m * (PATCH**2 + OUT**2) * (channels + n)
-        spilled = max(1 - context.machine.l2_bytes / held, 0) * held / 24
+        spilled = max(1 - context.machine.l2_bytes / held, 0) * held / 8
         task = moving + (1 if divides else blocks) * (block + spilled)
         rounds = math.ceil(batch * count * (blocks if divides else 1) / threads)
         options.append(
