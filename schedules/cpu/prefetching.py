@@ -1,4 +1,4 @@
-"""What a nest should ask memory for ahead of time. Hardware follows only plain streams by itself."""
+"""What a nest should ask memory for ahead of time. Hardware follows only plain streams."""
 
 import itertools
 import math
