@@ -15,6 +15,7 @@ _LONGEST_DIMENSION = 2**31
 class Limits:
     workspace_bytes: int | None = None  # all threads' scratch included
     winograd: bool = True
+    reproducible: bool = False  # no sum may take its terms in an order that can change
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:

@@ -6,6 +6,7 @@ from typing import Literal
 import tvm
 
 from opkiln.dsl.formula import Formula
+from opkiln.schedules.choices import Settings
 
 # Workspace offsets and scratch sizes are multiples of this.
 ALIGNMENT = 64
@@ -75,3 +76,5 @@ class Program:
     interface: Interface
     config: str  # JSON
     explanation: str
+    space: Settings  # the legal values of each setting in `config`, while the others stay
+    reproducible: bool  # the same bits on every run, with any number of threads

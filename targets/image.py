@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.program import Buffer, Interface, Requirement, Step
+from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Step
 
 FORMAT = 1
 
@@ -18,6 +18,13 @@ class Image:
     code: str  # what the target loads: assembly, for a CPU
     config: str
     explanation: str
+    reproducible: bool
+
+    @staticmethod
+    def of(program: Program, code: str) -> "Image":
+        return Image(
+            program.interface, code, program.config, program.explanation, program.reproducible
+        )
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **dataclasses.asdict(self)})

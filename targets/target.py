@@ -32,7 +32,6 @@ class Executable(Protocol):
     """An image together with its constants."""
 
     device: str  # where its arrays lie, by PyTorch's name
-    reproducible: bool
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         """All the memory that a call takes beyond its inputs and outputs."""
@@ -55,8 +54,15 @@ class Target(Hashable, Protocol):
     """Equal targets make equal images of a graph."""
 
     def schedule(
-        self, graph: "Graph", constants: frozenset[int], limits: "Limits", config: str | None
-    ) -> Program: ...
+        self,
+        graph: "Graph",
+        constants: frozenset[int],
+        limits: "Limits",
+        config: str | None,
+        *,
+        strict: bool = True,
+    ) -> Program:
+        """Unless `strict`, the settings of `config` that do not fit are dropped."""
 
     def compile(self, program: Program) -> Image: ...
 

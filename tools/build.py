@@ -100,7 +100,7 @@ def _limits(policy: Any) -> Limits:
             "add Strategy.HEURISTIC"
         )
     limit = policy.workspace_limit
-    return Limits(workspace_bytes=limit and int(limit), winograd=policy.winograd)
+    return Limits(limit and int(limit), policy.winograd, Strategy.REPRODUCIBLE in policy.strategy)
 
 
 def _config_json(config: Any) -> str | None:

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from opkiln.schedules.program import Buffer, Interface
+from opkiln.schedules.program import Buffer, Interface, Program
 from opkiln.targets.image import Image, passed_buffers
 from opkiln.targets.memory import address, allocator
 from opkiln.targets.naming import library_path, named_kernels
@@ -127,7 +127,7 @@ class Kernel:
     @property
     def reproducible(self) -> bool:
         """Whether every run, with any number of threads, gives the same bits."""
-        return self._executable.reproducible
+        return self._image.reproducible
 
     def explain(self) -> str:
         """The plan: what is fused and stored, and the rule and config of each group of stages."""
@@ -197,6 +197,11 @@ def kernel_of(target: Target, compiled: Compiled) -> Kernel:
     executable = target.load(compiled)
     origin = (target, compiled)
     return Kernel(compiled.image, compiled.constants, compiled.single, executable, origin)
+
+
+def program_of(kernel: Kernel) -> Program:
+    """The plan that `kernel` was compiled from, with the space of its config."""
+    return kernel._built("show its plan")[1].program()
 
 
 def results_of(kernel: Kernel, input_shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:

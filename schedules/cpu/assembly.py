@@ -63,7 +63,12 @@ def assemble(graph: Graph, plan: Plan) -> Program:
         tuple(sorted({slots[tensor] for step in used for tensor in step})),
     )
     return Program(
-        tvm.IRModule(functions), interface, context.choices.to_json(), explain(graph, plan, stored)
+        tvm.IRModule(functions),
+        interface,
+        context.choices.to_json(),
+        explain(graph, plan, stored),
+        context.choices.space,
+        reproducible=True,  # tasks share no sums, so the order in which they run changes no bit
     )
 
 

@@ -82,7 +82,6 @@ class Launch:
 
 class Executable:
     device = "cpu"
-    reproducible = True  # tasks share no sums, so the order in which they run changes no bit
 
     def __init__(
         self, image: Image, constants: Mapping[int, np.ndarray], processor: Processor

@@ -23,16 +23,23 @@ class CpuTarget:
     processor: Processor
 
     def schedule(
-        self, graph: "Graph", constants: frozenset[int], limits: "Limits", config: str | None
+        self,
+        graph: "Graph",
+        constants: frozenset[int],
+        limits: "Limits",
+        config: str | None,
+        *,
+        strict: bool = True,
     ) -> Program:
         from opkiln.schedules.cpu import schedule  # a stored kernel needs none of the rules
 
         machine = self.processor.machine
-        return schedule(graph, machine, constants=constants, limits=limits, config=config)
+        return schedule(
+            graph, machine, constants=constants, limits=limits, config=config, strict=strict
+        )
 
     def compile(self, program: Program) -> Image:
-        assembly = codegen.assemble(program.module, self.processor)
-        return Image(program.interface, assembly, program.config, program.explanation)
+        return Image.of(program, codegen.assemble(program.module, self.processor))
 
     def load(self, compiled: Compiled) -> Executable:
         return Executable(compiled.image, compiled.constants, self.processor)

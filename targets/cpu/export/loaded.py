@@ -27,7 +27,6 @@ _opened: dict[bytes, ctypes.CDLL] = {}
 
 class LoadedExecutable:
     device = "cpu"
-    reproducible = True
 
     def __init__(self, contents: bytes, metadata: Metadata, name: str, label: str) -> None:
         if lacking := lacking_here(metadata.architecture, frozenset()):
