@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, ONE, ZERO, Expr, Token, terms, tokens, variable, walk
-from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 
 _MOST_CASE_SPLITS = 6
+# A gather that tries this many times more terms than there are is given up for a scatter.
+_MOST_WASTE = 4
 # Run-time dimensions are taken to be longer than any window.
 _LARGE = 4096
 
@@ -50,6 +52,16 @@ class Piece:
     value: Expr
     unsolved: tuple[Expr, ...]  # the equations that stayed conditions
 
+    @property
+    def size(self) -> int:
+        return volume(placement.axis for placement in self.placements)
+
+    @property
+    def work(self) -> int:
+        """Terms to be tried. A condition that picks an element by data makes a scatter anyway."""
+        is_picked = any(c.op == "eq0" and c.reads for c in logic.conjuncts(self.where))
+        return 0 if is_picked else self.size * volume(self.summed)
+
 
 def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]:
     """Pieces that add up to what `contribution` adds to a tensor of `shape`."""
@@ -59,6 +71,8 @@ def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]
             for i, (position, extent) in enumerate(zip(case.indices, shape, strict=True))
         )
         piece = _System(case, placements).solve()
+        if not piece.unsolved and piece.work > _MOST_WASTE * (volume(case.axes) + piece.size):
+            piece = _System(case, placements, is_timid=True).solve()
         if piece.where is not FALSE:
             yield piece
 
@@ -110,7 +124,10 @@ def _placement(name: str, position: Expr, extent: Expr, axes: frozenset[Token]) 
 class _System:
     """Equations over unknown axes. An unknown that is solved for leaves its range as conditions."""
 
-    def __init__(self, case: Contribution, placements: tuple[Placement, ...]) -> None:
+    def __init__(
+        self, case: Contribution, placements: tuple[Placement, ...], *, is_timid: bool = False
+    ) -> None:
+        self.is_timid = is_timid  # only an index that is a plain axis is solved
         self.placements, self.where, self.value = placements, case.where, case.value
         self.unknowns = list(case.axes)
         self.equations = [
@@ -128,7 +145,7 @@ class _System:
                 unsolved += [equation] if self._unknowns_in(equation) else []
                 self._require(logic.is_zero(equation))
         # A condition such as `k == argmax[i]` fixes an axis just as an index does.
-        for _ in range(len(self.unknowns)):
+        for _ in range(0 if self.is_timid else len(self.unknowns)):
             self.equations = [c.args[0] for c in logic.conjuncts(self.where) if c.op == "eq0"]
             self.equations = [e for e in self.equations if self._solvable(e)][:1]
             if self.equations:
@@ -157,6 +174,8 @@ class _System:
         """Make progress on the first equation, if any can be made."""
         equation = self.equations[0]
         factors = self._solvable(equation)
+        if self.is_timid and (len(self._unknowns_in(equation)) > 1 or not factors):
+            return False
         quotients = {
             atom: c
             for atom, c in terms(equation)[0].items()

@@ -72,6 +72,7 @@ _APPROXIMATED: _Table = {
     "log2": np.log2,
     "log10": np.log10,
     "log1p": np.log1p,
+    "nextafter": np.nextafter,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),

@@ -8,7 +8,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.costs import cost, elements, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, stride
 
 # Tiles are cut for this many threads whatever the machine has, so results never depend on it.
@@ -16,6 +16,7 @@ _ENOUGH_TILES = 8
 _FITS_ANYWHERE = 128 << 10  # bytes
 _WORTH_SPLITTING = 1 << 16  # operations
 _MOST_MEMBERS = 16
+_LEAST_FOLD = 32
 CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
 
 
@@ -114,7 +115,10 @@ def _splittable_axes(stage: Stage) -> list[Expr]:
     if len(nodes) != 1 or not (reduction := Reduction.of(nodes[0])).reducer.reorderable:
         return []
     is_box = not any(k.extent.free or k.extent.reads for k in reduction.axes)
-    return list(reduction.axes) if is_box else []
+    # Partial results must stay small beside what they are folded from.
+    largest = max(map(elements, stage.reads), default=0)
+    is_small = volume(stage.axes) <= max(largest // _LEAST_FOLD, _ENOUGH_TILES * CONTIGUOUS_RUN)
+    return list(reduction.axes) if is_box and is_small else []
 
 
 def _tile_count(axes: Sequence[SharedAxis]) -> int:

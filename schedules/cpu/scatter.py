@@ -100,11 +100,12 @@ def _updates(
     writes = folding.rewrite_reductions(flatten(*stores), folding.in_order)
     # An axis that the positions ignore goes inside, where they are computed once for all of it.
     outside = [
-        a
-        for a in divided
-        if any(_moves(e.args[1], a) for e in writes) or any(k.uses(a) for k in reduced)
+        axis
+        for axis in (*divided, *rest)
+        if any(k.uses(axis) for k in reduced)
+        or (axis is not row and any(_moves(e.args[1], axis) for e in writes))
     ]
-    order = with_fetches([*outside, *reduced, *(a for a in divided if a not in outside), *rest])
+    order = with_fetches([*outside, *reduced, *(a for a in (*divided, *rest) if a not in outside)])
     if row is None or not can_vectorise(row, order, writes):
         return Nest(tuple(order), tuple(writes))
     return Nest(

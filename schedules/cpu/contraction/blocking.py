@@ -23,6 +23,7 @@ DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768)
 # Rows this far apart along the depth would each fall on a page of their own.
 _FAR_STRIDE = 512
 _TASK_CYCLES = 400
+_OTHER_OPERATION = 0.6  # beside a multiply-add, which fewer of the core's units can do
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Sides:
         inner = [e for e in walk(*parts) if uses_any(e, rows) and uses_any(e, columns)]
         folding = sum(own_cost(e) for e in walk(*reduction.reducer.results))
         self.operations = (
-            1 if contraction.factors() else sum(map(own_cost, inner)) + max(folding, 1)
+            1
+            if contraction.factors()
+            else _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
         )
         # A shared copy cannot follow the loops of an enclosing tile.
         self.is_whole = all(

@@ -45,12 +45,18 @@ def fitting_tiles(
     machine: Machine, lanes: int, totals: int = 1, temporaries: int = 0
 ) -> list[RegisterTile]:
     """Those whose accumulators, `totals` for each point, fit in registers with the operands."""
+
+    def registers(rows: int, vectors: int) -> int:
+        # Arm multiplies by a lane of a register, so each row's element stays in one.
+        broadcasts = rows if machine.architecture == "aarch64" else 1
+        return rows * vectors * totals + vectors + broadcasts + temporaries
+
+    # LLVM spills a tile that leaves no register spare.
     return [
         RegisterTile(rows, vectors, lanes)
         for vectors in range(1, MOST_VECTORS + 1)
         for rows in range(1, MOST_ROWS + 1)
-        if rows * vectors * totals + vectors + 2 + temporaries <= machine.vector_registers
-        or rows == vectors == 1
+        if registers(rows, vectors) < machine.vector_registers or rows == vectors == 1
     ]
 
 

@@ -34,7 +34,7 @@ A, B = 0.625, 1.5
 _PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 _COLUMN_BLOCKS = (32, 64, 128, 256)
 # The cycles, beside the products, for one vector of channels of one patch.
-_INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 190, 150, 190
+_INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 220, 210, 190
 _WORTH_THE_ERROR = 0.85
 
 

@@ -137,7 +137,10 @@ def _masked_run(scope: Scope, tensor: Tensor, start: Expr, mask: Value) -> Value
         tir.type_name(tir.memory_type(tensor.dtype), lanes),
         tir.ramp(scope.value(start), lanes),
     )
-    return scope.bind(tirx.op.masked_load(dtype, scope.shared.buffers[tensor], position, mask))
+    mask = scope.bind(mask)
+    run = tirx.op.masked_load(dtype, scope.shared.buffers[tensor], position, mask)
+    # TVM leaves the other lanes poison, which would spoil even `false and lane == 0`.
+    return scope.bind(tirx.Select(mask, run, tir.number(0, tir.memory_type(tensor.dtype), lanes)))
 
 
 def _shuffled(scope: Scope, tensor: Tensor, access: Access, span: int) -> Value:

@@ -1,0 +1,255 @@
+"""Each CPU rule takes what it should by structure alone, and gives PyTorch's values."""
+
+import dataclasses
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn import functional
+from tvm import te
+
+import opkiln
+from opkiln import ops
+from opkiln.targets.cpu import processor
+from opkiln.tools.bench import declarations
+
+
+def gaussian(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype("float32") for shape in shapes]
+
+
+def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan):
+    arrays = gaussian(*shapes)
+    tensors = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
+    output = torch_fn(*tensors)
+    (head,) = gaussian(output.shape)
+    expected = [output.detach(), *torch.autograd.grad(output, tensors, torch.tensor(head).double())]
+    kernel = opkiln.build(
+        opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape]
+    )
+    for actual, due in zip(kernel(*arrays, head), expected, strict=True):
+        assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+    for words in expected_in_plan:
+        assert re.search(words, kernel.explain())
+    return kernel
+
+
+def my_conv(filters, image):
+    b, depth, rows, columns = image.shape
+    v, u, d = (te.reduce_axis((0, n)) for n in (3, 3, depth))
+    framed = te.compute(
+        (b, depth, rows + 2, columns + 2),
+        lambda n, c, y, x: te.if_then_else(
+            te.all(y > 0, x > 0, y <= rows, x <= columns), image[n, c, y - 1, x - 1], 0.0
+        ),
+    )
+    return te.compute(
+        (b, filters.shape[0], rows, columns),
+        lambda n, f, y, x: te.sum(filters[f, d, u, v] * framed[n, d, u + y, v + x], [v, u, d]),
+    )
+
+
+def my_pool(image):
+    v, u = te.reduce_axis((0, 3)), te.reduce_axis((0, 3))
+    return te.compute(
+        (4, 16, 27, 27), lambda n, c, y, x: te.max(image[n, c, u + 2 * y, v + 2 * x], [v, u])
+    )
+
+
+def loops_of(kernel):
+    """The plan's loop nests, without the names in them."""
+    nests = [
+        line
+        for line in kernel.explain().splitlines()
+        if re.match(r" +(write|for|in parallel)", line)
+    ]
+    return [re.sub(r"write \w+|\b[a-z_]\w*(?= <| [-+*])", "_", line) for line in nests]
+
+
+@pytest.mark.parametrize("channels", [2, 48], ids=["direct", "winograd"])
+def test_a_users_convolution_gets_the_plan_of_the_built_in_one(channels):
+    image, filters = (2, channels, 28, 28), (32, channels, 3, 3)
+    mine = opkiln.build(my_conv, [filters, image])
+    built_in = opkiln.build(ops.conv2d, [image, filters], attrs={"padding": 1})
+    assert mine.config.to_json() == built_in.config.to_json()
+    assert loops_of(mine) == loops_of(built_in)
+    assert ("Winograd F(" in mine.explain()) == (channels == 48)
+
+
+def test_a_users_pool_gets_the_plan_of_the_built_in_one():
+    mine = opkiln.build(my_pool, [(4, 16, 55, 55)])
+    built_in = opkiln.build(ops.max_pool2d, [(4, 16, 55, 55)], attrs={"kernel": 3, "stride": 2})
+    assert mine.config.to_json() == built_in.config.to_json()
+    assert loops_of(mine) == loops_of(built_in)
+
+
+@pytest.fixture(params=[None, (64, 32), (16, 32)], ids=["this CPU", "like AVX-512", "like NEON"])
+def any_machine(request, monkeypatch):
+    """Plans for other register files, run here: LLVM splits or widens their vectors."""
+    if request.param:
+        here = processor.this_processor()
+        vector_bytes, registers = request.param
+        machine = dataclasses.replace(
+            here.machine, vector_bytes=vector_bytes, vector_registers=registers
+        )
+        monkeypatch.setattr(
+            processor, "_this_processor", lambda threads: dataclasses.replace(here, machine=machine)
+        )
+
+
+def test_winograd_with_ragged_edges(any_machine):
+    fn, peer = (lambda x, w, f=f: f(x, w, padding=1) for f in (ops.conv2d, functional.conv2d))
+    assert_trains_like(fn, peer, [(3, 45, 23, 19), (50, 45, 3, 3)], r"Winograd F\(")
+
+
+def test_a_strided_convolution_and_both_its_gradients_are_contractions(any_machine):
+    fn, peer = (
+        lambda x, w, f=f: f(x, w, stride=2, padding=1) for f in (ops.conv2d, functional.conv2d)
+    )
+    kernel = assert_trains_like(fn, peer, [(2, 31, 29, 30), (37, 31, 3, 3)], "phase")
+    assert len(re.findall(r"rule contraction for \S+ chosen", kernel.explain())) == 3
+
+
+def test_a_window_with_strided_lanes(any_machine):
+    fn, peer = (lambda x, f=f: f(x, 3, 2, 1) for f in (ops.max_pool2d, functional.max_pool2d))
+    assert_trains_like(fn, peer, [(2, 5, 21, 75)], "never stored")
+
+
+def test_a_transposed_convolution_skips_its_gaps():
+    def peer(x, w):
+        return functional.conv_transpose2d(x, w, stride=2, padding=1)
+
+    shapes = [(2, 24, 9, 9), (24, 16, 4, 4)]
+    assert_trains_like(
+        declarations.transposed_conv, peer, shapes, r"reducing r0 < 24, r1 < 2, r2 < 2"
+    )
+
+
+def test_a_term_that_is_left_out_never_meets_an_infinite_weight():
+    x, w, dy = gaussian((1, 32, 12, 12), (32, 32, 5, 5), (1, 32, 8, 8))
+    w[3, 7, 0, 0] = np.inf
+    kernel = opkiln.build(opkiln.grad(ops.conv2d), [x.shape, w.shape, dy.shape])
+    assert "if an operand is not finite" in kernel.explain()
+    reached = np.zeros(x.shape, bool)
+    reached[0, 7, :8, :8] = True
+    assert_array_equal(~np.isfinite(kernel(x, w, dy)), reached)
+
+
+def test_a_deep_product_is_summed_in_parts():
+    assert_trains_like(ops.matmul, torch.matmul, [(24, 9001), (9001, 40)], "depth_parts=8")
+
+
+def test_any_reducer_over_two_sides_gets_register_tiles():
+    def max_plus(a, b):
+        k = te.reduce_axis((0, a.shape[1]))
+        return te.compute((a.shape[0], b.shape[0]), lambda i, j: te.max(a[i, k] + b[j, k], k))
+
+    a, b = gaussian((50, 70), (90, 70))
+    kernel = opkiln.build(max_plus, [a.shape, b.shape])
+    assert re.search(r"rule contraction for \S+ chosen", kernel.explain())
+    assert_array_equal(kernel(a, b), (a[:, None] + b).max(-1))
+
+
+def test_a_large_window_is_folded_an_axis_at_a_time():
+    fn, peer = (lambda x, f=f: f(x, 7, 1, 3) for f in (ops.avg_pool2d, functional.avg_pool2d))
+    assert_trains_like(fn, peer, [(2, 6, 30, 41)], "_rows")
+
+
+def test_layer_norm_and_its_gradient_share_one_pass():
+    def peer(x, gamma, beta):
+        return functional.layer_norm(x, gamma.shape, gamma, beta)
+
+    kernel = assert_trains_like(ops.layer_norm, peer, [(300, 200), (200,), (200,)])
+    assert "group 1" not in kernel.explain()
+
+
+def test_channels_stay_innermost_between_convolutions():
+    def chain(conv, pool):
+        return lambda x, u, w: conv(pool(conv(x, u), 2), w)
+
+    shapes = [(2, 8, 15, 15), (24, 8, 2, 2), (20, 24, 2, 2)]
+    assert "(2, 7, 7, 24)" in opkiln.build(chain(ops.conv2d, ops.avg_pool2d), shapes).explain()
+    assert_trains_like(
+        chain(ops.conv2d, ops.max_pool2d), chain(functional.conv2d, functional.max_pool2d), shapes
+    )
+
+
+def test_logits_before_a_loss_are_never_stored():
+    def log_partition(h, w):
+        d = te.reduce_axis((0, h.shape[1]))
+        logits = te.compute((h.shape[0], w.shape[0]), lambda i, v: te.sum(h[i, d] * w[v, d], d))
+        peak = ops.max(logits, 1)
+        total = ops.sum(te.compute(logits.shape, lambda i, v: te.exp(logits[i, v] - peak[i])), 1)
+        return te.compute(total.shape, lambda i: te.log(total[i]) + peak[i])
+
+    shapes = [(2100, 16), (4201, 16)]
+    kernel = assert_trains_like(
+        log_partition, lambda h, w: (h @ w.T).logsumexp(1), shapes, r"streaming for \S+ chosen"
+    )
+    assert kernel.workspace_bytes < 2100 * 4201 * 4 / 8
+
+
+def test_all_pairwise_distances_are_never_stored():
+    shapes = [(30000, 3), (30000, 3), (30000,), (30000,)]
+    kernel = opkiln.build(opkiln.value_and_grad(declarations.chamfer, (0, 1)), shapes)
+    assert kernel.workspace_bytes < 1 << 20
+    assert re.search(r"rule scatter for \S+ chosen", kernel.explain())
+
+
+def test_a_gathers_gradient_is_a_scatter():
+    indices = np.array([[5, 0, 5], [999, 5, 2]])
+    table, head = gaussian((1000, 19), (2, 3, 19))
+    kernel = opkiln.build(
+        opkiln.grad(declarations.embedding, 1),
+        [indices.shape, table.shape, head.shape],
+        ["int64", "float32", "float32"],
+    )
+    expected = np.zeros_like(table)
+    np.add.at(expected, indices, head)
+    assert re.search(r"rule scatter for \S+ chosen", kernel.explain())
+    assert_array_equal(kernel(indices, table, head), expected)
+
+
+@pytest.mark.parametrize("is_clamped", [False, True])
+def test_a_clamp_spares_the_range_check(is_clamped):
+    def lookup(table, at):
+        return te.compute(
+            at.shape, lambda i: table[te.min(te.max(at[i], 0), 9) if is_clamped else at[i]]
+        )
+
+    plan = opkiln.build(lookup, [(10,), (4,)], ["float32", "int32"]).explain()
+    assert ("check of table" in plan) != is_clamped
+
+
+def test_an_enormous_tensor_that_must_be_stored_is_named():
+    def histogram_peak(values, bins):
+        counts = ops.scatter(values, bins, (2**29,))
+        return ops.max(counts)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        opkiln.build(histogram_peak, [(8,), (8,)], ["float32", "int32"])
+    assert re.search(r"stage scatter, of shape \(536870912,\).* 2.0 GiB", str(caught[0].message))
+
+
+@pytest.mark.parametrize(
+    ("target", "multiply_add", "least"),
+    [
+        ({"mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}, r"vfmadd\w+ps.*ymm", 12),
+        ({"mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"}, r"vfmadd\w+ps.*zmm", 24),
+        ({"mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, r"fmla\s+v\d+\.4s", 20),
+    ],
+    ids=["AVX2", "AVX-512", "NEON"],
+)
+def test_the_register_tile_fills_the_machine_and_never_spills(target, multiply_add, least):
+    kernel = opkiln.build(ops.matmul, [(192, 256), (256, 192)], target={"kind": "llvm", **target})
+    bodies = re.findall(
+        r"^(\.LBB\w+):((?:(?!^\.LBB).)*?\1$)", kernel.source("asm"), re.DOTALL | re.MULTILINE
+    )
+    _, hottest = max(bodies, key=lambda loop: len(re.findall(multiply_add, loop[1])))
+    assert len(re.findall(multiply_add, hottest)) >= least
+    assert not re.search(r"%rsp|\[sp", hottest)
