@@ -241,7 +241,7 @@ def test_an_enormous_tensor_that_must_be_stored_is_named():
     [
         ({"mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}, r"vfmadd\w+ps.*ymm", 12),
         ({"mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"}, r"vfmadd\w+ps.*zmm", 24),
-        ({"mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, r"fmla\s+v\d+\.4s", 20),
+        ({"mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, r"fmla\s+v\d+\.4s", 16),
     ],
     ids=["AVX2", "AVX-512", "NEON"],
 )

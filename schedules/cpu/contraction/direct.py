@@ -64,6 +64,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         and declared.reduction.reducer.reorderable
         and store.tensors[0] not in context.constants
     )
+    can_split = can_split and volume(sides.depth) >= _DEEP // 8
     layout = context.choices.pick(
         "layout",
         LayoutConfig(False, _depth_parts(sides) if can_split else 1),
