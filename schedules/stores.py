@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, integer
-from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, integer, node
+from opkiln.dsl.ir.rewrite import substitute_all, transform
+from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.strides import by_stride
 
 
@@ -45,3 +46,15 @@ class Store:
 
     def with_values(self, values: Sequence[Expr]) -> "Store":
         return replace(self, values=tuple(values))
+
+
+def with_fetches(roots: Sequence[Expr]) -> list[Expr]:
+    """`roots` with each load made a fetch, guarded by as much of its range as is not proved."""
+
+    def flat(e: Expr) -> Expr | None:
+        if e.op != "load":
+            return None
+        offset = index.row_major(e.args, e.data.shape)
+        return node("fetch", e.dtype, (offset, inside(e.args, e.data.shape)), e.data)
+
+    return transform(roots, flat)

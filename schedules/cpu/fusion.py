@@ -10,9 +10,10 @@ from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import load
+from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import cost, outer_reductions
 from opkiln.schedules.analysis.strides import period
-from opkiln.schedules.cpu import folding, nest, prefetching, tiles
+from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, Group, SharedAxis, footprint
 from opkiln.schedules.cpu.loops import Nest, loops
@@ -129,7 +130,7 @@ def _partial(stage: Stage, cuts: Mapping[Expr, Cut]) -> tuple[Store, Stage]:
     )
     over = [variable("part", axis.extent) for axis in outer]
     whole = reduction.over(over, [load(tensor, [*over, *here]) for tensor in parts])
-    values = folding.rewrite_reductions(stage.values, lambda _: whole.results())
+    values = folds.rewrite_reductions(stage.values, lambda _: whole.results())
     return Store(parts, (*outer, *here), part.results()), replace(
         stage, values=tuple(values), notes=()
     )

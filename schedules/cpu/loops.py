@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, node
 from opkiln.dsl.ir.rewrite import transform
-from opkiln.dsl.ir.values import cast, inside, working_dtype
-from opkiln.schedules.stores import Store
+from opkiln.dsl.ir.values import cast, working_dtype
+from opkiln.schedules.stores import Store, with_fetches
 
 
 @dataclass(frozen=True)
@@ -95,18 +95,6 @@ def fetch(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
     """An element that the caller knows to be inside `tensor`."""
     element = node("fetch", tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
     return cast(element, working_dtype(tensor.dtype))
-
-
-def with_fetches(roots: Sequence[Expr]) -> list[Expr]:
-    """`roots` with each load made a fetch, guarded by as much of its range as is not proved."""
-
-    def flat(e: Expr) -> Expr | None:
-        if e.op != "load":
-            return None
-        offset = index.row_major(e.args, e.data.shape)
-        return node("fetch", e.dtype, (offset, inside(e.args, e.data.shape)), e.data)
-
-    return transform(roots, flat)
 
 
 def flatten(*stores: Store) -> tuple[Expr, ...]:

@@ -12,6 +12,7 @@ from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.cpu import folding
@@ -51,7 +52,7 @@ def _flattened(
 ) -> tuple[list[Expr], list[Expr], Expr]:
     """Merged axes, the writes over them, and a lane variable for their widest type."""
     store = store.at({axis: 0 for axis in axes if axis.extent is ONE})
-    writes = folding.rewrite_reductions(flatten(store), lambda r: folding.tidy(r).results())
+    writes = folds.rewrite_reductions(flatten(store), lambda r: folding.tidy(r).results())
     merged, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
     widest = max([4, *(itemsize(e.dtype) for e in walk(*writes) if e.dtype in FLOATS)])
     return merged, writes, variable("lane", context.machine.lanes(widest))
@@ -79,7 +80,7 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
     assert vector is not None
     order = (*(axis for axis in axes if axis is not vector), vector)
     turned = {turning_axis(e, vector, axes): TURNED_SIDE for e in find("fetch", *writes)}
-    writes = folding.rewrite_reductions(writes, folding.in_order)
+    writes = folds.rewrite_reductions(writes, folds.in_order)
     required = {axis: copies for axis, copies in turned.items() if axis is not None}
     unroll = _unrolling(context, order, writes, required, config, vector, lane.extent.data)
     return Nest(order, tuple(writes), lane, vector, unroll)
@@ -126,11 +127,11 @@ def _reducing_along_lanes(
             assert axis is not None
             return folding.along_lanes(reduction, axis, lane, accumulators)
         if axis is None:
-            return folding.in_order(reduction)
-        return folding.blocked(folding.inside(reduction, carry_out))
+            return folds.in_order(reduction)
+        return folds.blocked(folds.inside(reduction, carry_out))
 
     return Nest(
-        tuple(axes), tuple(folding.rewrite_reductions(writes, carry_out)), lane, None, unroll
+        tuple(axes), tuple(folds.rewrite_reductions(writes, carry_out)), lane, None, unroll
     )
 
 

@@ -11,8 +11,9 @@ from opkiln.dsl.ir.expr import ONE, ZERO, Expr, terms, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.values import load
+from opkiln.schedules import folds
 from opkiln.schedules.analysis import scatters
-from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.loops import Nest, Statement, flatten, loops, with_fetches
 from opkiln.schedules.cpu.vectors import can_vectorise
@@ -97,7 +98,7 @@ def _updates(
     stores: Sequence[Store],
 ) -> Nest:
     """Lanes run along an axis that no position touches, so that no two of them collide."""
-    writes = folding.rewrite_reductions(flatten(*stores), folding.in_order)
+    writes = folds.rewrite_reductions(flatten(*stores), folds.in_order)
     # An axis that the positions ignore goes inside, where they are computed once for all of it.
     outside = [
         axis

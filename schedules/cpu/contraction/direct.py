@@ -16,12 +16,13 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import is_nan, load
+from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import unguard
 from opkiln.schedules.analysis.strides import by_stride, stride
 from opkiln.schedules.analysis.windows import principal_offset, region_of
-from opkiln.schedules.cpu import folding, nest, tiles
+from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import blocking, registers
 from opkiln.schedules.cpu.contraction.blocking import BlockConfig, Sides
@@ -83,7 +84,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         cuts, body = _task(context, sides)
     if is_hazardous is not None:
         exact = flatten((declared.with_gaps or declared.store).at(tiles.positions(cuts)))
-        writes = folding.rewrite_reductions(exact, folding.blocked)
+        writes = folds.rewrite_reductions(exact, folds.blocked)
         repair = Nest(tuple(tiles.inner_axes(cuts)), tuple(writes), splits_borders=False)
         body.append(When(is_hazardous, (repair,), "if an operand is not finite"))
     return loops(tiles.outer_axes(cuts), body, parallel=True)

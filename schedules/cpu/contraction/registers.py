@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, variable
+from opkiln.schedules import folds
 from opkiln.schedules.cpu import folding
 from opkiln.schedules.cpu.loops import Nest, Prefetch, flatten
 from opkiln.schedules.machine import Machine
@@ -83,7 +84,7 @@ class TileAxes:
         self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
     ) -> Nest:
         """One panel stays in the nearest cache while all rows pass by it."""
-        writes = folding.rewrite_reductions(flatten(store), lambda r: folding.merged(r).results())
+        writes = folds.rewrite_reductions(flatten(store), lambda r: folding.merged(r).results())
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
         return Nest(
