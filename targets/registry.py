@@ -10,7 +10,11 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
 from opkiln.targets.target import Target
 
 # By kind, the module whose `create(options)` makes the target. Only those in use are imported.
-_MODULES = {"llvm": "opkiln.targets.cpu.target"}
+_MODULES = {
+    "llvm": "opkiln.targets.cpu.target",
+    "cuda": "opkiln.targets.cuda.target",
+    "cuda-emu": "opkiln.targets.cuda.target",
+}
 
 
 def resolve(target: Any) -> Target:

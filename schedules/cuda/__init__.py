@@ -1,0 +1,1 @@
+"""Schedules for NVIDIA GPUs. `planner` lists the rules, each in a file of its own."""

@@ -1,0 +1,175 @@
+"""A kernel's statements, and the loops of its reductions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir, tirx
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import Expr, Tensor, find, symbol
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.cuda.emit import memory
+from opkiln.schedules.cuda.emit.operations import index_type, operation
+from opkiln.schedules.cuda.emit.scope import (
+    Scope,
+    Surroundings,
+    Value,
+    call,
+    convert,
+    memory_type,
+    number,
+    sequence,
+)
+from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
+from opkiln.schedules.stores import with_fetches
+
+_DEVICE_KERNEL = 2  # TVM's CallingConv::kDeviceKernelLaunch
+_SHARED_ALIGNMENT = 32  # as tensor cores need
+
+
+def emit_kernel(
+    name: str, kernel: Kernel, tensors: Sequence[Tensor], dimensions: Sequence[str]
+) -> Any:
+    """A function of a pointer to each of `tensors`, and then the dimensions."""
+    sizes = {dimension: tirx.Var(f"size{i}", "int64") for i, dimension in enumerate(dimensions)}
+    block, thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
+    buffers: dict[Tensor, Any] = {}
+    on_chip = frozenset([*kernel.shared, *kernel.private])
+    shared = Surroundings(buffers, sizes, on_chip.union(kernel.written()), on_chip, _compute)
+    scope = Scope(shared, None, {kernel.block.data: block, kernel.thread.data: thread})
+    pointers = []
+    for position, tensor in enumerate(tensors):
+        dtype = memory_type(tensor.dtype)
+        label = f"t{position}_{re.sub(r'[^A-Za-z0-9]+', '_', tensor.name)[:24]}"
+        pointers.append(tirx.Var(label, ir.PointerType(ir.PrimType(dtype), "global")))
+        buffers[tensor] = tirx.decl_buffer(
+            (number(2**60, "int64"),), dtype, label, data_alignment=itemsize(dtype), layout=None
+        )
+        scope.statements.append(tirx.DeclBuffer(buffers[tensor], data=pointers[-1]))
+    for t in kernel.shared:
+        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "shared", _SHARED_ALIGNMENT)
+    for t in kernel.private:
+        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "local")
+    _emit_all(scope, kernel.body)
+    body = sequence(scope.statements)
+    # The launcher sets the grid; only the block's size is printed.
+    for var, tag, extent in ((thread, "threadIdx.x", kernel.threads), (block, "blockIdx.x", 1)):
+        axis = tirx.IterVar(None, var, tirx.IterVar.ThreadIndex, tag)
+        body = tirx.AttrStmt(axis, "thread_extent", number(extent), body)
+    attributes = {"global_symbol": name, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
+    return tirx.PrimFunc([*pointers, *sizes.values()], body).with_attr(attributes)
+
+
+def _compute(scope: Scope, e: Expr) -> Value:
+    if e.op == "load":
+        return scope.value(with_fetches([e])[0])
+    if e.op == "fetch":
+        return memory.read(scope, e)
+    if e.op != "result":
+        return operation(scope, e)
+    _prepare(scope, [e])
+    return scope.home(e.args[0]).known[e.args[0]][e.data]
+
+
+def _emit_all(scope: Scope, statements: Sequence[Statement]) -> None:
+    for statement in statements:
+        if isinstance(statement, Do):
+            _do(scope, statement.effects)
+        elif isinstance(statement, Barrier):
+            scope.statements.append(tirx.Evaluate(call("void", "__syncthreads")))
+        elif isinstance(statement, Loop):
+            inside = _enter(scope, statement.axis)
+            _emit_all(inside, statement.body)
+            _leave(inside, statement.axis, unrolled=statement.unrolled)
+        elif isinstance(statement, At):
+            axis, position = statement.axis, scope.value(statement.position)
+            bound = {axis.data: scope.bind(convert(position, index_type(axis)))}
+            inside = scope.child(bound, is_guarded=True)
+            _emit_all(inside, statement.body)
+            is_inside = logic.below(statement.position, axis.extent)
+            scope.statements.append(memory.only_if(scope, is_inside, sequence(inside.statements)))
+        else:
+            inside = scope.child({}, is_guarded=True)
+            _emit_all(inside, statement.body)
+            body = sequence(inside.statements)
+            scope.statements.append(memory.only_if(scope, statement.condition, body))
+        scope.end_statement()
+
+
+def _enter(scope: Scope, axis: Expr) -> Scope:
+    return scope.child({axis.data: tirx.Var("i", index_type(axis))})
+
+
+def _leave(inside: Scope, axis: Expr, *, unrolled: bool = False) -> None:
+    """Adds the loop whose body is `inside` to the scope around it."""
+    scope, counter, dtype = inside.parent, inside.bound[axis.data], index_type(axis)
+    assert scope is not None
+    count = convert(scope.value(index.maximum(axis.extent, 0)), dtype)
+    kind = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL
+    scope.statements.append(
+        tirx.For(counter, number(0, dtype), count, kind, sequence(inside.statements))
+    )
+
+
+def _do(scope: Scope, effects: Sequence[Expr]) -> None:
+    _prepare(scope, effects)
+    statements = memory.writes(scope, [e for e in effects if e.op == "put"])
+    for e in effects:
+        if e.op == "atomic":
+            (offset, guard, value), (tensor, kind) = e.args, e.data
+            place = tirx.address_of(memory.element(scope, tensor, offset))
+            update = call("void", f"opkiln_atomic_{kind}", place, scope.value(value))
+            statements.append(memory.only_if(scope, guard, tirx.Evaluate(update)))
+        elif e.op == "call":
+            arguments = [
+                tirx.address_of(memory.element(scope, arg.data, arg.args[0]))
+                if arg.op == "address"
+                else scope.value(arg)
+                for arg in e.args
+            ]
+            statements.append(tirx.Evaluate(call("void", e.data, *arguments)))
+    scope.statements += statements
+
+
+def _prepare(scope: Scope, roots: Sequence[Expr]) -> None:
+    """Computes what is cheaper together: reads as vectors, and reductions in one loop."""
+    memory.read_vectors(scope, find("fetch", *roots, skip=("reduce",)))
+    groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
+    for e in outer_reductions(roots):
+        groups[scope.home(e), Reduction.of(e).axes].append(e)
+    for (home, axes), nodes in groups.items():
+        if pending := [e for e in nodes if e not in home.known]:
+            _reduce(home, axes, pending)
+
+
+def _reduce(scope: Scope, axes: Sequence[Expr], nodes: Sequence[Expr]) -> None:
+    slots, updates, first = {}, {}, [number(0)]
+    totals = {e: [symbol("total", s.dtype) for s in Reduction.of(e).sources] for e in nodes}
+    for e, own in totals.items():
+        reduction = Reduction.of(e)
+        folded = reduction.reducer.fold(own, reduction.sources, reduction.where)
+        for total, identity, new in zip(own, reduction.reducer.identity, folded, strict=True):
+            slots[total], updates[total] = scope.allocate("total", 1, total.dtype, "local"), new
+            start = convert(scope.value(identity), memory_type(total.dtype))
+            scope.statements.append(tirx.BufferStore(slots[total], start, first))
+
+    def read(reader: Scope, total: Expr) -> Value:
+        return reader.bind(memory.from_memory(tirx.BufferLoad(slots[total], first), total.dtype))
+
+    levels = [scope]
+    for axis in axes:
+        levels.append(_enter(levels[-1], axis))
+    body = levels[-1].child({total.data: read(levels[-1], total) for total in slots})
+    _prepare(body, list(updates.values()))
+    for total, new in updates.items():
+        value = convert(body.value(new), memory_type(total.dtype))
+        body.statements.append(tirx.BufferStore(slots[total], value, first))
+    levels[-1].statements += body.statements
+    for axis, inside in reversed(list(zip(axes, levels[1:], strict=True))):
+        _leave(inside, axis)
+    for e, own in totals.items():
+        scope.known[e] = [read(scope, total) for total in own]

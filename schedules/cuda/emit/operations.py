@@ -1,0 +1,139 @@
+"""Operations on values, as TVM nodes or calls of device functions."""
+
+import functools
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.dsl.dtypes import FLOATS, HALVES, INTEGERS, itemsize, numpy_dtype
+from opkiln.dsl.ir.bounds import bounds, least
+from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
+from opkiln.dsl.ir.values import apply, select
+from opkiln.schedules.cuda.emit.scope import Scope, Value, call, convert, number, register_type
+from opkiln.schedules.rewrites import arithmetic
+
+_NODES = {
+    **{"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div},
+    **{"divide": tirx.Div, "remainder": tirx.Mod, "and": tirx.And, "or": tirx.Or},
+    **{"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ},
+    **{"bitand": tirx.BitwiseAnd, "bitor": tirx.BitwiseOr, "bitxor": tirx.BitwiseXor},
+    **{"shift_left": tirx.LShift, "shift_right": tirx.RShift},
+}
+_MAY_OVERFLOW = ("add", "sub", "mul", "shift_left")
+_C_TYPES = {
+    **{name: f"{name}_t" for name in INTEGERS},
+    **{"float32": "float", "float64": "double"},
+}
+_NARROW = 2**30
+# No tensor is longer, and an index from data that is held to this cannot overflow a range check.
+_FARTHEST = 2**48
+
+
+def operation(scope: Scope, e: Expr) -> Value:
+    """Any node that is no reduction and touches no memory."""
+    if e.op in ("var", "symbol"):
+        return scope.lookup(e.data)
+    if e.dtype == INDEX:
+        return _index(scope, e)
+    if e.op == "const":
+        return _constant(e)
+    if (simpler := arithmetic.expand(e) or _expand(e)) is not None:
+        return scope.value(simpler)
+    args, dtype = [scope.value(arg) for arg in e.args], register_type(e.dtype)
+    if e.op in ("ge0", "eq0"):
+        return (tirx.GE if e.op == "ge0" else tirx.EQ)(args[0], number(0, args[0].ty.dtype))
+    if e.op == "select":
+        return tirx.Select(*args)
+    if e.op in ("greater", "lesser"):
+        return tirx.Select((tirx.GT if e.op == "greater" else tirx.LT)(*args), *args)
+    if e.op in _MAY_OVERFLOW and e.dtype in INTEGERS:  # which C++ defines only for unsigned types
+        unsigned = f"uint{max(8 * itemsize(e.dtype), 32)}"
+        return convert(_NODES[e.op](*(convert(arg, unsigned) for arg in args)), dtype)
+    if e.op in _NODES:
+        return functools.reduce(_NODES[e.op], args)
+    if e.op == "not":
+        return tirx.Not(args[0])
+    if e.op in ("cast", "convert"):
+        return _cast(args[0], e.args[0].dtype, e.dtype)
+    if e.op == "reinterpret":
+        return call(dtype, f"opkiln_bits<{_C_TYPES[dtype]}>", *args)
+    if e.op in ("shuffle", "popcount", "clz"):
+        return call(dtype, f"opkiln_{e.op}", *args)
+    name = "nearbyint" if e.op == "round" else e.op
+    return call(dtype, name + "f" * (e.dtype == "float32"), *args)
+
+
+def _expand(e: Expr) -> Expr | None:
+    if e.op != "sigmoid":
+        return None
+    small = apply("exp", apply("fabs", e.args[0]) * -1)
+    return select(apply("lt", e.args[0], 0), small, 1) / (small + 1)
+
+
+def _constant(e: Expr) -> Value:
+    if e.dtype in HALVES:
+        return number(int(np.array(e.data, numpy_dtype(e.dtype)).view(np.uint16)), "uint16")
+    if e.dtype in FLOATS and (e.dtype == "float64" or not np.isfinite(e.data)):
+        # TVM prints only fifteen digits of a double.
+        signed = f"int{8 * itemsize(e.dtype)}"
+        bits = number(int(np.array(e.data, e.dtype).view(signed)), signed)
+        return call(e.dtype, f"opkiln_bits<{_C_TYPES[e.dtype]}>", bits)
+    return number(e.data, e.dtype)
+
+
+def _cast(value: Value, source: str, dtype: str) -> Value:
+    if source == "float16":
+        value = call("float32", "opkiln_from_half", value)
+    if dtype == "float16":
+        wide = "float64" if source == "float64" else "float32"
+        return call("uint16", "opkiln_to_half", convert(value, wide))
+    return convert(value, dtype)
+
+
+def index_type(e: Expr) -> str:
+    """A GPU's integers have 32 bits, so 64 are used only where a step towards `e` needs them."""
+    coefficients, constant = terms(e)
+    sizes = [abs(c) * max(1, *map(abs, bounds(atom))) for atom, c in coefficients.items()]
+    if e.op not in ("sum", "var"):
+        sizes += [max(map(abs, bounds(arg))) for arg in e.args if arg.dtype == INDEX]
+    return "int32" if sum(sizes) + abs(constant) <= _NARROW else "int64"
+
+
+def _index(scope: Scope, e: Expr) -> Value:
+    dtype = index_type(e)
+
+    def part(operand: Expr) -> Value:
+        return convert(scope.value(operand), dtype)
+
+    if e.op == "const":
+        return number(e.data, dtype)
+    if e.op == "dim":
+        return scope.shared.dimensions[e.data]
+    if e.op == "cast":
+        value = e.args[0]
+        if value.dtype in ("int64", "uint64"):
+            value = apply("lesser", value, _FARTHEST)
+            value = value if value.dtype == "uint64" else apply("greater", value, -_FARTHEST)
+        return part(value)
+    if e.op == "sum":
+        coefficients, constant = terms(e)
+        if constant:  # added last, so that neighbouring accesses share the rest
+            return tirx.Add(part(from_terms(coefficients, 0)), number(constant, dtype))
+        scaled = [
+            part(atom) if c == 1 else tirx.Mul(part(atom), number(c, dtype))
+            for atom, c in coefficients.items()
+        ]
+        return functools.reduce(tirx.Add, scaled)
+    args = [part(arg) for arg in e.args if arg.dtype == INDEX]
+    if e.op == "select":
+        return tirx.Select(scope.value(e.args[0]), *args)
+    if e.op in ("min", "max"):
+        return tirx.Select((tirx.LT if e.op == "min" else tirx.GT)(*args), *args)
+    if e.op == "product":
+        return functools.reduce(tirx.Mul, args)
+    dividend, divisor = e.args
+    if divisor.op == "const" and divisor.data & (divisor.data - 1) == 0:
+        return tirx.RShift(args[0], number(divisor.data.bit_length() - 1, dtype))
+    if divisor.op == "const" and least(dividend) >= 0:
+        return convert(tirx.Div(*(convert(arg, f"u{dtype}") for arg in args)), dtype)
+    return convert(call("int64", f"opkiln_{e.op}", *args), dtype)

@@ -1,0 +1,21 @@
+"""The description of a GPU, from which the rules derive their launch sizes."""
+
+from dataclasses import dataclass
+
+WARP = 32
+# The widest access of one thread. Every array that a kernel is given is aligned to it.
+VECTOR_BYTES = 16
+# The limits of every architecture from sm_70 on.
+MOST_THREADS = 1024
+MOST_SHARED_BYTES = 48 << 10
+MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Gpu:
+    multiprocessors: int
+
+    @property
+    def busy_threads(self) -> int:
+        """With fewer threads than this, a kernel leaves memory idle."""
+        return 1024 * self.multiprocessors

@@ -1,0 +1,25 @@
+"""What launching a kernel takes beyond its step, whose tasks are its blocks."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+_ATTRIBUTE = "opkiln.launch"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel's arguments are the pointers to `buffers`, then every dimension as an int64."""
+
+    threads: int
+    shared_bytes: int
+    buffers: list[int]  # positions in the interface
+    checks: list[int]  # the status buffers that are final once it has run
+
+    def attach(self, function: Any) -> Any:
+        return function.with_attr(_ATTRIBUTE, json.dumps(dataclasses.asdict(self)))
+
+    @staticmethod
+    def of(function: Any) -> "Launch":
+        return Launch(**json.loads(str(function.attrs[_ATTRIBUTE])))

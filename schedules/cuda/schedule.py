@@ -1,0 +1,22 @@
+"""The way in: from a stage graph to a program."""
+
+from opkiln.dsl.depth import room_to_recurse
+from opkiln.dsl.graph import Graph
+from opkiln.schedules.choices import Choices
+from opkiln.schedules.cuda.assembly import assemble
+from opkiln.schedules.cuda.context import Context
+from opkiln.schedules.cuda.gpu import Gpu
+from opkiln.schedules.cuda.planner import plan
+from opkiln.schedules.limits import Limits, within_limits
+from opkiln.schedules.program import Program
+
+
+@room_to_recurse()
+def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict: bool) -> Program:
+    """For `config` and `strict`, see `Choices`."""
+
+    def attempt(frugal: bool) -> Program:
+        context = Context(gpu, limits, Choices(config, strict=strict), frugal)
+        return assemble(graph, plan(graph, context), context.choices)
+
+    return within_limits(attempt, limits, threads=0)

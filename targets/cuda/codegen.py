@@ -1,0 +1,81 @@
+"""Have TVM print low-level functions as CUDA, and keep the text with how to launch it."""
+
+import base64
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from importlib import resources
+
+import tvm
+import tvm_ffi
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.schedules.cuda.launches import Launch
+
+FORMAT = 1
+
+# Where there is a driver, TVM would otherwise compile the text itself, with fast math.
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_FIRST_KERNEL = 'extern "C" __global__'
+
+
+@dataclass(frozen=True)
+class Code:
+    """The code of a CUDA image."""
+
+    source: str
+    launches: dict[str, Launch]  # by function
+    binaries: dict[str, bytes] = field(default_factory=dict)  # cubins, by architecture
+
+    def to_json(self) -> str:
+        binaries = {name: base64.b64encode(data).decode() for name, data in self.binaries.items()}
+        return json.dumps({**dataclasses.asdict(self), "format": FORMAT, "binaries": binaries})
+
+    @staticmethod
+    def from_json(text: str) -> "Code":
+        fields = json.loads(text)
+        if fields["format"] != FORMAT:
+            raise ExecutionError(
+                f"the CUDA code is stored in format {fields['format']}; this opkiln reads {FORMAT}"
+            )
+        return Code(
+            fields["source"],
+            {name: Launch(**launch) for name, launch in fields["launches"].items()},
+            {name: base64.b64decode(data) for name, data in fields["binaries"].items()},
+        )
+
+
+def generate(module: tvm.IRModule) -> Code:
+    """TVM's usual pipeline is left out: its simplifier is slow and not IEEE-safe."""
+    functions = {name.name_hint: function for name, function in module.functions.items()}
+    ordered = sorted(functions, key=lambda name: (len(name), name))
+    kernels = "".join(_print(name, functions[name]) for name in ordered)
+    return Code(with_prelude(kernels), {name: Launch.of(functions[name]) for name in ordered})
+
+
+def with_prelude(kernels: str) -> str:
+    """`kernels` after the device functions that they call."""
+    common, *sections = (
+        resources.files(__package__).joinpath("prelude.h").read_text().split("//---")
+    )
+    for section in sections:
+        names, _, text = section.partition("\n")
+        common += text if any(name in kernels for name in names.split()) else ""
+    return f"{common}\n{kernels}"
+
+
+def _print(name: str, function: tvm.tirx.PrimFunc) -> str:
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    was_set = _SOURCE_ONLY in os.environ
+    os.environ.setdefault(_SOURCE_ONLY, "1")
+    try:
+        built = tvm_ffi.get_global_func("target.build.cuda")(tvm.IRModule({name: function}), target)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise ExecutionError(f"TVM could not print the kernel as CUDA: {error}") from error
+    finally:
+        if not was_set:
+            del os.environ[_SOURCE_ONLY]
+    # What comes before the definition is a prototype, and headers that NVRTC does not have.
+    text = built.inspect_source()
+    return text[text.rindex(_FIRST_KERNEL) :]

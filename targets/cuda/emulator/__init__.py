@@ -1,0 +1,1 @@
+"""Runs CUDA text on the CPU, a fiber for each thread, and checks every access."""

@@ -1,0 +1,159 @@
+"""The emulator as a device: host memory, and kernels compiled by the host's C++ compiler."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.dsl.errors import ExecutionError
+from opkiln.targets import memory
+from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.device import Module, Span, argument_table
+
+_HERE = Path(__file__).parent
+_COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions")
+_RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
+# The sanitizer's calls before each access go to our runtime; its own is not linked.
+_KERNEL_FLAGS = (
+    *("-Og", "-fsanitize=thread", "-nostdinc", "-nostdlib", "-fno-stack-protector"),
+    *("-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
+    *(["-march=native"] if platform.machine() == "x86_64" else []),
+    *(f"-I{_HERE / 'include'}", "-include", "opkiln_emulator.h"),
+)
+_ALIGNMENT = 256  # as cudaMalloc gives
+_POISON = 0xFF  # NaN in every floating-point type
+_SHARED_SYMBOL = re.compile(r"^(\w+) (\w+) [bBdDu] _ZZ(\d+)(\w+)", re.MULTILINE)
+_MODULES_REMEMBERED = 256
+
+# The runtime holds one launch. A fork waits, or the child would inherit a lock that nobody frees.
+_RUNNING = threading.RLock()
+os.register_at_fork(
+    before=_RUNNING.acquire, after_in_parent=_RUNNING.release, after_in_child=_RUNNING.release
+)
+
+
+class Emulator:
+    def __init__(self) -> None:
+        self._blocks: dict[int, np.ndarray] = {}
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def load(self, code: Code) -> Module:
+        return load(code.source, tuple(code.launches))
+
+    def allocate(self, size: int, stream: int) -> int:
+        block = memory.empty((size + 2 * _ALIGNMENT,), np.dtype(np.uint8))
+        block.fill(_POISON)
+        address = memory.address(block) + -memory.address(block) % _ALIGNMENT
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int, stream: int) -> None:
+        del self._blocks[address]
+
+    def upload(self, span: Span, host: int, stream: int) -> None:
+        ctypes.memmove(span[0], host, span[1])
+
+    def download(self, host: int, span: Span, stream: int) -> None:
+        ctypes.memmove(host, *span)
+
+    def synchronize(self) -> None:
+        """A launch has ended by the time that it returns."""
+
+
+_EMULATOR = Emulator()
+
+
+def emulator(ordinal: int) -> Emulator:
+    return _EMULATOR
+
+
+@functools.lru_cache(_MODULES_REMEMBERED)
+def load(source: str, names: tuple[str, ...]) -> Module:
+    """The kernels `names` of the CUDA text `source`."""
+    with _RUNNING:
+        runtime = _runtime()
+    entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        path = _build(folder, f'#line 1 "kernel.cu"\n{source}\n{entries}', _KERNEL_FLAGS)
+        library = ctypes.CDLL(path)
+        symbols = _run(["nm", "--print-size", "--defined-only", path])
+    shared = _shared_arrays(library, symbols, names)
+
+    def launch(
+        name: str,
+        blocks: int,
+        threads: int,
+        spans: Sequence[Span],
+        sizes: Sequence[int],
+        stream: int,
+    ) -> None:
+        numbers = [number for span in (*shared[name], *spans) for number in span]
+        with _RUNNING:
+            fault = runtime.opkiln_launch(
+                library[f"opkiln_enter_{name}"],
+                argument_table(spans, sizes),
+                blocks,
+                threads,
+                (ctypes.c_uint64 * len(numbers))(*numbers),
+                len(shared[name]),
+                len(spans),
+            )
+        if fault:
+            raise ExecutionError(f"the emulator stopped {name}: {fault.decode()}")
+
+    return launch
+
+
+def _shared_arrays(
+    library: ctypes.CDLL, symbols: str, names: Sequence[str]
+) -> dict[str, list[Span]]:
+    """Each `__shared__` array has become a static variable of its kernel."""
+    arrays: dict[str, list[Span]] = {name: [] for name in names}
+    for offset, size, length, rest in _SHARED_SYMBOL.findall(symbols):
+        name = rest[: int(length)]
+        entry = re.search(rf"^(\w+) \w+ T opkiln_enter_{name}$", symbols, re.MULTILINE)
+        assert entry is not None
+        address = ctypes.cast(library[f"opkiln_enter_{name}"], ctypes.c_void_p).value or 0
+        arrays[name].append((address - int(entry[1], 16) + int(offset, 16), int(size, 16)))
+    return arrays
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        path = _build(folder, (_HERE / "runtime.cc").read_text(), _RUNTIME_FLAGS)
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    library.opkiln_launch.restype = ctypes.c_char_p
+    return library
+
+
+def _build(folder: str, source: str, flags: Sequence[str]) -> str:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    path = os.path.join(folder, "library.so")
+    _run([*compiler, *_COMMON_FLAGS, *flags, "-o", path, "-x", "c++", "-", "-lm"], source)
+    return path
+
+
+def _run(command: Sequence[str], text: str = "") -> str:
+    try:
+        done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise ExecutionError(
+            f"the CUDA emulator needs a C++ compiler and binutils, and {command[0]} could not be "
+            f"run ({error.strerror}); install g++ 12 or later, or name it in CXX"
+        ) from error
+    if done.returncode:
+        raise ExecutionError(f"{command[0]} failed for the CUDA emulator:\n{done.stderr.strip()}")
+    return done.stdout

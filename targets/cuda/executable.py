@@ -1,0 +1,165 @@
+"""Run an image on a device: evaluate its formulas, check its limits and start its kernels."""
+
+import contextlib
+import ctypes
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.errors import ExecutionError, OutOfRangeError
+from opkiln.dsl.formula import evaluate
+from opkiln.schedules.cuda.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
+from opkiln.schedules.program import ALIGNMENT, NO_FAULT, Buffer
+from opkiln.targets import memory
+from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
+from opkiln.targets.image import Image, passed_buffers
+
+
+@dataclass(frozen=True)
+class _Resident:
+    """What stays on one device between calls."""
+
+    module: Module
+    constants: dict[int, Span]
+
+
+class Executable:
+    def __init__(
+        self,
+        image: Image,
+        constants: Mapping[int, np.ndarray],
+        device_at: Callable[[int], Device],
+        arrays_on: str,
+    ) -> None:
+        self.device, self.device_at = arrays_on, device_at
+        self.interface, self.code = image.interface, Code.from_json(image.code)
+        self.passed = passed_buffers(self.interface, constants)
+        self._constants = constants
+        self._residents: dict[Device, _Resident] = {}
+        self._lock = threading.Lock()
+
+    def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
+        return evaluate(self.interface.workspace_bytes, dimensions)
+
+    def prepare(self, dimensions: Mapping[str, int]) -> "Launch":
+        return Launch(self, dimensions)
+
+    def resident(self, device: Device, stream: int) -> _Resident:
+        with self._lock:
+            if device not in self._residents:
+                resident = _Resident(device.load(self.code), {})
+                weakref.finalize(self, _release, device, resident.constants).atexit = False
+                for i, array in self._constants.items():
+                    if array.nbytes:
+                        resident.constants[i] = device.allocate(array.nbytes, stream), array.nbytes
+                        device.upload(resident.constants[i], memory.address(array), stream)
+                self._residents[device] = resident
+            return self._residents[device]
+
+
+def _release(device: Device, constants: Mapping[int, Span]) -> None:
+    with contextlib.suppress(ExecutionError), device.current():
+        for address, _ in constants.values():
+            device.synchronize()
+            device.free(address, 0)
+
+
+class Launch:
+    def __init__(self, executable: Executable, dimensions: Mapping[str, int]) -> None:
+        interface, self._executable = executable.interface, executable
+        self._sizes = [dimensions[name] for name in interface.dimensions]
+        self._bytes = [size_of(buffer, dimensions) for buffer in interface.buffers]
+        self.workspace_bytes = self._arena_bytes = executable.workspace_bytes(dimensions)
+        self._offsets = {}
+        for i, buffer in enumerate(interface.buffers):
+            if buffer.role == "workspace":
+                self._offsets[i] = evaluate(buffer.offset, dimensions)
+            elif buffer.role == "status":
+                self._offsets[i] = self._arena_bytes
+                self._arena_bytes += ALIGNMENT
+        self._steps = []
+        for step in interface.steps:
+            blocks, launch = (
+                evaluate(step.tasks, dimensions),
+                executable.code.launches[step.function],
+            )
+            for what, amount, most in (
+                ("blocks", blocks, MOST_BLOCKS),
+                ("threads in a block", launch.threads, MOST_THREADS),
+                ("bytes of shared memory", launch.shared_bytes, MOST_SHARED_BYTES),
+            ):
+                if amount > most:
+                    raise ExecutionError(f"{step.function} needs {amount} {what}; a GPU has {most}")
+            self._steps += [(step.function, blocks, launch)] if blocks > 0 else []
+
+    def __call__(self, addresses: list[int], queue: Any) -> None:
+        """Unless `queue` is a `Stream`, the arrays are on the host and are copied both ways."""
+        executable, buffers = self._executable, self._executable.interface.buffers
+        where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
+        device, stream = executable.device_at(where.device), where.handle
+        arrays = [
+            Array(address, self._bytes[i], buffers[i].role == "output")
+            for i, address in zip(executable.passed, addresses, strict=True)
+        ]
+        with device.current(), contextlib.ExitStack() as stack:
+            resident = executable.resident(device, stream)
+            if where is not queue:
+                addresses = stack.enter_context(staged(device, stream, arrays))
+            arena = stack.enter_context(_allocated(device, stream, self._arena_bytes))
+            starts = dict(zip(executable.passed, addresses, strict=True))
+            starts |= {i: arena + offset for i, offset in self._offsets.items()}
+            starts |= {i: address for i, (address, _) in resident.constants.items()}
+            for name, blocks, launch in self._steps:
+                spans = [(starts.get(i, 0), self._bytes[i]) for i in launch.buffers]
+                resident.module(name, blocks, launch.threads, spans, self._sizes, stream)
+                for i in launch.checks:
+                    status = ctypes.c_int64()
+                    device.download(ctypes.addressof(status), (starts[i], self._bytes[i]), stream)
+                    if status.value != NO_FAULT:
+                        raise OutOfRangeError(
+                            buffers[i].message.replace("{index}", str(status.value))
+                        )
+
+
+@dataclass(frozen=True)
+class Array:
+    address: int
+    size: int
+    is_output: bool
+
+
+def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:
+    extents = (max(evaluate(extent, dimensions), 0) for extent in buffer.shape)
+    return math.prod(extents) * itemsize(buffer.dtype)
+
+
+@contextlib.contextmanager
+def staged(device: Device, stream: int, arrays: Sequence[Array]) -> Iterator[list[int]]:
+    """The addresses of copies of host arrays. The outputs are copied back at the end."""
+    with contextlib.ExitStack() as stack:
+        copies = [stack.enter_context(_allocated(device, stream, a.size)) for a in arrays]
+        pairs = [(a, (copy, a.size)) for a, copy in zip(arrays, copies, strict=True) if a.size]
+        for array, span in pairs:
+            if not array.is_output:
+                device.upload(span, array.address, stream)
+        yield copies
+        for array, span in pairs:
+            if array.is_output:
+                device.download(array.address, span, stream)
+
+
+@contextlib.contextmanager
+def _allocated(device: Device, stream: int, size: int) -> Iterator[int]:
+    address = device.allocate(size, stream) if size else 0
+    try:
+        yield address
+    finally:
+        if address:
+            device.free(address, stream)

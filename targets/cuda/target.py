@@ -1,0 +1,111 @@
+"""The targets "cuda" and "cuda-emu"."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opkiln.dsl.errors import ArgumentError, UnsupportedError
+from opkiln.schedules.cuda.gpu import Gpu
+from opkiln.schedules.program import Program
+from opkiln.targets.cuda import codegen, compilers, driver
+from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.emulator.device import emulator
+from opkiln.targets.cuda.executable import Executable
+from opkiln.targets.image import Image
+from opkiln.targets.target import Compiled
+
+if TYPE_CHECKING:
+    from opkiln.dsl.graph import Graph
+    from opkiln.schedules.limits import Limits
+
+# An A100, where there is no GPU to ask.
+_USUAL_ARCHITECTURE, _USUAL_MULTIPROCESSORS = "sm_80", 108
+_OLDEST = 70
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    gpu: Gpu
+    architectures: tuple[str, ...]  # the oldest first
+    is_emulated: bool
+    compiler: str | None  # with none, building stops at the text
+
+    def schedule(
+        self,
+        graph: "Graph",
+        constants: frozenset[int],
+        limits: "Limits",
+        config: str | None,
+        *,
+        strict: bool = True,
+    ) -> Program:
+        from opkiln.schedules.cuda.schedule import schedule  # a stored kernel needs no rules
+
+        return schedule(graph, self.gpu, limits, config, strict)
+
+    def compile(self, program: Program) -> Image:
+        code = codegen.generate(program.module)
+        lines = [f"CUDA, {self.gpu.multiprocessors} multiprocessors", program.explanation]
+        for architecture in self.architectures if self.compiler else ():
+            binary = compilers.compile_for(code.source, architecture)
+            code.binaries[architecture] = binary.data
+            lines += [
+                f"{name} on {architecture}: {usage.registers} registers, "
+                f"{usage.spilled_bytes} bytes spilled"
+                for name in code.launches
+                if (usage := binary.usage.get(name))
+            ]
+        if not self.compiler:
+            reason = "the emulator has none" if self.is_emulated else compilers.MISSING
+            lines.append(f"registers are not counted: {reason}")
+        return dataclasses.replace(Image.of(program, code.to_json()), explanation="\n".join(lines))
+
+    def load(self, compiled: Compiled) -> Executable:
+        if self.is_emulated:
+            return Executable(compiled.image, compiled.constants, emulator, "cpu")
+        return Executable(compiled.image, compiled.constants, driver.gpu, "cuda")
+
+    def source(self, compiled: Compiled, kind: str | None) -> str:
+        text = Code.from_json(compiled.image.code).source
+        if kind in (None, "cu"):
+            return text
+        if kind == "ptx":
+            return compilers.compile_for(
+                text, compilers.virtual(self.architectures[0])
+            ).data.decode()
+        if kind == "tir":
+            return compiled.program().module.script()
+        raise ArgumentError(f"kind is {kind!r}; a CUDA kernel has 'cu' (the default), 'ptx', 'tir'")
+
+    def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:
+        if self.is_emulated:
+            raise UnsupportedError('the emulator is not exported; build for target="cuda"')
+        from opkiln.targets.cuda.export.linker import export
+
+        export(path, kernels, self.architectures)
+
+
+def create(options: Mapping[str, Any]) -> CudaTarget:
+    """Of a TVM target's options only "arch" is read. Here it may also be a list."""
+    is_emulated, named = options["kind"] == "cuda-emu", options.get("arch")
+    here = driver.gpu(0) if not is_emulated and driver.is_present() else None
+    if named is None:
+        named = here.architecture if here else _USUAL_ARCHITECTURE
+    names = list(named) if isinstance(named, list | tuple) else [named]
+    found = [
+        re.fullmatch(r"sm_(\d+)[af]?", name) if isinstance(name, str) else None for name in names
+    ]
+    levels = {match[0]: int(match[1]) for match in found if match}
+    if not names or not all(found) or min(levels.values()) < _OLDEST:
+        raise ArgumentError(
+            f"arch is {named!r}; it must be one name from 'sm_{_OLDEST}' on, or a list of them"
+        )
+    return CudaTarget(
+        Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS),
+        tuple(sorted(levels, key=levels.__getitem__)),
+        is_emulated,
+        None if is_emulated else compilers.version(),
+    )
