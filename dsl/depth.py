@@ -1,6 +1,7 @@
 """How large a declaration may be, and room on the stack to work on the largest."""
 
 import contextlib
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,11 +15,16 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def room_to_recurse() -> Iterator[None]:
-    """Raise Python's recursion limit for a while. It is global, so threads take turns."""
+    """Raise Python's recursion limit for a while. It is global, so threads take turns.
+
+    Garbage is collected less often meanwhile, which saves a sixth of the time.
+    """
     with _lock:
-        limit = sys.getrecursionlimit()
+        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+        gc.set_threshold(thresholds[0] and 50_000, *thresholds[1:])
         sys.setrecursionlimit(max(limit, 30 * MAX_DEPTH))
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            gc.set_threshold(*thresholds)

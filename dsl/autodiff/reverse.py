@@ -73,7 +73,9 @@ class _Pass:
         self.active = set(self.reader.read(inputs))
         for stage in self.forward:
             custom = self._custom(stage)
-            reads = self.reader.read(custom.inputs) if custom else stage.reads
+            extern = self.reader.extern_of(stage)
+            reads = extern.inputs if extern else stage.reads
+            reads = tuple(self.reader.read(custom.inputs)) if custom else reads
             if not self.active.isdisjoint(reads) and not self.reader.mark(
                 stage, marks.STOP_GRADIENT
             ):
@@ -91,6 +93,13 @@ class _Pass:
             if custom is not None:
                 if first_of_custom[custom] is stage:
                     self._pull_back(custom)
+            elif extern := self.reader.extern_of(stage):
+                adjoint = self._adjoint(stage.outputs[0])
+                if (adjoint.dense or adjoint.sparse) and not self.active.isdisjoint(extern.inputs):
+                    raise UnsupportedError(
+                        f"the gradient passes through {extern.name}, a te.extern, and cannot be "
+                        "derived; make that stage an op, and give it a defvjp"
+                    )
             elif not self.reader.mark(stage, marks.STOP_GRADIENT):
                 self._propagate(stage)
         return [

@@ -6,19 +6,28 @@ from typing import Any
 from opkiln.dsl import marks
 from opkiln.dsl.depth import room_to_recurse
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
-from opkiln.dsl.graph import Graph, Stage, needed_stages
+from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, dimension, variable
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension
 from opkiln.dsl.ir.show import show_shape
-from opkiln.dsl.ir.values import cast, load
+from opkiln.dsl.reader.externs import Extern, cut, needed
 from opkiln.dsl.reader.ranges import checks_of
-from opkiln.dsl.reader.stages import StageReader
+from opkiln.dsl.reader.stages import StageReader, copy_of
 from opkiln.dsl.trace import Declaration
 
 
-@room_to_recurse()
 def read_graph(declaration: Declaration) -> Graph:
     """The stages that `declaration` needs. Each output is written by a copy of its own."""
+    graph, pieces = read_pieces(declaration)
+    for piece in pieces:
+        if isinstance(piece, Extern):
+            raise UnsupportedError(f"stage {piece.name} is a te.extern, which no graph can hold")
+    return graph
+
+
+@room_to_recurse()
+def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
+    """The whole graph, which has gaps where `te.extern` stages are, and what to run in turn."""
     names = {var: name for name, var in declaration.dimensions.items()}
 
     def dimension_of(var: Any) -> Expr:
@@ -33,11 +42,18 @@ def read_graph(declaration: Declaration) -> Graph:
     reader = StageReader(dimension_of)
     inputs = tuple(reader.read(declaration.inputs))
     copies = [
-        _copy(source, str(declared.dtype))
+        copy_of(source, str(declared.dtype))
         for source, declared in zip(
             reader.read(declaration.outputs), declaration.outputs, strict=True
         )
     ]
+    externs, feeds = [], []
+    for extern in reader.externs.values():
+        dtypes = [str(tensor.dtype) for tensor in extern.operation.inputs]
+        stores = list(map(copy_of, extern.inputs, dtypes))
+        stored = tuple(store.outputs[0] for store in stores)
+        externs.append(replace(extern, inputs=stored, variables=declaration.dimensions))
+        feeds += stores
     checks = [
         check
         for stage in reader.stages
@@ -49,25 +65,24 @@ def read_graph(declaration: Declaration) -> Graph:
         inputs,
         tuple(copy.outputs[0] for copy in copies),
         tuple(declaration.dimensions),
-        (*(_noted(stage, reader) for stage in reader.stages), *(s for s, _ in checks), *copies),
+        (
+            *(_noted(stage, reader) for stage in reader.stages),
+            *(stage for stage, _ in checks),
+            *feeds,
+            *copies,
+        ),
         _requirements(reader),
         {stage.outputs[0]: message for stage, message in reversed(checks)},
     )
-    stages = needed_stages(graph.stages, graph.results)
+    stages, used = needed(graph, externs)
     for tensor in reader.placeholders:
         if tensor not in inputs and any(tensor in stage.reads for stage in stages):
             raise ArgumentError(
                 f"the declaration reads the placeholder {tensor.name}, which is not one of its "
                 "inputs; take it as an argument"
             )
-    return replace(graph, stages=stages)
-
-
-def _copy(source: Tensor, dtype: str) -> Stage:
-    axes = tuple(variable(f"i{i}", extent) for i, extent in enumerate(source.shape))
-    return Stage(
-        (Tensor(source.name, source.shape, dtype),), axes, (cast(load(source, axes), dtype),)
-    )
+    graph = replace(graph, stages=stages)
+    return graph, cut(graph, used) if used else [graph]
 
 
 def _noted(stage: Stage, reader: StageReader) -> Stage:

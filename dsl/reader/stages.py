@@ -12,8 +12,9 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, variable
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
-from opkiln.dsl.ir.values import load, working_dtype
+from opkiln.dsl.ir.values import cast, load, working_dtype
 from opkiln.dsl.reader.expressions import ExpressionReader, dtype_of, tensors_read
+from opkiln.dsl.reader.externs import Extern
 from opkiln.dsl.reader.reducers import builtin_kind, is_neutral, read_reducer
 
 
@@ -26,6 +27,8 @@ class StageReader:
         self.placeholders: list[Tensor] = []
         self.origins: dict[Tensor, te.Tensor] = {}
         self.operations: dict[Stage, Any] = {}  # the te operation that each stage is part of
+        # Each te.extern, as yet with the inputs that it has before they are stored.
+        self.externs: dict[Any, Extern] = {}
         self._tensors: dict[Any, Sequence[Tensor]] = {}
 
     def tensor_of(self, tensor: te.Tensor) -> Tensor:
@@ -35,6 +38,10 @@ class StageReader:
     def mark(self, stage: Stage, key: str) -> Any:
         operation = self.operations.get(stage)
         return None if operation is None else marks.mark_of(operation.output(0), key)
+
+    def extern_of(self, stage: Stage) -> Extern | None:
+        """The extern that wrote what `stage` copies."""
+        return self.externs.get(self.operations.get(stage))
 
     def read(self, tensors: Iterable[te.Tensor]) -> list[Tensor]:
         tensors = list(tensors)
@@ -73,6 +80,8 @@ class StageReader:
         if isinstance(operation, te.PlaceholderOp):
             self.placeholders.append(Tensor(operation.name, shape, str(first.dtype)))
             return self.placeholders[-1:]
+        if isinstance(operation, te.ExternOp):
+            return self._read_extern(operation, reader)
         axes = tuple(variable(a.var.name, n) for a, n in zip(operation.axis, shape, strict=True))
         for axis, own in zip(operation.axis, axes, strict=True):
             reader.variables[axis.var] = ZERO if own.extent is ONE else own
@@ -96,12 +105,34 @@ class StageReader:
             results += totals
         return [results[body.value_index] for body in operation.body]
 
+    def _read_extern(self, operation: Any, reader: ExpressionReader) -> Sequence[Tensor]:
+        """Other stages read a copy of each output, which has the working dtype."""
+        written = tuple(
+            Tensor(operation.name, tuple(map(reader.position, t.shape)), str(t.dtype))
+            for t in map(operation.output, range(operation.num_outputs))
+        )
+        inputs = tuple(map(self.tensor_of, operation.inputs))
+        self.externs[operation] = Extern(operation, inputs, written, {})
+        copies = [copy_of(tensor, working_dtype(tensor.dtype)) for tensor in written]
+        self.stages += copies
+        self.operations |= dict.fromkeys(copies, operation)
+        return [copy.outputs[0] for copy in copies]
+
+
+def copy_of(source: Tensor, dtype: str) -> Stage:
+    axes = tuple(variable(f"i{i}", extent) for i, extent in enumerate(source.shape))
+    return Stage(
+        (Tensor(source.name, source.shape, dtype),), axes, (cast(load(source, axes), dtype),)
+    )
+
 
 def _predecessors(operation: Any) -> list[te.Tensor]:
     if isinstance(operation, te.PlaceholderOp):
         return []
     if isinstance(operation, te.ScanOp):
         raise UnsupportedError(f"stage {operation.name} is {NO_SCAN}")
+    if isinstance(operation, te.ExternOp):
+        return list(operation.inputs)
     if not isinstance(operation, te.ComputeOp):
         raise UnsupportedError(
             f"stage {operation.name} is a {type(operation).__name__}; use te.compute"

@@ -86,7 +86,7 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
         e for e in outer_reductions(store.values) if volume(Reduction.of(e).axes) >= _LEAST_DEPTH
     ]
     if len(nodes) != 1:
-        return f"it has {len(nodes)} reductions of {_LEAST_DEPTH} or more terms, not one"
+        return f"it does not have just one reduction of {_LEAST_DEPTH} or more terms"
     if any(
         axis.extent.reads or uses_any(axis.extent, [*axes, *Reduction.of(nodes[0]).axes])
         for axis in Reduction.of(nodes[0]).axes

@@ -130,9 +130,7 @@ def _reducing_along_lanes(
             return folds.in_order(reduction)
         return folds.blocked(folds.inside(reduction, carry_out))
 
-    return Nest(
-        tuple(axes), tuple(folds.rewrite_reductions(writes, carry_out)), lane, None, unroll
-    )
+    return Nest(tuple(axes), tuple(folds.rewrite_reductions(writes, carry_out)), lane, None, unroll)
 
 
 def _unrolling(

@@ -82,6 +82,7 @@ def plan(
         if len(group.stages) == 1:
             add_stage(context, group.stages[0])
         else:
+            context.remarks += _refusals(context, group.stages)
             later = {
                 t
                 for stage in group.stages
@@ -129,6 +130,17 @@ def _by_special_rule(
         if not isinstance(outcome, str):
             return outcome
     return None
+
+
+def _refusals(context: Context, stages: Sequence[Stage]) -> list[str]:
+    """Why no special rule takes any of `stages`, which do not stand alone."""
+    reasons = {
+        name: [rule(context, s.axes, Store.of(s)) for s in stages] for name, rule in RULES.items()
+    }
+    return [
+        f"rule {name}: declined, as {', or '.join(dict.fromkeys(map(str, own)))}"
+        for name, own in reasons.items()
+    ]
 
 
 def _add_group(context: Context, group: grouping.Group, read_later: Set[Tensor]) -> None:

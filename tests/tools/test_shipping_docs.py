@@ -1,20 +1,8 @@
-import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-
-
-def run_python(page):
-    names = {"__name__": "page"}
-    exec("\n".join(blocks(page, "python")), names)
-    return names
+from tests.docs import blocks, run_python
 
 
 def test_the_c_page(tmp_path, monkeypatch):

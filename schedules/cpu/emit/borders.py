@@ -20,12 +20,17 @@ class Interior:
     stop: Expr
     effects: list[Expr]  # good only from `start` to `stop`
 
-    def edges(self, extent: int) -> list[int] | None:
-        """The steps outside, if they are few enough to be written out."""
-        start, stop = min(self.start.data, extent), max(self.stop.data, self.start.data)
-        if start + max(extent - stop, 0) > _MOST_PEELED:
-            return None
-        return [*range(start), *range(stop, extent)]
+    def edges(self, extent: Expr, most: int) -> tuple[range, range]:
+        """The steps before and after it that are known now, unless they are over `most`."""
+        before, after = range(0), range(0)
+        if self.start.op == "const":
+            before = range(
+                min(self.start.data, extent.data) if extent.op == "const" else self.start.data
+            )
+            if self.stop.op == extent.op == "const":
+                after = range(max(self.stop.data, before.stop), extent.data)
+        is_few = len(before) + len(after) <= min(most, _MOST_PEELED)
+        return (before, after) if is_few else (range(0), range(0))
 
 
 def interior(

@@ -8,7 +8,20 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Token, find, node, symbol, tokens, variable, walk
+from opkiln.dsl.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Token,
+    find,
+    node,
+    symbol,
+    tokens,
+    variable,
+    walk,
+)
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.cpu.emit import tir
@@ -108,15 +121,11 @@ class _Loops:
         left = index.ceildiv(extent - done, width)
         if left.op == "const":
             self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
+        elif copies == 1:
+            self._if(scope, logic.below(0, left), inner, at(done, 1, is_tail=True), 0)
         else:
             rest = variable(axis.data.name, left)
-            self._loop(
-                scope,
-                rest,
-                inner,
-                at(done + rest * width, 1, is_tail=True),
-                budget // 2 if copies > 1 else 0,
-            )
+            self._loop(scope, rest, inner, at(done + rest * width, 1, is_tail=True), budget // 2)
 
     def _loop(
         self,
@@ -128,60 +137,54 @@ class _Loops:
         *,
         is_split: bool = False,
     ) -> None:
-        if axis.extent is ZERO:
-            return
-        if axis.extent is ONE:
-            self._step(scope, axis, 0, inner, effects, budget)
-            return
-        size = sum(1 for _ in walk(*effects))
-        core = (
-            interior(axis, effects, _varying(inner, effects) | scope.shared.vectors)
-            if 2 * size <= budget
-            else None
-        )
-        counter = tirx.Var(axis.data.name, "int64")
+        def step(position: int, allowance: int) -> None:
+            parts = substitute_all([*inner, *effects], {axis: position})
+            happens = logic.below(position, axis.extent)
+            self._if(scope, happens, parts[: len(inner)], parts[len(inner) :], allowance)
 
         def version(body: Sequence[Expr], allowance: int) -> list[Any]:
             inside = scope.child({axis.data: counter})
             self.emit(inside, inner, body, allowance)
             return inside.statements
 
-        start, stop = ZERO, axis.extent
-        if core is None:
-            body = version(effects, budget)
-        elif all(e.op == "const" for e in (core.start, core.stop, axis.extent)) and (
-            (edges := core.edges(axis.extent.data)) is not None
-            and (is_split or not inner)
-            and size * (len(edges) + 1) <= budget
-        ):
-            # With a constant for the counter, every mask of a border step is known.
-            for i in (i for i in edges if i < core.start.data):
-                self._step(scope, axis, i, inner, effects, budget // 3)
-            body = version(core.effects, budget)
-            count = tir.number(max(core.stop.data - core.start.data, 0))
-            scope.statements.append(tir.loop(counter, tir.number(core.start.data), count, body))
-            for i in (i for i in edges if i >= core.start.data):
-                self._step(scope, axis, i, inner, effects, budget // 3)
+        if axis.extent in (ZERO, ONE):
+            step(0, budget)
             return
-        else:
-            first, last = scope.value(core.start), scope.value(core.stop)
-            is_inside = tirx.And(tirx.GE(counter, first), tirx.LT(counter, last))
-            body = [
-                tir.branch(is_inside, version(core.effects, budget), version(effects, budget // 3))
-            ]
-        scope.statements.append(tir.loop(counter, scope.value(start), scope.value(stop), body))
+        size, counter = sum(1 for _ in walk(*effects)), tirx.Var(axis.data.name, "int64")
+        varying = _varying(inner, effects) | scope.shared.vectors
+        core = interior(axis, effects, varying) if 2 * size <= budget else None
+        # With a constant for the counter, a border step's masks are known, or at least hoisted.
+        spare = budget // size - 1 if is_split or not inner else 0
+        before, after = core.edges(axis.extent, spare) if core else (range(0), range(0))
+        start, stop = index.integer(before.stop), axis.extent - len(after)
+        for position in before:
+            step(position, budget // 3)
+        body = version(core.effects if core else effects, budget)
+        if core:
+            tests = [logic.not_negative(start - core.start), logic.not_negative(core.stop - stop)]
+            if logic.all_of(tests) is not TRUE:
+                first, last = scope.value(core.start), scope.value(core.stop)
+                is_inside = tirx.And(tirx.GE(counter, first), tirx.LT(counter, last))
+                body = [tir.branch(is_inside, body, version(effects, budget // 3))]
+        count = scope.value(index.maximum(stop - start, 0))
+        scope.statements.append(tir.loop(counter, scope.value(start), count, body))
+        for position in after:
+            step(position, budget // 3)
 
-    def _step(
+    def _if(
         self,
         scope: Scope,
-        axis: Expr,
-        position: int,
-        inner: Sequence[Expr],
+        condition: Expr,
+        axes: Sequence[Expr],
         effects: Sequence[Expr],
         budget: int,
     ) -> None:
-        parts = substitute_all([*inner, *effects], {axis: position})
-        self.emit(scope, parts[: len(inner)], parts[len(inner) :], budget)
+        if condition is TRUE:
+            self.emit(scope, axes, effects, budget)
+        elif condition is not FALSE:
+            inside = scope.child(is_conditional=True)
+            self.emit(inside, axes, effects, budget)
+            scope.statements.append(tir.branch(scope.value(condition), inside.statements))
 
     def _body(self, outside: Scope, effects: Sequence[Expr]) -> None:
         scope = outside.child()

@@ -43,9 +43,14 @@ class Scope:
         # The fetches of the body being written, which may be loaded together.
         self.neighbours: frozenset[Expr] = parent.neighbours if parent else frozenset()
         self.used_once: frozenset[Expr] = frozenset()  # these need no name
+        self.is_conditional = False  # then what it reads may not be there to read outside it
 
-    def child(self, bound: Mapping[Token, Value] | None = None) -> "Scope":
-        return Scope(self.shared, self, bound)
+    def child(
+        self, bound: Mapping[Token, Value] | None = None, *, is_conditional: bool = False
+    ) -> "Scope":
+        scope = Scope(self.shared, self, bound)
+        scope.is_conditional = is_conditional
+        return scope
 
     def home(self, e: Expr) -> "Scope":
         """The outermost scope of this nest that `e` can be computed in."""
@@ -55,6 +60,8 @@ class Scope:
         while (
             e.free.isdisjoint(scope.bound) and scope.parent and scope.parent.shared is scope.shared
         ):
+            if scope.is_conditional and e.reads:
+                break
             scope = scope.parent
         return scope
 

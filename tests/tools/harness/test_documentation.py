@@ -1,26 +1,10 @@
-"""The pages on operators and the harness say what the code does."""
-
-import re
-from pathlib import Path
-
-import pytest
+"""The page on the harness says what the code does."""
 
 from opkiln.tools.harness.cases import Case, load
 from opkiln.tools.harness.results import Options
 from opkiln.tools.harness.runner import run_case
 from opkiln.tools.harness.tolerances import TABLE
-
-DOCS = Path(__file__).parents[3] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", ["harness.md", "operators.md"])
-def test_the_example_runs(page):
-    (example,) = blocks(page, "python")
-    exec(example, {})
+from tests.docs import DOCS, blocks
 
 
 def test_the_case_file_passes(tmp_path):

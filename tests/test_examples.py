@@ -1,0 +1,24 @@
+"""The examples run as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def printed(name, *arguments):
+    return subprocess.check_output([sys.executable, EXAMPLES / name, *arguments], text=True)
+
+
+def test_resnet18_matches_pytorch_in_python_and_in_c():
+    output = printed("resnet18.py", "--batch", "1")
+    assert float(re.search(r"logits within (\S+)", output)[1]) < 1e-3
+    assert "the C program gives the same logits" in output
+
+
+def test_the_learned_pooling_trains_as_it_does_in_pytorch():
+    output = printed("digits.py")
+    assert float(re.search(r"opkiln +held-out accuracy ([\d.]+)%", output)[1]) > 95
+    assert float(re.search(r"more than (\S+)", output)[1]) < 1e-3
