@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from opkiln.tools.load import load
     from opkiln.tools.op import op
     from opkiln.tools.policy import Policy, Strategy
+    from opkiln.tools.tuning.tune import tune
 
 __all__ = [
     "Error",
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "op",
     "ops",
+    "tune",
     "value_and_grad",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "grad": "tools.gradients",
     "load": "tools.load",
     "op": "tools.op",
+    "tune": "tools.tuning.tune",
     "value_and_grad": "tools.gradients",
 }
 

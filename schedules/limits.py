@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.formula import evaluate
+from opkiln.schedules.footprint import workspace_bytes
 from opkiln.schedules.program import Program
 
 # Where a size depends on run-time dimensions, a limit must hold for any that could be asked for.
@@ -20,16 +21,23 @@ class Limits:
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:
     """The usual plan, or if that takes too much memory the frugal one, `attempt(True)`."""
-    needs = []
+    if limits.workspace_bytes is None:
+        return attempt(False)
+    needs, misfit = [], None
     for frugal in (False, True):
-        program = attempt(frugal)
+        try:
+            program = attempt(frugal)
+        except ArgumentError as error:  # a config fits only the kind of plan that it came from
+            misfit = misfit or error
+            continue
         interface = program.interface
         sizes = dict.fromkeys(interface.dimensions, _LONGEST_DIMENSION)
-        scratch = max((evaluate(step.scratch_bytes, sizes) for step in interface.steps), default=0)
-        needs.append(evaluate(interface.workspace_bytes, sizes) + threads * scratch)
-        if limits.workspace_bytes is None or needs[-1] <= limits.workspace_bytes:
+        needs.append(evaluate(workspace_bytes(interface, interface.steps, threads), sizes))
+        if needs[-1] <= limits.workspace_bytes:
             return program
-    least = f"the least that would do is {min(needs)} bytes"
+    if misfit and not needs:
+        raise misfit
+    least = f"the least that would do{' with this config' if misfit else ''} is {min(needs)} bytes"
     if min(needs) >= _LONGEST_DIMENSION and interface.dimensions:
         least = "every plan's workspace grows with the run-time dimensions, so give fixed shapes"
     raise ArgumentError(f"workspace_limit is {limits.workspace_bytes} bytes; {least}")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.schedules.program import ALIGNMENT
 
 # Below this, malloc reuses its memory without faults.
 LARGE_BYTES = 128 << 10
@@ -52,6 +53,11 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarra
     """`empty` for one kind of array, with the choice of memory made once."""
     is_small = math.prod(shape) * dtype.itemsize < LARGE_BYTES
     return functools.partial(np.empty if is_small else empty, shape, dtype)
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    padded = empty((size + ALIGNMENT,), np.dtype(np.uint8))
+    return padded[-address(padded) % ALIGNMENT :][:size]
 
 
 def copy(source: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,42 +1,20 @@
-"""From a function to a kernel: trace, read, schedule, compile, load."""
+"""From a function to a kernel, by the plan that a policy or the user chooses."""
 
-import functools
 import json
-import numbers
-import os
-import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-
-from opkiln.dsl.dtypes import numpy_dtype
-from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from opkiln.dsl.reader import read_graph
-from opkiln.dsl.trace import Declaration, check_shapes, trace
-from opkiln.schedules.limits import Limits
-from opkiln.schedules.program import Program
-from opkiln.targets import memory
-from opkiln.targets.image import Image
-from opkiln.targets.registry import resolve
-from opkiln.targets.target import Compiled, Target
-from opkiln.tools.arrays import library_of
-from opkiln.tools.kernel import Config, Kernel, kernel_of
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
+from opkiln.tools.cache.folder import cache_folder, warn_once
+from opkiln.tools.cache.records import Records
+from opkiln.tools.kernel import Config, Kernel
+from opkiln.tools.order import Order
 from opkiln.tools.policy import Policy, Strategy
-from opkiln.tools.shapes import match
+from opkiln.tools.request import Request
 
-if TYPE_CHECKING:
-    from opkiln.dsl.graph import Graph
-
-IMAGES_REMEMBERED = 128
-
-# Builds take turns: they are mostly Python, and threads that want one kernel then share its build.
-# A fork waits for its turn too, or the child would inherit a lock that nobody releases.
-BUILDING = threading.RLock()
-os.register_at_fork(
-    before=BUILDING.acquire, after_in_parent=BUILDING.release, after_in_child=BUILDING.release
-)
+PROFILE_SECONDS = 10
+OPTIMIZED_CANDIDATES = 8
 
 
 def build(
@@ -49,58 +27,46 @@ def build(
     target: Any = "llvm",
     policy: Policy | None = None,
     config: Config | str | None = None,
+    schedule: Callable[[Any], Any] | None = None,
 ) -> Kernel:
     """The kernel of `fn(*tensors, **attrs)` for inputs of these shapes and dtypes.
 
     A string in a shape is a run-time dimension. `constants` fixes inputs by position; they keep
     their place in `shapes` and are left out of the call. `config` replays an earlier kernel's.
+    `schedule` is a function on an `s_tir.Schedule`, in place of the rules.
     """
-    resolved, limits, config_json = resolve(target), _limits(policy), _config_json(config)
-    declaration = trace(fn, shapes, dtypes, attrs)
-    fixed = _snapshot(constants, declaration, check_shapes(shapes))
-    with BUILDING:
-        graph = read_graph(declaration)
-        names = (*(tensor.op.name for tensor in declaration.inputs), *declaration.dimensions)
-        program, image = _compile(
-            _Request(
-                graph.fingerprint(), names, frozenset(fixed), resolved, limits, config_json, graph
-            )
-        )
-        compiled = Compiled(image, fixed, declaration.single, lambda: program)
-        return kernel_of(resolved, compiled)
+    given = _config_json(config)
+    order = Order.of(fn, shapes, dtypes, attrs, constants, target, policy)
+    # What only some builds need is imported when they do, so that a stored kernel comes quickly.
+    if schedule is not None:
+        from opkiln.tools.handmade.scheduled import scheduled_kernel
+
+        return scheduled_kernel(order, schedule, given)
+    if order.externs:
+        from opkiln.tools.handmade.chain import chained_kernel
+
+        return chained_kernel(order, given)
+    request, strategy = order.request(), order.strategy
+    if given is not None or Strategy.PROFILE not in strategy or Strategy.REPRODUCIBLE in strategy:
+        return order.kernel(request, given)
+    if kernel := _recorded(order, request):
+        return kernel
+    if Strategy.HEURISTIC in strategy:
+        return order.kernel(request, None)
+    from opkiln.tools.tuning.tune import Budget, tune_order
+
+    candidates = OPTIMIZED_CANDIDATES if Strategy.OPTIMIZED in strategy else float("inf")
+    return tune_order(order, Budget(time.monotonic(), PROFILE_SECONDS, candidates))[0]
 
 
-@dataclass(frozen=True)
-class _Request:
-    """All that decides an image."""
-
-    fingerprint: str
-    names: tuple[str, ...]  # of the inputs and dimensions, which the image's messages quote
-    constants: frozenset[int]
-    target: Target
-    limits: Limits
-    config: str | None
-    graph: "Graph" = field(compare=False)
-
-
-@functools.lru_cache(IMAGES_REMEMBERED)
-def _compile(request: _Request) -> tuple[Program, Image]:
-    target = request.target
-    program = target.schedule(request.graph, request.constants, request.limits, request.config)
-    return program, target.compile(program)
-
-
-def _limits(policy: Any) -> Limits:
-    policy = Policy() if policy is None else policy
-    if not isinstance(policy, Policy):
-        raise ArgumentTypeError(f"policy is {policy!r}; it must be an opkiln.Policy or None")
-    if Strategy.PROFILE in policy.strategy and Strategy.HEURISTIC not in policy.strategy:
-        raise UnsupportedError(
-            f"the strategy is {policy.strategy}, but this version measures no plans; "
-            "add Strategy.HEURISTIC"
-        )
-    limit = policy.workspace_limit
-    return Limits(limit and int(limit), policy.winograd, Strategy.REPRODUCIBLE in policy.strategy)
+def _recorded(order: Order, request: Request) -> Kernel | None:
+    if (record := Records(cache_folder()).find(request.key)) is None:
+        return None
+    try:
+        return order.kernel(request, record.config, is_measured=True)
+    except ArgumentError as error:
+        warn_once(cache_folder(), f"the record of {record.operator} is skipped ({error})")
+        return None
 
 
 def _config_json(config: Any) -> str | None:
@@ -114,29 +80,3 @@ def _config_json(config: Any) -> str | None:
     except ValueError as error:
         raise ArgumentError(f"config is not JSON ({error}); {allowed}") from None
     return config
-
-
-def _snapshot(
-    constants: Any, declaration: Declaration, shapes: Sequence[Sequence[int | str]]
-) -> dict[int, np.ndarray]:
-    """Dense copies of the constants, so that a later change to an array changes no kernel."""
-    if not isinstance(constants, Mapping | None):
-        raise ArgumentTypeError(
-            f"constants is a {type(constants).__name__}; it must be a dict from positions to arrays"
-        )
-    copies = {}
-    for position, value in (constants or {}).items():
-        if not isinstance(position, numbers.Integral) or not 0 <= int(position) < len(shapes):
-            raise ArgumentError(
-                f"constants has the key {position!r}; allowed are 0 to {len(shapes) - 1}"
-            )
-        index = int(position)
-        name, shape = f"constants[{index}]", shapes[index]
-        if any(isinstance(extent, str) for extent in shape):
-            raise ArgumentError(f"{name} has the shape {shape}; a constant's extents are numbers")
-        dtype = str(declaration.inputs[index].dtype)
-        library = library_of([value])
-        dense = library.dense(value, name, dtype, "cpu")
-        match([(name, shape)], [dense.shape])
-        copies[index] = memory.copy(library.address(dense), tuple(dense.shape), numpy_dtype(dtype))
-    return copies

@@ -11,9 +11,12 @@ class Strategy(enum.Flag):
     """Flags that combine with `|`."""
 
     HEURISTIC = enum.auto()  # take the plan that the rules favour, measuring nothing
-    PROFILE = enum.auto()  # take the plan that measured best
+    # Take the stored record, or measure and store one; with HEURISTIC, never measure.
+    PROFILE = enum.auto()
     OPTIMIZED = enum.auto()  # with PROFILE: measure only the likely few
-    REPRODUCIBLE = enum.auto()  # the same bits on every run and thread count
+    # The same bits on every run and thread count. It overrules PROFILE: two plans may add in
+    # different orders, and which is faster depends on the thread count and on chance.
+    REPRODUCIBLE = enum.auto()
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error
 from opkiln.dsl.trace import Shape, name_of, trace
-from opkiln.tools.build import BUILDING, build
+from opkiln.tools.build import build
 from opkiln.tools.kernel import Kernel, Shapes, results_of
+from opkiln.tools.request import BUILDING
 from opkiln.tools.shapes import match
 
 # By the position of an input, a name or None for each of its axes.

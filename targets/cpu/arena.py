@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.formula import Formula
+from opkiln.schedules import footprint
 from opkiln.schedules.program import ALIGNMENT, Interface, Step
-from opkiln.targets.cpu.pool import CYCLES_PER_THREAD
 
 # The name under which the formulas take the most threads that a call may use. A dimension's name
 # is never empty.
@@ -33,29 +33,13 @@ def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
     start = -(-len(statuses) * STATUS_BYTES // ALIGNMENT) * ALIGNMENT
     offsets: dict[int, Formula] = {i: rank * STATUS_BYTES for rank, i in enumerate(statuses)}
     offsets |= {i: ("+", start, b.offset) for i, b in enumerate(buffers) if b.role == "workspace"}
-    step_threads = tuple(
-        ("max", 1, ("min", ("min", THREADS, step.tasks), ("//", step.cycles, CYCLES_PER_THREAD)))
-        for step in steps
-    )
-    scratch_bytes = _largest([0, *(step.scratch_bytes for step in steps)])
-    users = [t for t, step in zip(step_threads, steps, strict=True) if step.scratch_bytes != 0]
-    # The set-up runs with every dimension 0, where a size may come out negative.
-    shared_bytes = ("max", 0, interface.workspace_bytes)
-    workspace_bytes = ("+", shared_bytes, ("*", _largest(users), scratch_bytes))
+    workspace_bytes = footprint.workspace_bytes(interface, steps, THREADS)
     return Arena(
         statuses=statuses,
         offsets=offsets,
-        step_threads=step_threads,
-        scratch_offset=("+", start, shared_bytes),
-        scratch_bytes=scratch_bytes,
+        step_threads=tuple(footprint.threads_of(step, THREADS) for step in steps),
+        scratch_offset=("+", start, footprint.shared_bytes(interface)),
+        scratch_bytes=footprint.scratch_bytes(steps),
         total_bytes=("+", start, workspace_bytes),
         workspace_bytes=workspace_bytes,
     )
-
-
-def _largest(formulas: Sequence[Formula]) -> Formula:
-    """A balanced tree, since a chain over hundreds of steps would overflow Python's stack."""
-    if len(formulas) <= 1:
-        return formulas[0] if formulas else 0
-    middle = len(formulas) // 2
-    return ("max", _largest(formulas[:middle]), _largest(formulas[middle:]))

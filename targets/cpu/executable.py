@@ -132,14 +132,8 @@ def fixed_buffers(
     for i, buffer in enumerate(interface.buffers):
         if buffer.role == "packed":
             count = math.prod(evaluate(extent, values) for extent in buffer.shape)
-            buffers[i] = _aligned_zeros(count * itemsize(buffer.dtype))
+            buffers[i] = memory.aligned_bytes(count * itemsize(buffer.dtype))
+            buffers[i].fill(0)  # so that its gaps carry nothing of this process into a library
     if interface.setup:
         Launch(interface, interface.setup, code, buffers, (), values)([], None)
     return {i: array for i, array in buffers.items() if i in interface.used_buffers}
-
-
-def _aligned_zeros(size: int) -> np.ndarray:
-    """Zeros, so that gaps in a packed buffer carry nothing of this process into a library."""
-    padded = memory.empty((size + ALIGNMENT,), _BYTE)
-    padded.fill(0)
-    return padded[-memory.address(padded) % ALIGNMENT :][:size]

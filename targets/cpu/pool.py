@@ -9,9 +9,6 @@ from importlib import resources
 from opkiln.targets.cpu.jit import Code
 from opkiln.targets.cpu.processor import this_processor
 
-# A thread is worth waking for about this much work.
-CYCLES_PER_THREAD = 15_000
-
 _SPIN_HINTS = {"x86_64": "pause", "aarch64": "isb"}
 
 

@@ -7,7 +7,7 @@ import torch
 from tvm import te, tirx
 
 import opkiln
-from opkiln import Policy, Strategy, ops
+from opkiln import Policy, ops
 
 SHAPES = [(6, 20), (20, 24)]
 A, B = (np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32) for shape in SHAPES)
@@ -111,7 +111,6 @@ def test_a_call_of_a_missing_c_function_is_refused():
         ({"constants": {1: B.T}}, r"constants\[1\] has shape \(24, 20\)"),
         ({"constants": {1: B.astype("f8")}}, r"constants\[1\] has dtype float64"),
         ({"policy": "fast"}, "must be an opkiln.Policy"),
-        ({"policy": Policy(Strategy.PROFILE)}, "add Strategy.HEURISTIC"),
         ({"config": 3}, "config is 3"),
         ({"config": "{"}, "config is not JSON"),
         ({"target": "tpu"}, "target is 'tpu'"),

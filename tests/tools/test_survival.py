@@ -18,7 +18,7 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.targets.cpu import executable
-from opkiln.tools import build, op
+from opkiln.tools import op, request
 
 X = np.arange(300 * 1000, dtype=np.float32).reshape(300, 1000) % 17
 
@@ -147,7 +147,7 @@ def test_memory_stays_flat_over_a_million_calls():
 def test_the_code_of_old_builds_is_freed():
     """Past the caches' sizes, nothing more is kept however many builds follow."""
     shifted = opkiln.op(plus)
-    kept = max(build.IMAGES_REMEMBERED, executable.CODES_REMEMBERED, op.TEMPLATES_REMEMBERED)
+    kept = max(request.IMAGES_REMEMBERED, executable.CODES_REMEMBERED, op.TEMPLATES_REMEMBERED)
     sizes = []
     for amount in range(kept + 100):
         assert shifted(X[0, :3], amount + 0.5)[0] == amount + 0.5

@@ -31,6 +31,10 @@ def bench(
     ] = None,
     json: Annotated[Path | None, Option(help="Write the results to this file.")] = None,
     chart: Annotated[Path | None, Option(help="Draw the speed-ups in this .svg or .png.")] = None,
+    tune: Annotated[
+        float | None,
+        Option(help="In place of the peers: tune each row for so many seconds, and give the gain."),
+    ] = None,
 ) -> None:
     """Time opkiln beside PyTorch, torch.compile, ONNX Runtime and NumPy.
 
@@ -42,7 +46,13 @@ def bench(
     chosen = rows.select(suite or ([] if names or group else ["main"]), group or [], names or [])
     rivals = {"all": list(PEERS), "none": []}.get(peers, list(dict.fromkeys(peers.split(","))))
     rows.check_choices("a peer", rivals, list(PEERS))
-    _check_destinations(json, chart)
+    check_destinations(json, chart)
+
+    if tune is not None:
+        from opkiln.tools.bench.gains import measure_gains
+
+        measure_gains(chosen, tune, json, chart)
+        return
 
     from opkiln.tools.bench import report, runner
 
@@ -61,7 +71,7 @@ def bench(
     raise typer.Exit(1 if results.failures else 0)
 
 
-def _check_destinations(json: Path | None, chart: Path | None) -> None:
+def check_destinations(json: Path | None, chart: Path | None) -> None:
     """Before the run, which takes minutes."""
     for path in (json, chart):
         if path is not None and not path.parent.is_dir():

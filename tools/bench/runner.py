@@ -57,8 +57,7 @@ def run(
     installed = [name for name in peers if not PEERS[name].missing]
     results = []
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_environment(threads))
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opkiln-bench-")))
+        folder = stack.enter_context(bench_environment(threads))
         processes = {
             name: stack.enter_context(contextlib.closing(_Process()))
             for name in ("opkiln", *installed)
@@ -146,15 +145,17 @@ def _noting_failure(side: Side) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _environment(threads: int) -> Iterator[None]:
-    """The variables that the sides' processes inherit."""
+def bench_environment(threads: int) -> Iterator[Path]:
+    """The variables that the sides' processes inherit, and a folder with an empty cache."""
     before = dict(os.environ)
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # leaves no helper processes to compete
     for name in _UNSET_VARIABLES:
         os.environ.pop(name, None)
     try:
-        yield
+        with tempfile.TemporaryDirectory(prefix="opkiln-bench-") as folder:
+            os.environ["OPKILN_CACHE_DIR"] = os.path.join(folder, "cache")
+            yield Path(folder)
     finally:
         os.environ.clear()
         os.environ.update(before)

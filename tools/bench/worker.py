@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
+from opkiln.tools.timing import call_times
 
 INPUTS, EXPECTED = "inputs.npz", "expected.npz"
 
@@ -62,29 +62,19 @@ def call_overhead() -> float:
     """Being the first build, this also loads the compiler before any row's build is timed."""
     from opkiln.tools.bench import subject
 
-    return statistics.median(_times(subject.tiny_call(), _TIMING_SECONDS))
+    return statistics.median(call_times(subject.tiny_call(), _TIMING_SECONDS))
 
 
 def time_round(name: str) -> float:
     """The median time of a call, in seconds."""
-    warming = _times(_calls[name], _WARMING_SECONDS)
+    warming = call_times(_calls[name], _WARMING_SECONDS)
     if warming[0] > 5 * _TIMING_SECONDS:  # too long a call for warming to matter
         return warming[0]
-    return statistics.median(_times(_calls[name], _TIMING_SECONDS))
+    return statistics.median(call_times(_calls[name], _TIMING_SECONDS))
 
 
 def forget() -> None:
     _calls.clear()
-
-
-def _times(call: Callable[[], Any], seconds: float) -> list[float]:
-    times, now = [], time.perf_counter()
-    deadline = now + seconds
-    while now < deadline:
-        call()
-        before, now = now, time.perf_counter()
-        times.append(now - before)
-    return times
 
 
 def _shrunk(

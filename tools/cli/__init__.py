@@ -7,10 +7,12 @@ import typer
 
 from opkiln.dsl.errors import Error
 from opkiln.tools.bench.command import bench
+from opkiln.tools.cache.command import cache
 from opkiln.tools.cli.doctor import doctor
 from opkiln.tools.cli.explain import explain
 from opkiln.tools.cli.export import export
 from opkiln.tools.cli.verify import verify
+from opkiln.tools.tuning.command import rpc, tune
 
 app = typer.Typer(
     help="Write an operator once in TVM's te; get its gradient, a fast kernel and a check.",
@@ -19,8 +21,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, explain, bench, export, doctor):
+for command in (verify, explain, tune, bench, export, doctor):
     app.command()(command)
+for group in (cache, rpc):
+    app.add_typer(group)
 
 
 def main() -> None:

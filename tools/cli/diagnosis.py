@@ -4,9 +4,14 @@ import os
 import platform
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
+
+from opkiln.dsl.errors import Error
+from opkiln.tools.cache.command import summary
+from opkiln.tools.cache.folder import cache_folder, create
 
 _OPTIONAL = {
     "torch": "pip install 'opkiln[torch]', for the PyTorch bridge and the benchmark's peer",
@@ -24,6 +29,7 @@ class Item(NamedTuple):
 def diagnose() -> Iterator[Item]:
     yield Item("opkiln", f"{_version('opkiln')}, on Python {platform.python_version()}")
     yield from _packages()
+    yield _cache()
     yield from _kernels()
     yield _tool("C compiler", os.environ.get("CC") or "cc", "install gcc or clang, to export")
     yield _tool("nvcc", "nvcc", "install the CUDA toolkit, to compile for a GPU")
@@ -51,7 +57,6 @@ def _kernels() -> Iterator[Item]:
 
         from opkiln import ops
         from opkiln.targets.cpu.processor import this_processor
-        from opkiln.tools.build import IMAGES_REMEMBERED
 
         processor = this_processor()
         works = ops.sum(np.arange(100, dtype="float32")) == sum(range(100))
@@ -66,11 +71,19 @@ def _kernels() -> Iterator[Item]:
         f"L2 {machine.l2_bytes >> 10} KiB",
     )
     yield Item("CPU features", " ".join(sorted(processor.extensions)))
-    yield Item("cache", f"the last {IMAGES_REMEMBERED} builds of a process, in memory")
     if works:
         yield Item("kernels", "a test kernel builds and runs")
     else:
         yield Item("kernels", "a test kernel is wrong", "report this output", is_fatal=True)
+
+
+def _cache() -> Item:
+    try:
+        create(cache_folder())
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+        return Item("cache", summary())
+    except (Error, OSError) as error:
+        return Item("cache", str(error), "mend that, or set OPKILN_CACHE_DIR to another folder")
 
 
 def _tool(topic: str, command: str, fix: str) -> Item:

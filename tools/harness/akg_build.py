@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from tvm import te
 
-from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, ExecutionError, UnsupportedError
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, ExecutionError
 from opkiln.dsl.trace import name_of
+from opkiln.schedules.choices import dump, parse
 from opkiln.tools.build import build
 from opkiln.tools.harness.guards import launch
-from opkiln.tools.kernel import Kernel
+from opkiln.tools.kernel import Config, Kernel
+from opkiln.tools.order import Order
+from opkiln.tools.tuning.search import moved, single_moves
 
 # AKG's names for targets that opkiln spells otherwise. Ascend scripts run on the CPU.
 _TARGETS = {"cce": "llvm", "cpu": "llvm", "gpu": "cuda"}
@@ -30,15 +33,16 @@ def op_build(
     dump_code: bool = False,
     polyhedral: bool = True,
     tuning: bool = False,
-) -> Kernel:
+) -> Any:
     """Build `op_func(*placeholders, *op_attrs)`. A nested list of shapes gives a list of tensors.
 
-    Of `attrs`, "target", "config" and "kernel_name" are read. Its other keys, `log_cce` and
-    `polyhedral` steer AKG's Ascend compiler, and have no effect.
+    Of `attrs`, "target", "config", "tuning" and "kernel_name" are read. Its other keys, `log_cce`
+    and `polyhedral` steer AKG's Ascend compiler, and have no effect.
+
+    With `tuning`, it returns `(space, key)` in place of the kernel: the heuristic's config and
+    those that differ from it in one setting, and a digest of what is built.
     """
     options = dict(attrs or {})
-    if tuning or options.get("tuning"):
-        raise UnsupportedError("tuning=True needs a space of configs, which this opkiln lacks")
     groups, shapes, dtypes = _flatten(input_shapes, input_types)
     if not isinstance(op_attrs, list | tuple | Mapping | None):
         raise ArgumentTypeError(f"op_attrs is {op_attrs!r}; it must be a list or a dict")
@@ -53,6 +57,8 @@ def op_build(
     declare.__name__ = name_of(op_func)
     target = options.get("target", "llvm")
     target = _TARGETS.get(target, target) if isinstance(target, str) else target
+    if tuning or options.get("tuning"):
+        return _space(Order.of(declare, shapes, dtypes, None, None, target, None))
     kernel = build(declare, shapes, dtypes, target=target, config=options.get("config"))
     stem = kernel_name or options.get("kernel_name") or declare.__name__
     if dump_ir:
@@ -106,6 +112,14 @@ def mod_launch(
     chosen = tuple(after[index] for index in outputs)
     result = chosen[0] if len(chosen) == 1 else chosen
     return (result, {"run_time": launched.seconds}) if tuning else result
+
+
+def _space(order: Order) -> tuple[list[Config], str]:
+    request = order.request()
+    program = request.schedule(None)
+    moves = single_moves(parse(program.config), program.space)
+    configs = [program.config, *(dump(moved({}, move)) for move in moves)]
+    return list(map(Config, configs)), request.key
 
 
 def _flatten(input_shapes: Any, input_types: Any) -> tuple[list[int | None], list[Any], list[Any]]:

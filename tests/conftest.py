@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_cache(tmp_path_factory):
+    """No test meets the user's cache, nor do the processes that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("OPKILN_CACHE_MEGABYTES", raising=False)
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache folder of the test's own."""
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

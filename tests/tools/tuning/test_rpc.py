@@ -1,0 +1,70 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from tvm import te
+
+import opkiln
+from opkiln.tools.cache.records import Records
+from opkiln.tools.order import Order
+from opkiln.tools.tuning import session
+from opkiln.tools.tuning.tune import Budget, tune_order
+
+X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+
+
+def scale(x, w):
+    return te.compute(x.shape, lambda i, j: x[i, j] * w[j])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def kill(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def running(*words):
+    main = "import sys; sys.modules['torch'] = None; from opkiln.tools.cli import main; main()"
+    command = [sys.executable, "-c", main, "rpc", *map(str, words)]
+    options = {"env": os.environ | {"OPKILN_NUM_THREADS": "3"}, "start_new_session": True}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def test_two_servers_share_a_search_and_one_may_die(cache, monkeypatch):
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    with contextlib.ExitStack() as stack:
+        tracker = stack.enter_context(running("tracker", "--port", port))
+        assert tracker.stderr.readline() == f"tracker on {address}\n"
+        words = ("server", "--tracker", address, "--key", "board", "--port")
+        servers = [stack.enter_context(running(*words, free_port())) for _ in range(2)]
+        assert all("on 127.0.0.1:" in server.stderr.readline() for server in servers)
+        with pytest.raises(opkiln.Error, match=r"there are \['board'\]"):
+            opkiln.tune(scale, [X.shape, (64,)], rpc=f"{address}/phone")
+
+        store = Records.store_trial
+        monkeypatch.setattr(Records, "store_trial", lambda *a: [store(*a), kill(servers[0])])
+        monkeypatch.setattr(session, "_LONGEST_FINAL_SECONDS", 0.05)
+        order = Order.of(scale, [X.shape, (64,)], "float32", None, {1: X[0]}, "llvm", None)
+        with pytest.warns(RuntimeWarning, match="a server of the key board is lost"):
+            budget = Budget(time.monotonic(), 600, candidates=5)
+            kernel, outcome = tune_order(order, budget, rpc=f"{address}/board")
+    assert (len(kernel.trials), outcome.failures) == (6, {})
+    assert "3 threads" in kernel.explain()
+    assert np.array_equal(kernel(X), X * X[0])
+    assert [record.config for record in Records(cache).all()] == [kernel.config.to_json()]

@@ -1,0 +1,84 @@
+"""Check candidates against the heuristic's kernel, and time them in turns with it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln.dsl.errors import ExecutionError, UnsupportedError
+from opkiln.schedules.program import Program
+from opkiln.targets.image import Image
+from opkiln.targets.target import Compiled, Target
+from opkiln.tools.check.agreement import disagreement
+from opkiln.tools.check.samples import sample_inputs
+from opkiln.tools.harness.guards import launch
+from opkiln.tools.kernel import Kernel, kernel_of
+from opkiln.tools.timing import take_turns
+from opkiln.tools.tuning.workers import Worker
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that the machine which measures must know."""
+
+    target: Target
+    heuristic: Image
+    shapes: Sequence[tuple[int, ...]]  # of every input, with a size for each run-time dimension
+    constants: frozenset[int]
+    arrays: Mapping[int, np.ndarray]  # by position: the constants, and any inputs that were given
+
+
+class Race(NamedTuple):
+    """Its outcome has, for the heuristic and then for each image, the time in each round."""
+
+    images: Sequence[Image]
+    seconds: float  # to spend on timing
+
+
+def stopwatch_worker(experiment: Experiment) -> Worker:
+    """A worker whose jobs are races."""
+    compiled = Compiled(experiment.heuristic, _constants(experiment), False, _no_program)
+    is_on_host = experiment.target.load(compiled).device == "cpu"
+    return Worker(functools.partial(Stopwatch, experiment), fresh=not is_on_host)
+
+
+class Stopwatch:
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._heuristic = self._load(experiment.heuristic)
+        buffers = experiment.heuristic.interface.buffers[: len(experiment.shapes)]
+        evaluator: Any = SimpleNamespace(values=lambda made: self._heuristic(*self._passed(made)))
+        dtypes, rng = [buffer.dtype for buffer in buffers], np.random.default_rng(0)
+        self._inputs = self._passed(sample_inputs(evaluator, experiment.shapes, dtypes, rng))
+        self._expected = self._heuristic(*self._inputs)
+
+    def __call__(self, race: Race) -> list[list[float]]:
+        kernels = [self._heuristic, *(self._checked(self._load(image)) for image in race.images)]
+        calls = [functools.partial(kernel, *self._inputs) for kernel in kernels]
+        return take_turns(calls, race.seconds)
+
+    def _passed(self, samples: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given, constants = self._experiment.arrays, self._experiment.constants
+        return [given.get(i, sample) for i, sample in enumerate(samples) if i not in constants]
+
+    def _load(self, image: Image) -> Kernel:
+        compiled = Compiled(image, _constants(self._experiment), False, _no_program)
+        return kernel_of(self._experiment.target, compiled)
+
+    def _checked(self, kernel: Kernel) -> Kernel:
+        launched = launch(kernel, self._inputs, [(y.shape, y.dtype) for y in self._expected])
+        faults = [*launched.faults, *launched.unwritten]
+        if fault := "; ".join(faults) or disagreement(launched.outputs, self._expected):
+            raise ExecutionError(f"its result is wrong: {fault}")
+        return kernel
+
+
+def _constants(experiment: Experiment) -> dict[int, np.ndarray]:
+    return {position: experiment.arrays[position] for position in experiment.constants}
+
+
+def _no_program() -> Program:
+    raise UnsupportedError("a candidate is only run")
