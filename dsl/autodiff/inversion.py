@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
-from opkiln.dsl.ir.expr import FALSE, ONE, ZERO, Expr, Token, terms, tokens, variable, walk
+from opkiln.dsl.ir.expr import FALSE, ONE, ZERO, Expr, Token, find, terms, tokens, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 
@@ -82,7 +82,7 @@ def _cases(whole: Contribution, splits: int) -> Iterator[Contribution]:
     choices = (
         e
         for position in whole.indices
-        if not position.reads
+        if not find("cast", position)  # from data, or through floating point
         for e in walk(position)
         if e.op in ("min", "max", "select") and e.dtype == "index" and e.free
     )

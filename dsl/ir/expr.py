@@ -18,11 +18,14 @@ Every operation is total: a load outside its tensor gives some value and touches
 integer division by zero gives 0. So both sides of a select may be computed.
 """
 
+import functools
+import importlib
 import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 # The dtype of positions and sizes: integers that are taken never to overflow.
@@ -106,9 +109,12 @@ class Expr:
 
 
 def _apply(op: str, a: Expr | float, b: Expr | float) -> Expr:
-    from opkiln.dsl.ir.values import apply  # which is built on this module
+    return _values().apply(op, a, b)
 
-    return apply(op, a, b)
+
+@functools.cache
+def _values() -> ModuleType:
+    return importlib.import_module("opkiln.dsl.ir.values")  # which is built on this module
 
 
 _NOTHING: frozenset[Any] = frozenset()
@@ -152,7 +158,12 @@ def _create(op: str, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
 
 def integer(value: "Expr | int") -> Expr:
     """`value` as an index expression."""
-    return value if isinstance(value, Expr) else node("const", INDEX, (), int(value))
+    return value if isinstance(value, Expr) else _integer(int(value))
+
+
+@functools.lru_cache(4096)
+def _integer(value: int) -> Expr:
+    return node("const", INDEX, (), value)
 
 
 ZERO, ONE = integer(0), integer(1)

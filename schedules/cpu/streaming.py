@@ -49,7 +49,13 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         return "none of its reductions holds a contraction"
     outer, result = found
     config = context.choices.pick("streaming", StreamConfig(), outputs=_BLOCKS, terms=_BLOCKS)
-    boxes = tiles.cut_box([axis for axis in axes if axis.extent is not ONE], config.outputs)
+    # Outputs that differ only along the other axes share a block, so a box takes more of them.
+    sharing = [axis for axis in axes if axis.extent is not ONE and not result.uses(axis)]
+    cuts = [
+        *tiles.cut_box([a for a in axes if result.uses(a)], config.outputs),
+        *tiles.cut_box(sharing, _BLOCKS[-1]),
+    ]
+    boxes = sorted(cuts, key=lambda cut: axes.index(cut.axis))
     blocks = tiles.cut_box(outer.axes, config.terms)
     here, everywhere = tiles.inner_axes(boxes), tiles.positions([*boxes, *blocks])
 

@@ -48,7 +48,14 @@ _ERF_FAR = (
     -0.001816476,
     0.000182737422,
 )
+# (sin(r) / r - 1) / r**2, in r**2, for |r| <= pi / 2
+_SIN = (-0.166666672, 0.00833333097, -0.000198408656, 2.75252546e-06, -2.38865869e-08)
 
+# The binary digits of 1 / (2 pi), in pieces so short that float64 holds a float32 times each.
+_TURNS = [
+    (0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10 >> 176 - end & 2**29 - 1) / 2**end
+    for end in range(29, 176, 29)
+]
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
@@ -168,6 +175,18 @@ def _power(x: Expr, y: Expr) -> Expr:
     return select(apply("eq", x, 1), 1, select(has_no_root, math.nan, signed))
 
 
+def _sine(x: Expr, lead: float) -> Expr:
+    """Of `x` plus `lead` turns. Whole turns drop out exactly, however large `x` is."""
+    products = [cast(x, "float64") * piece for piece in _TURNS]
+    first, *others = (product - apply("round", product) for product in products)
+    turns = sum(others, first)
+    halves = apply("round", _fma(turns, 2, 2 * lead))
+    r = cast((turns + _fma(halves, -0.5, lead)) * (2 * math.pi), "float32")
+    size = _fma(r * (r * r), _polynomial(r * r, _SIN), r)
+    half = cast(halves, "float32") * 0.5
+    return select(apply("eq", apply("floor", half), half), size, -size)
+
+
 def _sigmoid(x: Expr) -> Expr:
     small = apply("exp", -apply("fabs", x))
     return select(apply("lt", x, 0), small, 1) / (small + 1)
@@ -180,6 +199,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "log2": _log2,
     "log10": lambda x: _log(x) * (1 / math.log(10)),
     "log1p": _log1p,
+    "sin": lambda x: select(apply("eq", x, 0), x, _sine(x, 0)),
+    "cos": lambda x: _sine(x, 0.25),
     "tanh": _tanh,
     "erf": _erf,
     "pow": _power,

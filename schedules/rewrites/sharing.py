@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.dsl.graph import Graph, Stage
-from opkiln.dsl.ir.expr import INDEX, Expr, Token, node
+from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, node
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import load
@@ -18,20 +18,27 @@ _NUMBERED = [Token(f"axis{i}") for i in range(4 * MAX_RANK)]
 
 def share_extremes(graph: Graph) -> Graph:
     """As a max-pool and its gradient do."""
-    locators = {_key(s): s for s in graph.stages if len(s.outputs) > 1 and _key(s) is not None}
-    stages: dict[Stage, None] = {}
+    keys = {stage: key for stage in graph.stages if (key := _key(stage)) is not None}
+    locators = {key: s for s, key in keys.items() if Reduction.of(s.values[0]).reducer.arity > 1}
+    stages: dict[Stage, Stage] = {}  # by the stages that they replace
     for stage in graph.stages:
-        locator = locators.get(_key(stage)) if locators and len(stage.outputs) == 1 else None
-        if locator is not None and locator.reads == stage.reads:
-            stages[locator] = None
-            stage = replace(stage, values=(load(locator.outputs[0], Store.of(stage).indices),))
-        stages[stage] = None
-    return replace(graph, stages=tuple(stages))
+        locator = locators.get(keys.get(stage))
+        is_plain = stage in keys and Reduction.of(stage.values[0]).reducer.arity == 1
+        if locator is None or not is_plain or locator.reads != stage.reads:
+            stages.setdefault(stage, stage)
+            continue
+        both, extreme = stages.get(locator, locator), Reduction.of(locator.values[0]).results()[0]
+        found = Tensor(stage.label, stage.outputs[0].shape, extreme.dtype)
+        stages[locator] = replace(
+            both, outputs=(*both.outputs, found), values=(*both.values, extreme)
+        )
+        stages[stage] = replace(stage, values=(load(found, Store.of(stage).indices),))
+    return replace(graph, stages=tuple(stages.values()))
 
 
 def _key(stage: Stage) -> object:
-    """Equal for stages whose first values are the same extreme; None if it is no extreme."""
-    if stage.values[0].op != "result" or stage.values[0].data != 0:
+    """Equal for stages that reduce to the same extreme; None for any other stage."""
+    if stage.values[0].op != "result":
         return None
     reduction = Reduction.of(stage.values[0])
     if (kind := _extreme_kind(reduction.reducer)) is None:

@@ -17,6 +17,8 @@ FUNCTIONS = {
     "log2": (np.log2, 2),
     "log10": (np.log10, 2.5),
     "log1p": (np.log1p, 2),
+    "sin": (np.sin, 2.5),
+    "cos": (np.cos, 2.5),
     "tanh": (np.tanh, 2),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
     "erf": (np.vectorize(math.erf), 2),

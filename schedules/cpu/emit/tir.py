@@ -1,5 +1,6 @@
 """Small pieces of TVM's low-level IR, made with raw constructors so that nothing is folded."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -31,7 +32,13 @@ def element_type(value: Value) -> str:
 
 
 def number(value: Any, dtype: str = INDEX, lanes: int = 1) -> Value:
-    return spread(tirx.const(value, type_name(dtype)), lanes)
+    return _number(value, repr(value), type_name(dtype), lanes)
+
+
+@functools.lru_cache(4096)
+def _number(value: Any, spelling: str, dtype: str, lanes: int) -> Value:
+    """`spelling` keeps -0.0 apart from 0.0."""
+    return spread(tirx.const(value, dtype), lanes)
 
 
 def numbers(values: Sequence[Any], dtype: str) -> Value:
@@ -52,7 +59,7 @@ def convert(value: Value, dtype: str) -> Value:
 
 def shuffle(vectors: Sequence[Value], picks: Iterable[Any]) -> Value:
     """Elements of `vectors` laid end to end."""
-    return tirx.Shuffle(list(vectors), [tirx.const(int(pick), "int32") for pick in picks])
+    return tirx.Shuffle(list(vectors), [number(int(pick), "int32") for pick in picks])
 
 
 def ramp(start: Value, lanes: int) -> Value:
