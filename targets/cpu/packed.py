@@ -46,7 +46,7 @@ class PackedFunction:
             shape = [evaluate(extent, dimensions) for extent in buffer.shape]
             size = math.prod(shape) * itemsize(buffer.dtype)
             if size and address % ALIGNMENT == 0:
-                block = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+                block = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
             else:
                 block = memory.aligned_bytes(max(size, 1))
                 if buffer.role == "output":

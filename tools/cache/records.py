@@ -96,8 +96,9 @@ class Records:
 
     def _version(self, database: sqlite3.Connection) -> int:
         """0 for a database that has no tables yet."""
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version not in (0, FORMAT):
+        query = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
+        version, tables = database.execute(query).fetchone()
+        if version != FORMAT and (version or tables):
             raise sqlite3.NotSupportedError(
                 f"it has format {version}, and this opkiln reads format {FORMAT}"
             )

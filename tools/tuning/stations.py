@@ -8,7 +8,9 @@ from opkiln.tools.tuning.workers import share_out
 
 
 class Stations(Protocol):
-    count: int  # how many races can run at once; 0 once every machine is lost
+    @property
+    def count(self) -> int:
+        """How many races can run at once; 0 once every machine is lost."""
 
     def run(
         self, races: Sequence[Race], seconds: float, deadline: float

@@ -61,7 +61,8 @@ class Servers:
         while waiting and self._workers and time.monotonic() < deadline:
             jobs, waiting = waiting[: self.count], waiting[self.count :]
             patience = seconds + _NETWORK_SECONDS
-            for worker, job, reply in share_out(self._workers, jobs, patience, deadline):
+            # A race may pass the deadline, as cutting it short would cost the server's session.
+            for worker, job, reply in share_out(self._workers, jobs, patience, float("inf")):
                 if isinstance(reply, Failure):
                     self._workers.remove(worker)
                     waiting.append(job)
