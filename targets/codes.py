@@ -12,6 +12,7 @@ class Code(enum.IntEnum):
     UNSUPPORTED_MACHINE = 4
     MISALIGNED = 5
     OVERLAP = 6
+    DEVICE_FAILURE = 7
 
 
 # The kernel's own codes start here: one for each requirement, then one for each index check.

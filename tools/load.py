@@ -1,14 +1,20 @@
 """`opkiln.load`: an exported library as a kernel."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.targets import metadata
 from opkiln.targets.cpu.export.loaded import LoadedExecutable
+from opkiln.targets.cuda.export.loaded import LoadedCudaExecutable
+from opkiln.targets.target import Executable
 from opkiln.tools.kernel import Kernel
 
-_LOADERS = {"llvm": LoadedExecutable}
+_LOADERS: dict[str, Callable[..., Executable]] = {
+    "llvm": LoadedExecutable,
+    "cuda": LoadedCudaExecutable,
+}
 
 
 def load(path: str | os.PathLike[str], name: str | None = None) -> Kernel:

@@ -13,9 +13,9 @@ import numpy as np
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
-from opkiln.dsl.formula import evaluate
+from opkiln.dsl.formula import Formula, evaluate
 from opkiln.schedules.cuda.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
-from opkiln.schedules.program import ALIGNMENT, NO_FAULT, Buffer
+from opkiln.schedules.program import ALIGNMENT, NO_FAULT, Buffer, Interface
 from opkiln.targets import memory
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
@@ -76,14 +76,10 @@ class Launch:
         interface, self._executable = executable.interface, executable
         self._sizes = [dimensions[name] for name in interface.dimensions]
         self._bytes = [size_of(buffer, dimensions) for buffer in interface.buffers]
-        self.workspace_bytes = self._arena_bytes = executable.workspace_bytes(dimensions)
-        self._offsets = {}
-        for i, buffer in enumerate(interface.buffers):
-            if buffer.role == "workspace":
-                self._offsets[i] = evaluate(buffer.offset, dimensions)
-            elif buffer.role == "status":
-                self._offsets[i] = self._arena_bytes
-                self._arena_bytes += ALIGNMENT
+        offsets, arena_bytes = lay_out_arena(interface)
+        self._offsets = {i: evaluate(offset, dimensions) for i, offset in offsets.items()}
+        self._arena_bytes = evaluate(arena_bytes, dimensions)
+        self.workspace_bytes = executable.workspace_bytes(dimensions)
         self._steps = []
         for step in interface.steps:
             blocks, launch = (
@@ -133,6 +129,17 @@ class Array:
     address: int
     size: int
     is_output: bool
+
+
+def lay_out_arena(interface: Interface) -> tuple[dict[int, Formula], Formula]:
+    """The offsets of the workspace's buffers and then the statuses, and the size of them all."""
+    offsets, size = {}, interface.workspace_bytes
+    for i, buffer in enumerate(interface.buffers):
+        if buffer.role == "workspace":
+            offsets[i] = buffer.offset
+        elif buffer.role == "status":
+            offsets[i], size = size, ("+", size, ALIGNMENT)
+    return offsets, size
 
 
 def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:

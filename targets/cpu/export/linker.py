@@ -1,10 +1,6 @@
 """Gather the parts of a library and link them with the system's C compiler."""
 
 import dataclasses
-import os
-import shlex
-import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -12,36 +8,22 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from opkiln.dsl.errors import ArgumentError, ExecutionError
 from opkiln.targets import metadata
 from opkiln.targets.cpu import codegen, executable, pool
 from opkiln.targets.cpu.export import source
 from opkiln.targets.cpu.processor import Processor, lacking_here, this_processor
 from opkiln.targets.header import header
+from opkiln.targets.linking import write_library
 from opkiln.targets.target import Compiled
-
-_FLAGS = (
-    *("-shared", "-fPIC", "-O2", "-std=gnu99", "-fno-builtin", "-fvisibility=hidden", "-pthread"),
-    *("-Wl,--no-undefined", "-Wl,--exclude-libs,ALL", "-Wl,-z,noexecstack"),
-)
 
 
 def export(path: Path, kernels: Sequence[tuple[str, Compiled]], processor: Processor) -> None:
-    """Write `path` and its header. If this fails, earlier files of those names are unchanged."""
-    files = (path.with_suffix(".h"), path)
-    for file in files:
-        if file.is_dir():
-            raise ArgumentError(f"cannot write {file}: it is a folder")
-    try:
-        # Beside the destination, since only a rename within one file system is atomic.
-        with tempfile.TemporaryDirectory(prefix=".opkiln-", dir=path.absolute().parent) as name:
-            folder = Path(name)
-            _link(folder, path.name, _write_parts(folder, kernels, processor), processor)
-            (folder / files[0].name).write_text(header(kernels))
-            for file in files:
-                os.replace(folder / file.name, file)
-    except OSError as error:
-        raise ExecutionError(f"cannot write {path}: {error.strerror}") from error
+    architecture = processor.machine.architecture
+    is_native = architecture == this_processor().machine.architecture
+    compiler = "cc" if is_native else f"{architecture}-linux-gnu-gcc"
+    write_library(
+        path, header(kernels), lambda folder: _write_parts(folder, kernels, processor), compiler
+    )
 
 
 def _write_parts(
@@ -86,20 +68,3 @@ def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.
         assembly = codegen.assemble(tvm.IRModule(kept), here)
     code = executable.load(assembly, interface.setup)
     return executable.fixed_buffers(interface, code, compiled.constants, here.machine.threads)
-
-
-def _link(folder: Path, name: str, parts: Sequence[str], processor: Processor) -> None:
-    architecture = processor.machine.architecture
-    is_native = architecture == this_processor().machine.architecture
-    default = "cc" if is_native else f"{architecture}-linux-gnu-gcc"
-    compiler = shlex.split(os.environ.get("CC", "")) or [default]
-    command = [*compiler, *_FLAGS, f"-Wl,-soname,{name}", "-o", name, *parts, "-lm"]
-    try:
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    except OSError as error:
-        raise ExecutionError(
-            f"exporting needs a C compiler for {architecture}, and {compiler[0]} could not be "
-            f"run ({error.strerror}); install it, or name one in CC"
-        ) from error
-    if result.returncode:
-        raise ExecutionError(f"{compiler[0]} could not link {name}:\n{result.stderr.strip()}")

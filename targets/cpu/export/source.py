@@ -1,12 +1,12 @@
 """The C file of a library: for each kernel, a function that checks a call and lays it out."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.formula import Formula
 from opkiln.dsl.trace import MAX_ELEMENTS
 from opkiln.schedules.program import ALIGNMENT
-from opkiln.targets import codes, metadata
+from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.executable import functions_of
 from opkiln.targets.cpu.processor import MAX_THREADS, Processor
@@ -16,7 +16,6 @@ from opkiln.targets.target import Compiled
 
 METADATA_FILE = "metadata.json"
 
-_OPERATORS = {"+": "add", "*": "mul", "//": "div", "%": "mod", ">=": "at_least", "==": "equal"}
 _ARM_CAPABILITIES = {"fullfp16": "HWCAP_ASIMDHP", "dotprod": "HWCAP_ASIMDDP", "sve": "HWCAP_SVE"}
 
 
@@ -49,7 +48,7 @@ def library_source(
     needs = f"those of {processor.model} ({' '.join(sorted(processor.extensions))})"
     for number, (name, compiled) in enumerate(kernels):
         lines += _kernel(number, name, compiled, fixed[number])
-        lines += _explainer(name, codes.messages(compiled.image.interface, needs))
+        lines += c_source.explainer(name, codes.messages(compiled.image.interface, needs))
     return "\n".join(lines) + "\n"
 
 
@@ -60,7 +59,7 @@ def _kernel(number: int, name: str, compiled: Compiled, fixed: Collection[int]) 
     sizes = {dimension: f"size{i}" for i, dimension in enumerate(interface.dimensions)}
 
     def c(formula: Formula) -> str:
-        return _expression(formula, {**sizes, THREADS: "opkiln_threads"})
+        return c_source.expression(formula, {**sizes, THREADS: "opkiln_threads"})
 
     def refuse(condition: str, code: str | int) -> str:
         return f"  if ({condition}) return {code};"
@@ -71,7 +70,7 @@ def _kernel(number: int, name: str, compiled: Compiled, fixed: Collection[int]) 
     pointers |= {i: f"arena->bytes + {c(offset)}" for i, offset in arena.offsets.items()}
     table = [pointers.get(i, "0") for i in range(len(interface.buffers))]
     arguments = [
-        f"{{array{i}, {c(_product(array.shape))}, {itemsize(array.dtype)}}}"
+        f"{{array{i}, {c(c_source.product(array.shape))}, {itemsize(array.dtype)}}}"
         for i, array in arrays.items()
     ]
     functions = {function: i for i, function in enumerate(functions_of(interface.steps))}
@@ -93,28 +92,17 @@ def _kernel(number: int, name: str, compiled: Compiled, fixed: Collection[int]) 
             for code, requirement in enumerate(interface.requirements, codes.FIRST_REQUIREMENT)
         ),
         *(refuse(f"{extent} < 0", "OPKILN_BAD_DIMENSION") for extent in dict.fromkeys(extents)),
-        f"  struct opkiln_argument arguments[] = {_array(arguments)};",
+        f"  struct opkiln_argument arguments[] = {c_source.array(arguments)};",
         f"  int code = opkiln_check_arguments(arguments, {len(arrays)}, {inputs});",
         refuse("code", "code"),
         f"  struct opkiln_arena *arena = opkiln_take_arena({c(arena.total_bytes)});",
         refuse("!arena", "OPKILN_NO_MEMORY"),
-        f"  void *buffers[] = {_array(table)};",
-        f"  int64_t dimensions[] = {_array(list(sizes.values()))};",
-        f"  struct opkiln_step steps[] = {_array(steps)};",
+        f"  void *buffers[] = {c_source.array(table)};",
+        f"  int64_t dimensions[] = {c_source.array(list(sizes.values()))};",
+        f"  struct opkiln_step steps[] = {c_source.array(steps)};",
         f"  struct opkiln_plan plan = {{steps, {len(steps)}, dimensions, {len(arena.statuses)},",
         f"    {c(arena.scratch_offset)}, {c(arena.scratch_bytes)}}};",
         f"  return opkiln_run(&plan, buffers, arena, {codes.first_fault(interface)});",
-        "}",
-    ]
-
-
-def _explainer(name: str, messages: Mapping[int, str]) -> list[str]:
-    return [
-        f"OPKILN_PUBLIC const char *{name}_error(int code) {{",
-        "  switch (code) {",
-        *(f"    case {int(code)}: return {_string(text)};" for code, text in messages.items()),
-        '    default: return "unknown code";',
-        "  }",
         "}",
     ]
 
@@ -128,29 +116,3 @@ def _cpu_test(processor: Processor) -> str:
         for extension in sorted(processor.extensions)
     ]
     return " && ".join(["1", *tests])
-
-
-def _expression(formula: Formula, names: Mapping[str, str]) -> str:
-    if isinstance(formula, str):
-        return names[formula]
-    if isinstance(formula, int):
-        return f"INT64_C({max(1 - 2**63, min(int(formula), 2**63 - 1))})"
-    operator, operands = formula[0], formula[1:]
-    arguments = ", ".join(_expression(operand, names) for operand in operands)
-    return f"opkiln_{_OPERATORS.get(operator, operator)}({arguments})"
-
-
-def _product(factors: Sequence[Formula]) -> Formula:
-    return ("*", factors[0], _product(factors[1:])) if factors else 1
-
-
-def _array(items: Sequence[str]) -> str:
-    return "{" + ",\n    ".join(items or ["0"]) + "}"
-
-
-def _string(text: str) -> str:
-    """A literal in which no character of `text` can be taken for code."""
-    data = text.encode(errors="replace")
-    is_plain = (byte == 32 or (byte < 128 and chr(byte).isalnum()) for byte in data)
-    parts = (chr(b) if plain else f"\\{b:03o}" for b, plain in zip(data, is_plain, strict=True))
-    return f'"{"".join(parts)}"'

@@ -1,0 +1,1 @@
+"""A CUDA kernel as a C library that needs only the driver."""
