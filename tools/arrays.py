@@ -13,6 +13,7 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
 from opkiln.targets import memory
 
 _CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+_DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 # How long NumPy may search for an element that two strided arrays share.
 _OVERLAP_WORK = 100_000
 
@@ -74,13 +75,33 @@ NUMPY = NumPy()
 
 
 def library_of(values: Iterable[Any]) -> Library:
-    """PyTorch's if any value is a torch tensor, else NumPy's."""
+    """That of the first array on a GPU; else PyTorch's if any is a torch tensor; else NumPy's."""
+    library: Library = NUMPY
     for value in values:
-        if type(value) is not np.ndarray and is_torch(value):
-            from opkiln.tools.pytorch.tensors import TORCH
+        if type(value) is np.ndarray:
+            continue
+        if is_torch(value):
+            from opkiln.tools.pytorch.tensors import TORCH, TorchOnGpu
 
-            return TORCH
-    return NUMPY
+            if value.is_cuda:
+                return TorchOnGpu(value.device)
+            library = TORCH
+        elif is_on_gpu(value):
+            if "cupy" not in sys.modules:
+                raise ArgumentTypeError(
+                    f"a {type(value).__name__} on a GPU cannot be an input as it is; "
+                    "pass it through torch.from_dlpack or cupy.from_dlpack, which copy nothing"
+                )
+            from opkiln.tools.cupy_arrays import CuPy
+
+            return CuPy(value.__dlpack_device__()[1])
+    return library
+
+
+def is_on_gpu(value: Any) -> bool:
+    if is_torch(value):
+        return value.is_cuda
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def is_torch(value: Any) -> bool:

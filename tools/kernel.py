@@ -134,7 +134,10 @@ class Kernel:
         return self._image.explanation
 
     def source(self, kind: str | None = None) -> str:
-        """The generated code. For a CPU, `kind` is "ll" (the default), "asm" or "tir"."""
+        """The generated code. For a CPU, `kind` is "ll" (the default), "asm" or "tir".
+
+        For CUDA it is "cu" (the default), "ptx" or "tir".
+        """
         target, compiled = self._built("show its source")
         return target.source(compiled, kind)
 

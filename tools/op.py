@@ -14,7 +14,7 @@ from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
 from opkiln.dsl.trace import DECLARING, as_outputs, call_declaring, name_of, trace
 from opkiln.tools import scalars
-from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_torch
+from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_on_gpu, is_torch
 from opkiln.tools.scalars import Slot
 from opkiln.tools.specializer import Dynamic, Specializer
 from opkiln.tools.template import Template, freeze, tensors_in, thaw
@@ -59,6 +59,9 @@ class Op:
             return self._declare(args, kwargs)
         if slots := scalar_slots(self, args, kwargs):
             template, tensors = split(args, kwargs, slots, scalars.as_array)
+        if any(type(t) is not np.ndarray and is_on_gpu(t) for t in tensors):
+            given = [t[()] if type(t) is np.ndarray and not t.ndim else t for t in tensors]
+            return specializer(self, template).gpu_kernel(*describe(tensors))(*given)
         arrays = [t if type(t) is np.ndarray else as_numpy(t, "an input", "") for t in tensors]
         return specializer(self, template).kernel(*describe(arrays))(*arrays)
 

@@ -32,6 +32,9 @@ class Specializer:
         self.dynamic = dynamic
         # From the inputs' shapes and dtypes.
         self.kernel = functools.lru_cache(SHAPES_REMEMBERED)(_Chooser(fn, dynamic).choose)
+        self.gpu_kernel = functools.lru_cache(SHAPES_REMEMBERED)(
+            _Chooser(fn, dynamic, "cuda").choose
+        )
         self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
 
 
@@ -40,10 +43,12 @@ class _Chooser:
     run-time dimension, shared with the axes that have always had the same size as it.
     """
 
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic) -> None:
+    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic, target: str = "llvm") -> None:
         self.fn = fn
         self.dynamic = dynamic
-        self._build = functools.lru_cache(KERNELS_REMEMBERED)(functools.partial(build, fn))
+        self._build = functools.lru_cache(KERNELS_REMEMBERED)(
+            functools.partial(build, fn, target=target)
+        )
         self._histories: dict[Any, _History] = {}
         self._warned = False
 

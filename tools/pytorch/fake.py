@@ -39,8 +39,9 @@ def _outputs(
     symbols = {str(size): size for shape in shapes for size in shape if _is_symbol(size)}
     named = [[str(size) if _is_symbol(size) else int(size) for size in shape] for shape in shapes]
     declaration = trace(fn, named, [dtype_name(tensor) for tensor in inputs])
+    placed = next((tensor for tensor in inputs if not tensor.is_cpu), inputs[0])
     outputs = [
-        inputs[0].new_empty(
+        placed.new_empty(
             [_size(extent, symbols) for extent in output.shape],
             dtype=getattr(torch, str(output.dtype)),
         )

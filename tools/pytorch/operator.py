@@ -46,8 +46,9 @@ def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     slots = scalar_slots(op, args, kwargs, may_trace=not compiling)
     template, given = split(args, kwargs, slots, _scalar)
     tensors = [t if isinstance(t, torch.Tensor) else _from_array(t) for t in given]
-    if torch.is_autocast_enabled("cpu"):
-        tensors = _promoted(tensors)
+    device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+    if torch.is_autocast_enabled(device):
+        tensors = _promoted(tensors, device)
     if compiling:
         key = _lasting_key(op, _specialized(template))
         outputs = torch.ops.opkiln.call.default(tensors, key)
@@ -118,9 +119,9 @@ def _from_array(array: Any) -> torch.Tensor:
     return from_numpy(NUMPY.dense(array, "an input", dtype_name(array), "cpu").copy())
 
 
-def _promoted(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _promoted(tensors: Sequence[torch.Tensor], device: str) -> list[torch.Tensor]:
     """Autocast mixes half and single precision; as for PyTorch's own ops, the widest wins."""
-    lowered = torch.get_autocast_dtype("cpu")
+    lowered = torch.get_autocast_dtype(device)
     if not any(t.dtype == torch.float32 and t.dim() > 0 for t in tensors):
         return list(tensors)
     return [t.float() if t.dtype == lowered else t for t in tensors]
@@ -138,7 +139,8 @@ def _lookup(key: str) -> Specializer:
 def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     function = _lookup(key)
     torch.get_num_threads()  # makes a new thread's OpenMP team take PyTorch's size
-    result = function.kernel(*describe(inputs))(*inputs)
+    choose = function.gpu_kernel if any(t.is_cuda for t in inputs) else function.kernel
+    result = choose(*describe(inputs))(*inputs)
     single = _record(function).single = not isinstance(result, tuple)
     return [result] if single else list(result)
 
@@ -162,7 +164,9 @@ def _backward(ctx: Any, heads: Sequence[torch.Tensor]) -> tuple[list[Any], None]
     tensors = [*ctx.saved_tensors, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
     gradient = _gradient(ctx.function, wrt, len(tensors))
     gradients = iter(torch.ops.opkiln.call.default(tensors, _record(gradient).key))
-    return [next(gradients) if is_needed else None for is_needed in needed], None
+    pairs = zip(ctx.saved_tensors, needed, strict=True)
+    # A scalar on the host may meet tensors on a GPU.
+    return [next(gradients).to(t.device) if is_needed else None for t, is_needed in pairs], None
 
 
 torch.library.define(

@@ -9,19 +9,23 @@ import torch
 
 from opkiln.dsl.dtypes import itemsize, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
+from opkiln.schedules.cuda.gpu import VECTOR_BYTES
 from opkiln.targets import memory
 from opkiln.targets.cpu.pool import OpenMP
-from opkiln.tools.arrays import NUMPY, check_distinct_elements, check_dtype, dtype_name
+from opkiln.targets.cuda.device import Stream
+from opkiln.tools.arrays import NUMPY, check_distinct_elements, check_dtype, dtype_name, is_on_gpu
 
 
 class Torch:
     # Running on PyTorch's own threads leaves no second pool to spin against them. The extension
     # module leads the search for symbols to whichever OpenMP runtime PyTorch was linked with.
-    queue = OpenMP(ctypes.CDLL(torch._C.__file__)) if torch.backends.openmp.is_available() else None
+    queue: Any = (
+        OpenMP(ctypes.CDLL(torch._C.__file__)) if torch.backends.openmp.is_available() else None
+    )
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
-            value = from_numpy(NUMPY.dense(value, name, dtype, "cpu").copy()).to(device)
+            value = from_numpy(NUMPY.dense(value, name, dtype, "cpu").copy())
         _check(value, name, dtype, device)
         if _is_dense(value):
             return value
@@ -58,6 +62,34 @@ class Torch:
 TORCH = Torch()
 
 
+class TorchOnGpu(Torch):
+    """For one call, on one GPU and its current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.queue = Stream(device.index, torch.cuda.current_stream(device).cuda_stream)
+
+    def dense(self, value: Any, name: str, dtype: str, device: str) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor) and is_on_gpu(value):
+            value = torch.from_dlpack(value)
+        elif not isinstance(value, torch.Tensor) or (value.is_cpu and value.dim() == 0):
+            value = super().dense(value, name, dtype, "cpu").to(self._device)
+        self._check_device(value, name)
+        return super().dense(value, name, dtype, device)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def check_output(self, value: Any, name: str, dtype: str, device: str) -> bool:
+        is_dense = super().check_output(value, name, dtype, device)
+        self._check_device(value, name)
+        return is_dense
+
+    def _check_device(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.device != self._device:
+            raise ArgumentError(f"{name} is on {tensor.device}; other arrays are on {self._device}")
+
+
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A tensor in the memory of a dense array. PyTorch does not know NumPy's bfloat16."""
     if array.dtype == numpy_dtype("bfloat16"):
@@ -79,7 +111,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
         tensor.is_contiguous()
         and not tensor.is_neg()
         and not tensor._is_zerotensor()
-        and tensor.data_ptr() % tensor.element_size() == 0
+        and tensor.data_ptr() % (VECTOR_BYTES if tensor.is_cuda else tensor.element_size()) == 0
     )
 
 
