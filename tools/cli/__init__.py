@@ -7,6 +7,7 @@ import typer
 
 from opkiln.dsl.errors import Error
 from opkiln.tools.bench.command import bench
+from opkiln.tools.bundle.command import bundle
 from opkiln.tools.cache.command import cache
 from opkiln.tools.cli.doctor import doctor
 from opkiln.tools.cli.explain import explain
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (verify, explain, tune, bench, export, doctor):
+for command in (verify, explain, tune, bench, export, bundle, doctor):
     app.command()(command)
 for group in (cache, rpc):
     app.add_typer(group)

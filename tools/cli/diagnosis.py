@@ -32,7 +32,8 @@ def diagnose() -> Iterator[Item]:
     yield _cache()
     yield from _kernels()
     yield _tool("C compiler", os.environ.get("CC") or "cc", "install gcc or clang, to export")
-    yield _tool("nvcc", "nvcc", "install the CUDA toolkit, to compile for a GPU")
+    yield _tool("C++ compiler", os.environ.get("CXX") or "g++", "install g++, to emulate CUDA")
+    yield _cuda_compiler()
     query = ("--query-gpu=name,driver_version", "--format=csv,noheader")
     gpus = _output_of("nvidia-smi", *query)
     yield Item("GPU", "; ".join(gpus) or "none", "" if gpus else "install NVIDIA's driver")
@@ -84,6 +85,13 @@ def _cache() -> Item:
         return Item("cache", summary())
     except (Error, OSError) as error:
         return Item("cache", str(error), "mend that, or set OPKILN_CACHE_DIR to another folder")
+
+
+def _cuda_compiler() -> Item:
+    from opkiln.targets.cuda import compilers
+
+    found = compilers.version()
+    return Item("nvcc or NVRTC", found or "missing", "" if found else "pip install 'opkiln[cuda]'")
 
 
 def _tool(topic: str, command: str, fix: str) -> Item:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from xml.etree import ElementTree
 
 from opkiln.tools.harness.cases import SHIPPED, Case
+from opkiln.tools.harness.cutting import REMARK
 
 FORMAT = 1
 
@@ -41,7 +42,13 @@ class Result:
     @classmethod
     def of(cls, case: Case, options: Options, status: Status, **fields: Any) -> "Result":
         words = ["opkiln", "verify", *([] if case.file.parent == SHIPPED else [str(case.file)])]
-        words += [f"--name={case.name}", "--seed", str(options.seed), "--target", options.target]
+        words += [
+            f"--name={case.name.removesuffix(REMARK)}",
+            "--seed",
+            str(options.seed),
+            "--target",
+            options.target,
+        ]
         return cls(str(case.file), case.name, status, shlex.join(words), **fields)
 
     @property

@@ -1,0 +1,1 @@
+"""One file that verifies and times the CUDA kernels on a machine with no TVM."""
