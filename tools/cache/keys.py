@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Set
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import tvm
 import tvm_ffi
 
-_COMPILER = ("opkiln.dsl", "opkiln.schedules", "opkiln.targets")
+import opkiln
+
+_COMPILER = ("dsl", "schedules", "targets")
 
 
 def digest(*parts: Any) -> str:
@@ -26,9 +27,11 @@ def compiler_digest() -> str:
     """Of the code that makes an image. A version number stays the same between commits."""
     sources = hashlib.sha256()
     for package in _COMPILER:
-        for path in sorted(Path(str(resources.files(package))).rglob("*.*")):
-            if path.parent.name != "__pycache__" and path.is_file():
-                sources.update(path.read_bytes())
+        for folder, subfolders, files in os.walk(os.path.join(opkiln.__path__[0], package)):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in files if not name.startswith(".")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    sources.update(file.read())
     return digest(sources.hexdigest(), tvm.__version__, tvm_ffi.__version__)
 
 

@@ -11,6 +11,7 @@ from tvm import te
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, ExecutionError
 from opkiln.dsl.trace import name_of
 from opkiln.schedules.choices import dump, parse
+from opkiln.targets.cuda.device import on_device
 from opkiln.tools.build import build
 from opkiln.tools.harness.guards import launch
 from opkiln.tools.kernel import Config, Kernel
@@ -105,7 +106,8 @@ def mod_launch(
         (() if not output.shape and buffer.shape == (1,) else buffer.shape, buffer.dtype)
         for buffer, output in zip(buffers, mod._outputs, strict=True)
     ]
-    launched = launch(mod, inputs, layouts, repeat_time if tuning else 1)
+    with on_device(device_id):
+        launched = launch(mod, inputs, layouts, repeat_time if tuning else 1)
     if launched.faults:
         raise ExecutionError("; ".join(launched.faults))
     after = inputs + [y.reshape(b.shape) for y, b in zip(launched.outputs, buffers, strict=True)]

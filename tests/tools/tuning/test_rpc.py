@@ -17,6 +17,15 @@ from opkiln.tools.tuning import session
 from opkiln.tools.tuning.tune import Budget, tune_order
 
 X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+# TVM imports PyTorch if it can, which takes seconds.
+MAIN = """
+import sys
+sys.modules["torch"] = None
+import tvm
+del sys.modules["torch"]
+from opkiln.tools.cli import main
+main()
+"""
 
 
 def scale(x, w):
@@ -35,8 +44,7 @@ def kill(process):
 
 @contextlib.contextmanager
 def running(*words):
-    main = "import sys; sys.modules['torch'] = None; from opkiln.tools.cli import main; main()"
-    command = [sys.executable, "-c", main, "rpc", *map(str, words)]
+    command = [sys.executable, "-c", MAIN, "rpc", *map(str, words)]
     options = {"env": os.environ | {"OPKILN_NUM_THREADS": "3"}, "start_new_session": True}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
