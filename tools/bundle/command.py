@@ -22,6 +22,4 @@ def bundle(
 
     chosen = cases.select([], case or [], None), rows.select([], [], row or [])
     pack(path, *chosen, arch or ["sm_80", "sm_90"], scale)
-    print(
-        f"wrote {path}, {path.stat().st_size / 1e6:.1f} MB; on the GPU's machine: python {path.name}"
-    )
+    print(f"wrote {path}, {path.stat().st_size / 1e6:.1f} MB; run it with python on a GPU")

@@ -1,4 +1,4 @@
-"""Build the cases and the benchmark's rows, and pack them with their runner as a zip application."""
+"""Build the cases and the benchmark's rows, and pack them with their runner in a zip file."""
 
 import json
 import tempfile
