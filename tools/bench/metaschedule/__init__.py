@@ -1,0 +1,1 @@
+"""`opkiln.tune` beside TVM's MetaSchedule: `python -m opkiln.tools.bench.metaschedule`."""

@@ -1,0 +1,97 @@
+"""MetaSchedule's own search, cost model and runner, stopped by the clock."""
+
+import contextlib
+import importlib
+import importlib.util
+import platform
+import sys
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.builder.local_builder import default_build, default_export
+
+from opkiln.tools.tuning.workers import Failure, Worker, share_out
+
+_BUILD_SECONDS = 30
+_KEPT = 5
+
+
+class Found(NamedTuple):
+    modules: list[Any]  # the best few, best first
+    trials: int
+    seconds: float
+
+
+class _TimeIsUp(Exception):
+    pass
+
+
+def search(function: Any, target: tvm.target.Target, seconds: float, batch: int) -> Found:
+    """The batch of trials that is under way at the end of `seconds` still counts."""
+    _load_intrinsics()
+    threads, start, trials = int(target.attrs["num-cores"]), time.monotonic(), 0
+
+    @derived_object
+    class ForkingBuilder(ms.builder.PyBuilder):
+        """TVM's own starts new interpreters for each batch, which costs more than its builds."""
+
+        def build(self, inputs: Any) -> list[Any]:
+            def build_one(i: int) -> str:
+                return default_export(default_build(inputs[i].mod, inputs[i].target, None))
+
+            workers = [Worker(lambda: build_one) for _ in range(threads)]
+            done = share_out(workers, range(len(inputs)), _BUILD_SECONDS, float("inf"))
+            paths = {i: path for _, i, path in done}
+            for worker in workers:
+                worker.close()
+            return [
+                ms.builder.BuilderResult(
+                    *((None, p.cause) if isinstance(p, Failure) else (p, None))
+                )
+                for _, p in sorted(paths.items())
+            ]
+
+    @derived_object
+    class Clock(ms.measure_callback.PyMeasureCallback):
+        def apply(self, scheduler: Any, task: int, candidates: Any, *results: Any) -> None:
+            nonlocal trials
+            trials += len(candidates)
+            if time.monotonic() - start >= seconds:
+                raise _TimeIsUp
+
+    database = ms.database.MemoryDatabase()
+    callbacks = [*ms.measure_callback.MeasureCallback.create("default"), Clock()]
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder, contextlib.suppress(_TimeIsUp):
+        ms.tune_tir(
+            function,
+            target,
+            folder,
+            max_trials_global=2**30,
+            num_trials_per_iter=batch,
+            builder=ForkingBuilder(),
+            # At the usual batch of 64, these are TVM's defaults.
+            strategy=ms.search_strategy.EvolutionarySearch(
+                population_size=8 * batch, init_min_unmeasured=min(50, batch)
+            ),
+            database=database,
+            measure_callbacks=callbacks,
+            num_tuning_cores=threads,
+            seed=1,
+        )
+    elapsed, records = time.monotonic() - start, database.get_all_tuning_records()
+    best = database.get_top_k(records[0].workload, _KEPT) if records else []
+    return Found([record.as_measure_candidate().sch.mod for record in best], trials, elapsed)
+
+
+def _load_intrinsics() -> None:
+    """This CPU's alone. MetaSchedule would import those of every GPU, which takes a minute."""
+    package = "tvm.s_tir.tensor_intrin"
+    if package not in sys.modules and (spec := importlib.util.find_spec(package)):
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+        importlib.import_module(
+            f"{package}.{'x86' if platform.machine() == 'x86_64' else 'arm_cpu'}"
+        )
