@@ -1,6 +1,5 @@
 """MetaSchedule's own search, cost model and runner, stopped by the clock."""
 
-import contextlib
 import importlib
 import importlib.util
 import platform
@@ -14,6 +13,8 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build, default_export
 
+from opkiln.dsl.errors import ExecutionError
+from opkiln.targets.cpu.packed import cause_of
 from opkiln.tools.tuning.workers import Failure, Worker, share_out
 
 _BUILD_SECONDS = 30
@@ -26,14 +27,11 @@ class Found(NamedTuple):
     seconds: float
 
 
-class _TimeIsUp(Exception):
-    pass
-
-
 def search(function: Any, target: tvm.target.Target, seconds: float, batch: int) -> Found:
     """The batch of trials that is under way at the end of `seconds` still counts."""
     _load_intrinsics()
     threads, start, trials = int(target.attrs["num-cores"]), time.monotonic(), 0
+    is_over = False
 
     @derived_object
     class ForkingBuilder(ms.builder.PyBuilder):
@@ -58,30 +56,34 @@ def search(function: Any, target: tvm.target.Target, seconds: float, batch: int)
     @derived_object
     class Clock(ms.measure_callback.PyMeasureCallback):
         def apply(self, scheduler: Any, task: int, candidates: Any, *results: Any) -> None:
-            nonlocal trials
+            nonlocal trials, is_over
             trials += len(candidates)
-            if time.monotonic() - start >= seconds:
-                raise _TimeIsUp
+            if is_over := time.monotonic() - start >= seconds:
+                raise RuntimeError("the time is up")  # the only way to end a search early
 
     database = ms.database.MemoryDatabase()
     callbacks = [*ms.measure_callback.MeasureCallback.create("default"), Clock()]
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder, contextlib.suppress(_TimeIsUp):
-        ms.tune_tir(
-            function,
-            target,
-            folder,
-            max_trials_global=2**30,
-            num_trials_per_iter=batch,
-            builder=ForkingBuilder(),
-            # At the usual batch of 64, these are TVM's defaults.
-            strategy=ms.search_strategy.EvolutionarySearch(
-                population_size=8 * batch, init_min_unmeasured=min(50, batch)
-            ),
-            database=database,
-            measure_callbacks=callbacks,
-            num_tuning_cores=threads,
-            seed=1,
-        )
+    try:
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+            ms.tune_tir(
+                function,
+                target,
+                folder,
+                max_trials_global=2**30,
+                num_trials_per_iter=batch,
+                builder=ForkingBuilder(),
+                # At the usual batch of 64, these are TVM's defaults.
+                strategy=ms.search_strategy.EvolutionarySearch(
+                    population_size=8 * batch, init_min_unmeasured=min(50, batch)
+                ),
+                database=database,
+                measure_callbacks=callbacks,
+                num_tuning_cores=threads,
+                seed=1,
+            )
+    except RuntimeError as error:
+        if not is_over:
+            raise ExecutionError(f"MetaSchedule failed: {cause_of(error)}") from error
     elapsed, records = time.monotonic() - start, database.get_all_tuning_records()
     best = database.get_top_k(records[0].workload, _KEPT) if records else []
     return Found([record.as_measure_candidate().sch.mod for record in best], trials, elapsed)
