@@ -49,7 +49,7 @@ def _is_special(stage: Stage) -> bool:
 
 
 def _next_group(graph: Graph, context: Context, pending: list[Stage]) -> Group:
-    stage, remarks = pending[0], []
+    stage, remarks = pending[0], list[str]()
     for name, rule in RULES.items():
         outcome = rule(context, stage)
         if not isinstance(outcome, str):

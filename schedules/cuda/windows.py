@@ -64,7 +64,7 @@ def rule(context: Context, stage: Stage) -> list[Kernel] | str:
             size.op == "const"
             and any(map(e.uses, points))
             and not any(i.reads for i in e.args)
-            and volume([*points, *taps]) >= _LEAST_REUSE * size.data > 0
+            and volume(filter(e.uses, [*points, *taps])) >= _LEAST_REUSE * size.data > 0
             and kernel.shared_bytes + size.data * itemsize(e.dtype) <= MOST_SHARED_BYTES // 2
         ):
             copy, cell = kernel.new_shared("tile", size.data, e.dtype), variable("cell", size)

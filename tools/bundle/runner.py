@@ -76,7 +76,8 @@ class Runner:
     def measure(self, row: Entry) -> Entry:
         torch.manual_seed(0)
         inputs = [
-            self._random(*spec, row["ranges"].get(str(i))) for i, spec in enumerate(row["inputs"])
+            self._random(shape, dtype, row["ranges"].get(str(i)))
+            for i, (shape, dtype) in enumerate(row["inputs"])
         ]
         ours, forms = self.kernel(row, inputs), importlib.import_module("torch_forms")
         form = functools.partial(getattr(forms, row["op"]), **row["attrs"])

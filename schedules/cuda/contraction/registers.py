@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import TRUE, Expr, variable
+from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.rewrite import replace, substitute_all
-from opkiln.dsl.ir.values import is_nan
+from opkiln.dsl.ir.values import cast, is_nan
 from opkiln.schedules import folds
 from opkiln.schedules.analysis.contractions import Contraction, operands
 from opkiln.schedules.cuda.context import Context, power_of_two
@@ -48,6 +48,8 @@ def plan(context: Context, contraction: Contraction) -> Kernel:
     k, cell, factors = variable("term", config.depth), i * config.columns + j, tiling.factors()
 
     def staged(value: Expr, is_left: bool) -> Expr:
+        if value.dtype == INDEX:
+            return cast(staged(cast(value, "int64"), is_left), INDEX)
         side, place = (tiling.rows, row) if is_left else (tiling.columns, column)
         pitch = side.size + _GROUP  # spreads a column of the tile over the banks
         tile = kernel.new_shared("tile", pitch * config.depth, value.dtype)

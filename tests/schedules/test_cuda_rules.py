@@ -1,0 +1,100 @@
+"""Each CUDA rule is chosen where it should be, and is right in the emulator."""
+
+import json
+
+import numpy as np
+import pytest
+from tvm import te
+
+import opkiln
+from opkiln import ops
+from opkiln.tools.kernel import program_of
+
+
+def farthest(a, b):
+    k = te.reduce_axis((0, a.shape[1]))
+    return te.compute((a.shape[0], b.shape[0]), lambda i, j: te.max(te.abs(a[i, k] - b[j, k]), k))
+
+
+def build(fn, shapes, dtypes="float32", **options):
+    return opkiln.build(fn, shapes, dtypes, target="cuda-emu", **options)
+
+
+CASES = {
+    "softmax": (ops.softmax, [(5, 1000)], "float32", {}, "rows", 1),
+    "layer norm": (ops.layer_norm, [(9, 64), (64,), (64,)], "float16", {}, "rows", 1),
+    "two passes": (ops.sum, [(100_001,)], "float32", {}, "passes", 2),
+    "columns": (ops.argmax, [(999, 40)], "float32", {"axis": 0}, "passes", 2),
+    "convolution": (
+        ops.conv2d,
+        [(2, 8, 9, 9), (16, 8, 3, 3)],
+        "float32",
+        {"stride": 2},
+        "contraction",
+        1,
+    ),
+    "distance": (farthest, [(20, 30), (17, 30)], "float32", {}, "contraction", 1),
+    "tensor cores": (ops.matmul, [(35, 1100), (1100, 33)], "float16", {}, "tensor_cores", 2),
+    "depthwise": (
+        ops.conv2d,
+        [(1, 2, 19, 37), (2, 1, 3, 3)],
+        "float32",
+        {"groups": 2},
+        "windows",
+        1,
+    ),
+    "pool": (ops.max_pool2d, [(1, 9, 9, 8)], "bfloat16", {"kernel": 2, "layout": "NHWC"}, "map", 1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_rule_is_chosen_and_right(case):
+    fn, shapes, dtype, attrs, rule, kernels = CASES[case]
+    kernel = build(fn, shapes, dtype, attrs=attrs)
+    assert f".{rule}.0" in kernel.config.to_json()
+    assert kernel.source().count("__global__") == kernels
+    report = opkiln.check(fn, shapes, dtype, attrs=attrs, target="cuda-emu")
+    assert report.ok, str(report)
+
+
+def test_other_configs_and_run_time_sizes_give_the_same_result():
+    a, b = (np.arange(n * 37, dtype="f").reshape(n, 37) % 7 for n in (21, 70))
+    shapes = [("n", "k"), ("k", "m")]
+    space = program_of(build(ops.matmul, shapes)).space
+    for end in (0, -1):
+        choices = {key: {f: legal[end] for f, legal in space[key].items()} for key in space}
+        kernel = build(ops.matmul, shapes, config=json.dumps({"version": 1, "choices": choices}))
+        np.testing.assert_array_equal(kernel(a, b.T), a @ b.T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_term_that_is_left_out_spreads_no_infinity(dtype):
+    def causal(a, b):
+        k = te.reduce_axis((0, 16))
+        return te.compute((16, 16), lambda i, j: te.sum(a[i, k] * b[k, j], k, where=k <= i))
+
+    a, b = np.ones((2, 16, 16), dtype)
+    b[9, 3] = np.inf
+    result = build(causal, [a.shape, b.shape], dtype)(a, b)
+    np.testing.assert_array_equal(result, np.cumsum(b, axis=0))
+
+
+@pytest.mark.parametrize(("reduce", "fold"), [("sum", np.add), ("max", np.maximum)])
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_scatter_uses_atomics_unless_it_must_be_reproducible(reduce, fold, reproducible):
+    values, indices = np.arange(120, dtype="f").reshape(40, 3), np.arange(40, dtype="int32") % 7
+    strategy = opkiln.Strategy.HEURISTIC
+    policy = opkiln.Policy(strategy | opkiln.Strategy.REPRODUCIBLE if reproducible else strategy)
+    attrs = {"shape": (7, 3), "reduce": reduce}
+    kernel = build(ops.scatter, [(40, 3), (40,)], ["float32", "int32"], attrs=attrs, policy=policy)
+    assert kernel.reproducible == reproducible != ("opkiln_atomic" in kernel.source())
+    expected = np.zeros((7, 3), "f")
+    fold.at(expected, indices, values)
+    np.testing.assert_array_equal(kernel(values, indices), expected)
+
+
+def test_a_workspace_limit_forbids_partial_results():
+    assert build(ops.sum, [(100_001,)]).workspace_bytes > 0
+    policy = opkiln.Policy(opkiln.Strategy.HEURISTIC, workspace_limit=0)
+    kernel = build(ops.sum, [(100_001,)], policy=policy)
+    assert kernel.workspace_bytes == 0 and kernel(np.ones(100_001, "f")) == 100_001
