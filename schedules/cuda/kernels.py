@@ -66,7 +66,6 @@ class Kernel:
     shared: list[Tensor] = field(default_factory=list)
     private: list[Tensor] = field(default_factory=list)  # each thread's own
     is_reproducible: bool = True
-    prefers_registers: bool = False  # to having more blocks on a multiprocessor
 
     @classmethod
     def of(cls, blocks: Expr, threads: int) -> "Kernel":

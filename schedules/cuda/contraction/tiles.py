@@ -48,7 +48,6 @@ class Tiling:
             index.ceildiv(size_of(contraction.columns), columns),
         ]
         self.kernel = Kernel.of(index.product(counts), threads)
-        self.kernel.prefers_registers = True
         self._batch, row, column = index.unravel(self.kernel.block, counts)
         self.rows = Side(contraction.rows, row * rows, rows)
         self.columns = Side(contraction.columns, column * columns, columns)

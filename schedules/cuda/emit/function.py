@@ -61,8 +61,8 @@ def emit_kernel(
         axis = tirx.IterVar(None, var, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", number(extent), body)
     attributes = {"global_symbol": name, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
-    if kernel.prefers_registers:  # or ptxas spills a few to fit in one more block
-        attributes["tirx.launch_bounds_min_blocks_per_sm"] = 1
+    # Unless told that one block will do, ptxas spills a few registers to fit in one more.
+    attributes["tirx.launch_bounds_min_blocks_per_sm"] = 1
     return tirx.PrimFunc([*pointers, *sizes.values()], body).with_attr(attributes)
 
 
