@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,10 @@ MAX_OPERATIONS = 50_000  # in one stage's expression
 MAX_STAGES = 10_000
 
 _lock = threading.RLock()
+# A child must not inherit a lock that nobody will release.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
         if reader.mark(stage, marks.DERIVED_FROM) is None  # right by construction
         for check in checks_of(stage, scatters=bool(reader.mark(stage, marks.SCATTER)))
     ]
-    checks = list({stage.values: (stage, message) for stage, message in reversed(checks)}.values())
+    checks = list({stage.values: (stage, message) for stage, message in checks}.values())
     graph = Graph(
         inputs,
         tuple(copy.outputs[0] for copy in copies),
@@ -72,7 +72,7 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
             *copies,
         ),
         _requirements(reader),
-        {stage.outputs[0]: message for stage, message in reversed(checks)},
+        {stage.outputs[0]: message for stage, message in checks},
     )
     stages, used = needed(graph, externs)
     for tensor in reader.placeholders:

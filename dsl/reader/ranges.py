@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.graph import Stage
-from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, Expr, Tensor, Token, find, walk
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, Expr, Tensor, Token, find, variable, walk
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
 from opkiln.dsl.ir.reductions import Reduction, reduce
+from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.values import apply, cast, const
 
@@ -37,12 +38,15 @@ class Access:
 
 
 def checks_of(stage: Stage, *, scatters: bool) -> list[tuple[Stage, str]]:
-    """The run-time checks that `stage` needs, each with its message. Raises on a sure fault."""
+    """The run-time checks that `stage` needs, with their messages, inner reads first.
+
+    Raises on a sure fault.
+    """
     checks: dict[Expr, tuple[Stage, str]] = {}
     for access in [*_reads(stage), *(_scattered_writes(stage) if scatters else ())]:
         if logic.implies(access.path, access.is_inside) or _search(stage, access):
             continue
-        fault = _first_fault(access)
+        fault = _first_fault(_at_ends(access))
         status = Tensor(f"check of {access.tensor.name}", (), "int64")
         message = (
             f"index {{index}} is out of range for axis {access.axis} of {access.tensor.name}, "
@@ -50,7 +54,7 @@ def checks_of(stage: Stage, *, scatters: bool) -> list[tuple[Stage, str]]:
             f"takes it from {show(access.position)}"
         )
         checks.setdefault(fault, (Stage((status,), (), (fault,)), message))
-    return list(checks.values())
+    return list(reversed(checks.values()))
 
 
 def _reads(stage: Stage) -> Iterator[Access]:
@@ -170,6 +174,23 @@ def _try_points(
         key: int(v if np.ndim(v) == 0 else np.asarray(v)[failed[0]]) for key, v in point.items()
     }
     return found, is_exhaustive
+
+
+def _at_ends(access: Access) -> Access:
+    """A range from data may be absurdly long. An index that only steps along it fails at an end."""
+    for axis in access.axes:
+        is_plain = index.coefficient(access.position, axis) is not None and not access.path.uses(
+            axis
+        )
+        if axis.extent.reads and is_plain and not any(a.extent.uses(axis) for a in access.axes):
+            end = variable(axis.data.name, 2)
+            access = replace(
+                access,
+                position=substitute(access.position, {axis: end * (axis.extent - 1)}),
+                axes=tuple(end if a is axis else a for a in access.axes),
+                path=logic.all_of([access.path, logic.below(0, axis.extent)]),
+            )
+    return access
 
 
 def _first_fault(access: Access) -> Expr:

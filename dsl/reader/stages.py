@@ -9,7 +9,7 @@ from opkiln.dsl import marks
 from opkiln.dsl.depth import MAX_STAGES
 from opkiln.dsl.errors import NO_SCAN, UnsupportedError
 from opkiln.dsl.graph import Stage
-from opkiln.dsl.ir import index
+from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, variable
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, working_dtype
@@ -166,5 +166,10 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
         declared, own_start = dtype_of(body.source[i]), reducer.identity[i]
         start = starts[i : i + 1] or ([] if is_neutral(own_start, kind, declared) else [own_start])
         plain = builtin(kind, working_dtype(declared))
-        parts.append((Reduction(plain, tuple(axes), (sources[i],), where), start))
+        source, counts = sources[i], where
+        if (
+            source.op == "select" and source.args[2] is plain.identity[0]
+        ):  # `where=` by another name
+            source, counts = source.args[1], logic.all_of([where, source.args[0]])
+        parts.append((Reduction(plain, tuple(axes), (source,), counts), start))
     return parts

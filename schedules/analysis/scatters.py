@@ -7,10 +7,11 @@ only the elements.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import Expr, tokens
+from opkiln.dsl.ir.expr import Expr, Tensor, tokens
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reducer, Reduction
 from opkiln.dsl.ir.rewrite import substitute
@@ -57,6 +58,25 @@ def term_of(node: Expr, axes: Sequence[Expr]) -> Term | None:
 
 def has_scatter(axes: Sequence[Expr], values: Sequence[Expr]) -> bool:
     return any(term_of(node, axes) for node in outer_reductions(values))
+
+
+def with_all_results(stage: Stage) -> Stage:
+    """A scatter keeps its running values in its outputs, so it needs one for each, wanted or not."""
+    if (
+        not stage.values
+        or stage.values[0].op != "result"
+        or not has_scatter(stage.axes, stage.values)
+    ):
+        return stage
+    results, own = (
+        Reduction.of(stage.values[0]).results(),
+        dict(zip(stage.values, stage.outputs, strict=True)),
+    )
+    if len(own) < len(stage.values) or not set(own) <= set(results):
+        return stage
+    first = stage.outputs[0]
+    outputs = tuple(own.get(e) or Tensor(first.name, first.shape, e.dtype) for e in results)
+    return replace(stage, outputs=outputs, values=results)
 
 
 def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | str:

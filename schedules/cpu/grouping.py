@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.dsl.graph import Stage
+from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
@@ -64,18 +64,29 @@ def _touched(stages: Sequence[Stage]) -> set[Tensor]:
     return {tensor for stage in stages for tensor in (*stage.outputs, *stage.reads)}
 
 
-def group_stages(stages: Sequence[Stage], stands_alone: Callable[[Stage], bool]) -> list[Group]:
-    """Groups in an order in which they can run."""
+def _in_running_order(graph: Graph) -> list[Stage]:
+    """Each stage as early as it can be, and a check before the stages that it protects.
+
+    What nothing reads goes last, where it can join whichever group reads the same inputs.
+    """
+    read = {tensor for stage in graph.stages for tensor in stage.reads}
     depth: dict[Tensor, int] = {}
-    for stage in stages:
-        depth.update(
-            dict.fromkeys(stage.outputs, 1 + max((depth.get(t, 0) for t in stage.reads), default=0))
-        )
-    # What nothing reads goes last, where it can join whichever group reads the same inputs.
-    read = {tensor for stage in stages for tensor in stage.reads}
+    for stage in graph.stages:
+        own = 1 + max((depth.get(tensor, 0) for tensor in stage.reads), default=0)
+        depth.update(dict.fromkeys(stage.outputs, own))
+
+    def rank(stage: Stage) -> tuple[bool, int, bool]:
+        is_work = stage.outputs[0] not in graph.statuses
+        return is_work and read.isdisjoint(stage.outputs), depth[stage.outputs[0]], is_work
+
+    return sorted(graph.stages, key=rank)
+
+
+def group_stages(graph: Graph, stands_alone: Callable[[Stage], bool]) -> list[Group]:
+    """Groups in an order in which they can run."""
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
-    for stage in sorted(stages, key=lambda s: (read.isdisjoint(s.outputs), depth[s.outputs[0]])):
+    for stage in _in_running_order(graph):
         earliest = max((made_in.get(tensor, 0) for tensor in stage.reads), default=0)
         places = range(max(earliest, len(groups) - _MOST_MEMBERS), len(groups))
         is_alone = stands_alone(stage)

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules import folds
-from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
+from opkiln.schedules.analysis.costs import cost, occurrences, outer_reductions, own_cost
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.cpu import folding
 from opkiln.schedules.cpu.context import Context
@@ -26,6 +27,7 @@ _LONGEST_UNROLLED_PERIOD = 4
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
+_SLIGHT_WORK = 10_000  # operations
 _HIDES_LATENCY = 4  # independent accumulators
 
 
@@ -62,6 +64,11 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
     axes, writes, lane = _flattened(context, axes, store)
     costs = _costs(axes, writes, lane.extent.data)
     ranked = sorted(costs, key=costs.__getitem__)
+    if _is_slight(axes, writes):
+        vector = next((axis for axis in ranked if axis is not None), None)
+        order = (*(axis for axis in axes if axis is not vector), *filter(None, [vector]))
+        writes = folds.rewrite_reductions(writes, _as_loops)
+        return Nest(order, tuple(writes), lane if vector else None, vector, splits_borders=False)
     is_chain = any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*writes))
     is_long = ranked[0] is not None and typical(ranked[0].extent) >= 8 * lane.extent.data
     config = NestConfig(width=2 if is_chain and is_long else 1)
@@ -84,6 +91,18 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
     required = {axis: copies for axis, copies in turned.items() if axis is not None}
     unroll = _unrolling(context, order, writes, required, config, vector, lane.extent.data)
     return Nest(order, tuple(writes), lane, vector, unroll)
+
+
+def _is_slight(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:
+    """Whether it takes less time in all its tiles than a call does, so that small code is best."""
+    reduced = [k for e in find("reduce", *writes) for k in Reduction.of(e).axes]
+    around = [axis for axis in dict.fromkeys([*axes, *find("var", *writes)]) if axis not in reduced]
+    is_known = not any(greatest(axis) > _SLIGHT_WORK for axis in (*around, *reduced))
+    return is_known and volume(around) * cost(writes) <= _SLIGHT_WORK
+
+
+def _as_loops(reduction: Reduction) -> Values:
+    return folds.blocked(folds.inside(reduction, _as_loops))
 
 
 def _reducible_axes(reduction: Reduction) -> list[Expr]:

@@ -71,9 +71,10 @@ def plan(
     def stands_alone(stage: Stage) -> bool:
         is_special = is_contraction(stage) or scatters.has_scatter(stage.axes, stage.values)
         streams = streaming.inner_contraction(stage.axes, Store.of(stage)) is not None
-        return frugal or is_special or streams or stage.outputs[0] in context.constants
+        is_apart = stage.outputs[0] in context.constants or stage.outputs[0] in graph.statuses
+        return frugal or is_special or streams or is_apart
 
-    groups, plans = grouping.group_stages(graph.stages, stands_alone), []
+    groups, plans = grouping.group_stages(graph, stands_alone), []
     last_read = {
         t: i for i, group in enumerate(groups) for stage in group.stages for t in stage.reads
     }

@@ -71,7 +71,7 @@ class _Inliner:
             inner = [tensor for tensor in stage.outputs if tensor not in self.results]
             if inner and not self._try_inlining(position, inner):
                 self._write_results_directly(position)
-        return needed_stages(self.stages, self.results)
+        return tuple(map(scatters.with_all_results, needed_stages(self.stages, self.results)))
 
     def _set(self, position: int, stage: Stage) -> None:
         self.stages[position] = stage
@@ -110,7 +110,9 @@ class _Inliner:
             if (
                 holds_scatter
                 and not self.frugal
-                and isinstance(scatters.match(reader.axes, reader.values), str)
+                and isinstance(
+                    scatters.match(reader.axes, scatters.with_all_results(reader).values), str
+                )
             ):
                 return False
         for i, reader in changed.items():

@@ -28,10 +28,10 @@ def share_extremes(graph: Graph) -> Graph:
             stages.setdefault(stage, stage)
             continue
         both, extreme = stages.get(locator, locator), Reduction.of(locator.values[0]).results()[0]
-        found = Tensor(stage.label, stage.outputs[0].shape, extreme.dtype)
-        stages[locator] = replace(
-            both, outputs=(*both.outputs, found), values=(*both.values, extreme)
-        )
+        if extreme not in both.values:
+            added = Tensor(stage.label, stage.outputs[0].shape, extreme.dtype)
+            both = replace(both, outputs=(*both.outputs, added), values=(*both.values, extreme))
+        stages[locator], found = both, both.outputs[both.values.index(extreme)]
         stages[stage] = replace(stage, values=(load(found, Store.of(stage).indices),))
     return replace(graph, stages=tuple(stages.values()))
 

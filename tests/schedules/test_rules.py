@@ -253,3 +253,38 @@ def test_the_register_tile_fills_the_machine_and_never_spills(target, multiply_a
     _, hottest = max(bodies, key=lambda loop: len(re.findall(multiply_add, loop[1])))
     assert len(re.findall(multiply_add, hottest)) >= least
     assert not re.search(r"%rsp|\[sp", hottest)
+
+
+def test_the_gradient_of_a_scattered_maximum_is_linear_too():
+    def scattered(values, at):
+        return ops.scatter(values, at, (50, 3), "max")
+
+    values, head = gaussian((4, 3), (50, 3))
+    at = np.array([9, 2, 9, 9])
+    step = opkiln.value_and_grad(scattered)
+    kernel = opkiln.build(step, [(4, 3), (4,), (50, 3)], ["float32", "int64", "float32"])
+    assert len(re.findall(r"rule scatter for .+ chosen", kernel.explain())) == 1
+    peaks, gradient = kernel(values, at, head)
+    assert_array_equal(peaks[[9, 2]], [values[[0, 2, 3]].max(0), values[1]])
+    assert_array_equal(gradient, np.where(values == peaks[at], head[at], 0))
+
+
+def test_a_scatter_may_be_written_with_a_select():
+    def histogram(at):
+        (k,) = (te.reduce_axis((0, n)) for n in at.shape)
+        return te.compute((100,), lambda i: te.sum(te.if_then_else(at[k] == i, 1.0, 0.0), k))
+
+    at = np.array([3, 99, 3, 0], "int32")
+    kernel = opkiln.build(histogram, [at.shape], "int32")
+    assert re.search(r"rule scatter for \S+ chosen", kernel.explain())
+    assert_array_equal(kernel(at), np.bincount(at))
+
+
+def test_an_absurd_range_from_data_is_refused_before_it_is_walked():
+    def bag(table, words, ends):
+        k = te.reduce_axis((ends[0], ends[1]))
+        return te.compute((), lambda: te.sum(table[words[k]], k))
+
+    kernel = opkiln.build(bag, [(5,), (3,), (2,)], ["float32", "int64", "int64"])
+    with pytest.raises(IndexError, match=f"index {2**45 - 1} .* of words"):
+        kernel(np.ones(5, "float32"), np.zeros(3, "int64"), np.array([0, 2**45]))
