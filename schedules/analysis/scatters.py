@@ -61,7 +61,7 @@ def has_scatter(axes: Sequence[Expr], values: Sequence[Expr]) -> bool:
 
 
 def with_all_results(stage: Stage) -> Stage:
-    """A scatter keeps its running values in its outputs, so it needs one for each, wanted or not."""
+    """A scatter keeps its running values in its outputs, so it needs them all, wanted or not."""
     if (
         not stage.values
         or stage.values[0].op != "result"
