@@ -81,7 +81,7 @@ for kernel in (built, opkiln.load("libcounts.so")):
 row = rows.Row(
     name="tiny", group="rows", op="softmax", attrs={"axis": 1}, shapes=[(2, 40)], steps=["train"]
 )
-pack(Path("cuda.pyz"), cases.select([], [], 0)[:2], [row], ["sm_90"], scale=2)
+pack(Path("cuda.pyz"), cases.select([], ["1x1x4x4x16"], None), [row], ["sm_90"], scale=2)
 sys.argv = ["cuda.pyz", "--device=cpu", "--no-compile", "--repeat=1"]
 with pytest.raises(SystemExit) as stopped:
     runpy.run_path("cuda.pyz", run_name="__main__")
