@@ -14,9 +14,9 @@ def builds(monkeypatch):
     """The shapes of each build made for an op that is declared after this."""
     seen, build = [], specializer.build
 
-    def counted(fn, shapes, dtypes):
+    def counted(fn, shapes, dtypes, **options):
         seen.append(shapes)
-        return build(fn, shapes, dtypes)
+        return build(fn, shapes, dtypes, **options)
 
     monkeypatch.setattr(specializer, "build", counted)
     return seen
