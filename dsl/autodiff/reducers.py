@@ -9,6 +9,7 @@ import numpy as np
 
 from opkiln.dsl.autodiff.backprop import Seed, backpropagate
 from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, symbol, variable
@@ -16,7 +17,7 @@ from opkiln.dsl.ir.numeric import is_evaluable
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme, reduce
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.values import apply, cast, const, select
-from opkiln.dsl.reader.reducers import combined, only_compares, probes
+from opkiln.dsl.reader.reducers import combined, is_associative, only_compares, probes
 
 # Makes a stage of some values, over the reduction's outputs and any further axes, and loads them.
 Store = Callable[..., Sequence[Expr]]
@@ -142,6 +143,11 @@ def _is_log_sum_exp(reducer: Reducer) -> bool:
 def _through_the_others(reduction: Reduction, heads: dict[int, Expr], store: Store) -> list[Seed]:
     """Differentiates `combine(combine(before, x), after)`, which any associative reducer equals."""
     reducer, renamed = reduction.reducer, dict[Expr, Expr]()
+    if not is_associative(reducer):
+        raise UnsupportedError(
+            "the gradient of a reducer that is not associative cannot be derived; move what it "
+            "does to each element into the reduced expression, or give the operator a defvjp"
+        )
     for axis in reduction.axes:
         renamed[axis] = variable(axis.data.name, substitute_all([axis.extent], renamed)[0])
     others = reduction.at(renamed, list(renamed.values()))

@@ -16,7 +16,7 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
@@ -181,6 +181,7 @@ class _Pass:
             for x, gradient in zip(custom.inputs, custom.pullback(heads), strict=True):
                 if gradient is not None and self.reader.tensor_of(x) in self.active:
                     self._receive(x, gradient, "the gradient from defvjp")
+                    self._adjoint(self.reader.tensor_of(x)).has_exact_zeros = True
 
     def _propagate(self, stage: Stage) -> None:
         if all(self.active.isdisjoint(value.reads) for value in stage.values):
@@ -205,7 +206,9 @@ class _Pass:
         if stage.values[0].op == "result":
             reduction = Reduction.of(stage.values[0])
             seeds = seeds_of(reduction, results, heads, lambda *args: self._store(stage, *args))
-            is_contraction = reduction.reducer.kind == "add" and reduction.sources[0].op == "mul"
+            is_contraction = reduction.reducer.kind == "add" and _is_plain_product(
+                reduction.sources[0]
+            )
             axes += reduction.axes
         else:
             seeds = [Seed(stage.values[i], TRUE, head) for i, head in heads.items()]
@@ -235,6 +238,12 @@ class _Pass:
             load(t, here)
             for t in self._add_stage(f"{stage.outputs[0].name}_aux", axes, values, notes)
         ]
+
+
+def _is_plain_product(e: Expr) -> bool:
+    """Of two elements as they are read, so that no infinite derivative can hide in it."""
+    inside = (part for part in walk(*e.args, skip=("load",)) if part.dtype in FLOATS)
+    return e.op == "mul" and all(part.op in ("load", "cast", "select", "const") for part in inside)
 
 
 def _keeping_zeros(gradient: Expr, heads: Sequence[Expr]) -> Expr:

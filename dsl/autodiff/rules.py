@@ -36,12 +36,18 @@ def _sign(x: Expr) -> Expr:
 
 
 def _extreme(op: str, g: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
-    """A tie with a constant gives nothing, as in ReLU. Two tensors take half each."""
-    has_constant = not (a.reads and b.reads)
-    share = g if has_constant else select(equal(a, b), g * 0.5, g)
-    test = partial(apply, "le" if has_constant else "lt")
-    a_loses, b_loses = (test(a, b), test(b, a)) if op == "max" else (test(b, a), test(a, b))
-    return (logic.negate(a_loses), share), (logic.negate(b_loses), share)
+    """A tie with a constant gives nothing, as in ReLU. Two tensors take half each.
+
+    In a reducer the first operand takes all.
+    """
+    if op == "min":  # so that from here on the greater wins
+        a, b = -a, -b
+    if a.reads and b.reads:
+        share = select(equal(a, b), g * 0.5, g)
+        return (logic.negate(less(a, b)), share), (logic.negate(less(b, a)), share)
+    is_combiner = a.free and b.free and not (a.reads or b.reads)
+    a_loses = less(a, b) if is_combiner else apply("le", a, b)
+    return (logic.negate(a_loses), g), (logic.negate(apply("le", b, a)), g)
 
 
 def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:

@@ -114,10 +114,11 @@ class Writer:
                 return tirx.const(e.data, dtype)
             case "dim":
                 return _cast(self.dimensions[e.data], dtype)
-            case "sum":
-                return sum(
-                    (arg * c for arg, c in zip(args, e.data[0], strict=True)), _wide(e.data[1])
+            case "sum":  # data first, so that the axes are read back outside it
+                parts = sorted(
+                    zip(e.args, args, e.data[0], strict=True), key=lambda p: not p[0].reads
                 )
+                return sum((arg * c for _, arg, c in parts), _wide(0)) + _wide(e.data[1])
             case "load":
                 return _cast(self.tensors[e.data](*args), dtype)
             case "cast":

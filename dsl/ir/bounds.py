@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opkiln.dsl.ir.expr import INDEX, Expr, node, terms
+from opkiln.dsl.ir.expr import INDEX, Expr, constant_of, node, terms
 
 INFINITY = math.inf
 # How many relaxations one question may try. Giving up only gives a looser bound.
@@ -44,7 +44,10 @@ def _atom_bounds(e: Expr) -> tuple[float, float]:
     if e.op == "var":
         return 0, max(greatest(e.extent) - 1, 0)
     if e.op == "cast":
-        source = e.args[0].dtype
+        value = e.args[0]
+        source, limit = value.dtype, constant_of(value.args[-1]) if value.args else None
+        if value.op in ("floormod", "bitand") and limit is not None and 0 < limit < 2**40:
+            return 0, limit - (value.op == "floormod")
         if source == "bool":
             return 0, 1
         if np.iinfo(source).bits < 64:

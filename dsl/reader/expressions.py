@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tvm import ir, te, tirx
 
 from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS
 from opkiln.dsl.dtypes import FLOATS, HALVES, SUPPORTED
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.bounds import least
+from opkiln.dsl.ir.bounds import greatest, least
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, constant_of, integer, node
 from opkiln.dsl.ir.values import (
     apply,
@@ -62,8 +63,8 @@ _ON_TRUTHS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 _POSITION_DTYPES = ("int32", "int64")
 _LARGEST_PRODUCT_POWER = 8
-# Beyond these a number is taken for a hash's or a sentinel's, where wrapping around matters.
-_LARGEST_STRIDE, _LARGEST_POSITION = 2**24, 2**40
+# Beyond this a number is taken for a hash's or a sentinel's, where wrapping around matters.
+_LARGEST_POSITION = 2**40
 
 
 def dtype_of(e: Any) -> str:
@@ -128,7 +129,7 @@ class ExpressionReader:
         return cast(self._read(e), working_dtype(self._dtype(e)))
 
     def position(self, e: Any) -> Expr:
-        """`e` as an index. Integers from data are widened first, so that sums stay affine."""
+        """`e` as an index. Arithmetic on data becomes index arithmetic where that is the same."""
         if e.__chandle__() not in self._placed_before:
             self._placed_before[e.__chandle__()] = (e, self._position(e))
         return self._placed_before[e.__chandle__()][1]
@@ -140,13 +141,13 @@ class ExpressionReader:
         if plain.dtype in _POSITION_DTYPES:
             if kind == "Cast" and dtype_of(e.value) in ("int32", plain.dtype):
                 return self.position(e.value)
-            if plain.op == "select":
+            if kind == "Select" or (kind == "Call" and e.op.name.endswith("if_then_else")):
                 condition, a, b = operands(e)
                 return select(self.value(condition), self.position(a), self.position(b))
             if kind in BINARY:
                 a, b = self.position(e.a), self.position(e.b)
-                is_tame = all(abs(constant_of(side) or 0) <= _LARGEST_STRIDE for side in (a, b))
-                if is_tame and (result := _on_indices(BINARY[kind], a, b)) is not None:
+                result = _on_indices(BINARY[kind], a, b)
+                if result is not None and _never_wraps(BINARY[kind], a, b, result, plain.dtype):
                     return result
         return cast(plain, INDEX)
 
@@ -223,7 +224,9 @@ class ExpressionReader:
         if source.dtype == INDEX and dtype in _POSITION_DTYPES:
             return source
         result = cast(source, working_dtype(dtype))
-        narrows = source.dtype in FLOATS and dtype_of(operand) != dtype and source.op != "const"
+        # A count stays exact, so that a mean of many halves can divide by it.
+        is_data = source.reads or (source.dtype in FLOATS and source.op != "const")
+        narrows = is_data and dtype_of(operand) != dtype
         if dtype in HALVES and narrows and self.rounds:
             return node("rounded", result.dtype, (result,), dtype)
         return result
@@ -266,6 +269,20 @@ class ExpressionReader:
         return UnsupportedError(f"stage {self.stage} {what}")
 
 
+def _never_wraps(op: str, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
+    """Whether an operation on data gives as an index what it gives in `dtype`."""
+    limit = min(np.iinfo(dtype).max, _LARGEST_POSITION)
+    if all(-limit - 1 <= least(e) and greatest(e) <= limit for e in (a, b, result)):
+        return True
+    data, other = (a, b) if a.reads else (b, a)
+    if other.reads or abs(constant_of(other) or 0) > limit:
+        return False
+    # With an axis or a size in it, a sum is arithmetic on positions, which is 64-bit.
+    return op in ("min", "max") or (
+        op in ("add", "sub") and (other.op != "const" or data.op != "cast")
+    )
+
+
 def _on_indices(op: str, a: Expr, b: Expr) -> Expr | None:
     """An integer operation as index arithmetic, if it can be written so."""
     if op in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
@@ -292,6 +309,14 @@ def _as_products(base: Expr, exponent: Expr) -> Expr | None:
     return functools.reduce(Expr.__mul__, [factor] * abs(int(count)), const(1, base.dtype))
 
 
+def _ldexp(x: Expr, exponent: Expr) -> Expr:
+    """In three steps, as the whole power of two may be out of range where the result is not."""
+    reach = 3 * (np.finfo(x.dtype).maxexp - 3)
+    n = apply("max", apply("min", cast(exponent, x.dtype), reach), -reach)
+    third = apply("trunc", n / 3)
+    return x * apply("exp2", third) * apply("exp2", third) * apply("exp2", n - third * 2)
+
+
 def _is_finite(x: Expr) -> Expr:
     return apply("lt", apply("fabs", x), float("inf")) if x.dtype in FLOATS else const(1, "bool")
 
@@ -302,5 +327,5 @@ _COMPOSED: dict[str, Callable[..., Expr]] = {
     "isinf": lambda x: logic.all_of([logic.negate(_is_finite(x)), logic.negate(is_nan(x))]),
     "nearbyint": lambda x: apply("round", x),
     "fma": lambda a, b, c: a * b + c,
-    "ldexp": lambda x, n: x * apply("exp2", cast(n, x.dtype)),
+    "ldexp": _ldexp,
 }

@@ -1,5 +1,6 @@
 """What a `te.comm_reducer` does, found from its combiner and never from its name."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -76,6 +77,29 @@ def combined(reducer: Reducer, e: Expr, a: Sequence[Any], b: Sequence[Any]) -> n
     return np.asarray(evaluate(e, dict(zip(symbols, [*a, *b], strict=True))))
 
 
+def is_associative(reducer: Reducer) -> bool:
+    """As TVM takes every reducer to be. Tried on falling positive tuples, a state that most allow."""
+    if not all(map(is_evaluable, reducer.results)):
+        return True
+    draws = -np.sort(-np.random.default_rng(0).uniform(0.5, 9, (3, reducer.arity, 32)), axis=1)
+    a, b, c = (
+        [
+            v if s.dtype in FLOATS else v.astype(int) + 1
+            for v, s in zip(d, reducer.left, strict=True)
+        ]
+        for d in draws
+    )
+    return np.allclose(
+        _fold(reducer, _fold(reducer, a, b), c),
+        _fold(reducer, a, _fold(reducer, b, c)),
+        equal_nan=True,
+    )
+
+
+def _fold(reducer: Reducer, a: Sequence[Any], b: Sequence[Any]) -> list[np.ndarray]:
+    return [combined(reducer, result, a, b) for result in reducer.results]
+
+
 def only_compares(reducer: Reducer) -> bool:
     return reducer.arity <= _LARGEST_PROBED_ARITY and all(
         part.op in _ORDER_ONLY for part in walk(*reducer.results)
@@ -90,9 +114,7 @@ def _selects_in_any_order(reducer: Reducer) -> bool:
     if not only_compares(reducer) or not all(map(is_evaluable, reducer.identity)):
         return False
 
-    def fold(a: Sequence[Any], b: Sequence[Any]) -> list[np.ndarray]:
-        return [combined(reducer, result, a, b) for result in reducer.results]
-
+    fold = functools.partial(_fold, reducer)
     a, b, c = probes(reducer, 3)
     laws = [(fold(a, b), fold(b, a)), (fold(fold(a, b), c), fold(a, fold(b, c))), (fold(a, a), a)]
     return all(np.array_equal(x, y, equal_nan=True) for x, y in laws)

@@ -15,7 +15,7 @@ from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, working_dtype
 from opkiln.dsl.reader.expressions import ExpressionReader, dtype_of, tensors_read
 from opkiln.dsl.reader.externs import Extern
-from opkiln.dsl.reader.reducers import builtin_kind, is_neutral, read_reducer
+from opkiln.dsl.reader.reducers import builtin_kind, is_associative, is_neutral, read_reducer
 
 
 class StageReader:
@@ -160,6 +160,11 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
     reducer: Reducer = read_reducer(body.combiner, reader)
     kinds = [builtin_kind(reducer, i) for i in range(reducer.arity)]
     if None in kinds:
+        if starts and not is_associative(reducer):
+            raise UnsupportedError(
+                f"stage {reader.stage} gives init= to a reducer that is not associative; "
+                "make the starting value the reducer's identity"
+            )
         return [(Reduction(reducer, tuple(axes), tuple(sources), where), starts)]
     parts = []
     for i, kind in enumerate(map(str, kinds)):

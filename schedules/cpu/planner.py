@@ -18,6 +18,7 @@ from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose
 from opkiln.schedules.rewrites.ranges import with_fixed_ranges
 from opkiln.schedules.rewrites.separable import separate_windows
 from opkiln.schedules.rewrites.sharing import share_extremes
+from opkiln.schedules.rewrites.widening import widen_long_scatters
 from opkiln.schedules.stores import Store
 
 # Tried in order. A stage that all decline is tiled, alone or with its neighbours, and given a nest.
@@ -55,7 +56,11 @@ def plan(
     frugal: bool,
 ) -> Plan:
     """If `frugal`, whatever can be recomputed is, and no rule takes scratch."""
-    graph = inline(with_fixed_ranges(share_extremes(graph)), constants, frugal=frugal)
+    graph = inline(
+        with_fixed_ranges(share_extremes(graph if frugal else widen_long_scatters(graph))),
+        constants,
+        frugal=frugal,
+    )
     graph = (
         graph
         if frugal

@@ -242,3 +242,36 @@ def test_a_head_of_the_wrong_shape_is_refused():
     x = te.placeholder((4, 3), name="x")
     with pytest.raises(opkiln.Error, match=r"head has shape \(3,\).*\(4,\)"):
         opkiln.differentiate(ops.sum(x, 1), [x], te.placeholder((3,)))
+
+
+def test_a_tie_inside_a_reducer_goes_to_the_first():
+    largest_size = folded(
+        lambda a, b: te.max(te.abs(a), te.abs(b)), lambda t: tirx.const(0, t), lambda v: v
+    )
+    x = np.array([[1, -3, 3, 2]], "float32")
+    assert_array_equal(run(opkiln.grad(largest_size), x, np.ones(1, "float32")), [[0, -1, 0, 0]])
+
+
+def test_a_reducer_that_is_not_associative_runs_in_order_and_has_no_gradient():
+    decaying = folded(lambda a, b: a * 0.5 + b, lambda t: tirx.const(0, t), lambda v: v)
+    assert_array_equal(run(decaying, np.array([[1, 2, 3, 4]], "float32")), [6.125])
+    with pytest.raises(opkiln.Error, match="not associative"):
+        opkiln.build(opkiln.grad(decaying), [(1, 4), (1,)])
+
+
+def test_a_branch_that_is_not_taken_stops_at_a_sum_and_at_a_defvjp():
+    @opkiln.op
+    def same(x):
+        return te.compute(x.shape, lambda *i: x(*i))
+
+    same.defvjp(lambda inputs, output, head: (head,))
+
+    def guarded(x, w):
+        (k,) = axes(2)
+        total = same(te.compute((2,), lambda i: te.sum(te.sqrt(x[i, k]) * w[k], k)))
+        return te.compute((2,), lambda i: te.if_then_else(x[i, 0] > 0, total[i], 0.0))
+
+    x, ones = np.array([[1, 4], [-1, 0]], "float32"), np.ones(2, "float32")
+    dx, dw = run(opkiln.grad(guarded, (0, 1)), x, ones, ones)
+    assert_array_equal(dx, [[0.5, 0.25], [0, 0]])
+    assert_array_equal(dw, [1, 2])

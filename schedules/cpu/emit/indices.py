@@ -94,7 +94,12 @@ def _division(scope: Scope, e: Expr, args: list[Any], dtype: str, lanes: int) ->
     if least(dividend) >= 0 and divisor.op == "const":
         unsigned = [tir.convert(arg, f"u{dtype}") for arg in args]
         return tir.convert(tirx.Div(*unsigned), dtype)
-    wide = [cast(arg, "int64") for arg in e.args]
+    if min(least(dividend), least(divisor)) >= 0:
+        safe = tirx.Max(args[1], tir.number(1, dtype, lanes))
+        result = (tirx.Div if e.op == "floordiv" else tirx.Mod)(args[0], safe)
+        return tirx.Select(tirx.EQ(args[1], safe), result, tir.number(0, dtype, lanes))
+    # Raw casts: folded, they would undo the limit that `_from_data` puts on an index.
+    wide = [node("cast", "int64", (arg,)) for arg in e.args]
     return tir.convert(scope.value(node(e.op, "int64", tuple(wide))), dtype)
 
 

@@ -4,10 +4,9 @@ import functools
 
 from tvm import tirx
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import INDEX, Expr
 from opkiln.schedules.cpu import vector_math
-from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit import tir, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -62,10 +61,8 @@ def operation(scope: Scope, e: Expr) -> Value:
     args = [scope.value(arg, lanes) for arg in e.args]
     if e.op == "select":
         return tirx.Select(*args)
-    if e.op in ("add", "sub", "mul") and "int" in e.dtype and itemsize(e.dtype) < 8:
-        # TVM tells LLVM that integers never wrap. In 64 bits these do not; LLVM narrows them.
-        wide = "uint64" if e.op == "mul" and e.dtype == "uint32" else "int64"
-        return tir.convert(_NODES[e.op](*(tir.convert(arg, wide) for arg in args)), e.dtype)
+    if e.op in wrapping.OPERATIONS and "int" in e.dtype:
+        return wrapping.wrapping(scope, e.op, args[0], args[1], e.dtype)
     if e.op in _NODES:
         return functools.reduce(_NODES[e.op], args)
     if e.op == "not":

@@ -1,0 +1,77 @@
+"""Integers from data wrap as NumPy's do, as values, in comparisons and in indices."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from tvm import te, tirx
+
+from tests.target import run
+
+LARGE = {
+    "int32": [40000, 50000, -70000, 2**31 - 1, -(2**31), 5, 123456789, -1, 97],
+    "int64": [1700000000123456789, 2**48 + 30, -(2**48) - 1, 2**63 - 1, -(2**63), 5, 2**32, -1, 97],
+}
+# Each is written once, for `te` and for NumPy alike.
+CONDITIONS = {
+    "hash": lambda v, w: (v * 1664525 + 12345) % 100 < 50,
+    "shift": lambda v, w: (v << 24) < 0,
+    "parity": lambda v, w: v % 2 < 1,
+    "difference": lambda v, w: v - w < 1000,
+    "successor": lambda v, w: v + 1 > v,
+    "sign of a successor": lambda v, w: v + 1 > 0,
+}
+INDICES = {
+    "remainder": lambda v, w: v % 97,
+    "mask": lambda v, w: v & 63,
+    "hash": lambda v, w: (v * 65599 + 7) % 97,
+    "difference": lambda v, w: (v - w) // 3 % 97,
+}
+
+
+@pytest.mark.parametrize("dtype", LARGE)
+def test_in_conditions_and_indices(dtype):
+    def everything(table, v, w):
+        tests = [lambda i, f=f: f(v(i), w(i)) for f in CONDITIONS.values()]
+        reads = [lambda i, f=f: table(f(v(i), w(i))) for f in INDICES.values()]
+        return [te.compute(v.shape, lambda i: body(i)) for body in tests + reads]  # noqa: B023
+
+    v = np.array(LARGE[dtype], dtype)
+    w = np.roll(v, 1)
+    results = run(everything, np.arange(97, dtype="float32"), v, w)
+    for actual, (name, f) in zip(results, [*CONDITIONS.items(), *INDICES.items()], strict=True):
+        assert_array_equal(actual, f(v, w), name)
+
+
+def test_splitmix64():
+    def mixed(v, number):
+        z = v + number(0x9E3779B97F4A7C15)
+        return (z ^ (z >> number(30))) * number(0xBF58476D1CE4E5B9) - v
+
+    def declare(v):
+        return te.compute(v.shape, lambda i: mixed(v(i), lambda n: tirx.const(n, "uint64")))
+
+    v = np.array(LARGE["int64"]).view("uint64")
+    assert_array_equal(run(declare, v), mixed(v, np.uint64))
+
+
+def test_an_index_may_be_a_select_cast_there_and_back():
+    def from_the_end(table, at):
+        def wrapped(i):
+            return te.if_then_else(at[i] < 0, at[i] + 3, at[i]).astype("int64").astype("int32")
+
+        return te.compute(at.shape, lambda i: table[wrapped(i)])
+
+    assert_array_equal(run(from_the_end, np.array([5.0, 6, 7]), np.array([-1, 0], "int32")), [7, 5])
+
+
+def test_a_cast_to_a_half_type_rounds():
+    def there_and_back(v):
+        return te.compute(v.shape, lambda i: v[i].astype("float16").astype("int32"))
+
+    assert_array_equal(run(there_and_back, np.array([2049], "int32")), [2048])
+
+
+def test_ldexp_reaches_as_far_as_its_result():
+    x, n = np.array([1e-10, 0, 1e30, 3], "float32"), np.array([130, 200, -160, 2], "int32")
+    actual = run(lambda x, n: te.compute(x.shape, lambda i: tirx.ldexp(x[i], n[i])), x, n)
+    assert_array_equal(actual, np.ldexp(x, n))
