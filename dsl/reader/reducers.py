@@ -78,7 +78,7 @@ def combined(reducer: Reducer, e: Expr, a: Sequence[Any], b: Sequence[Any]) -> n
 
 
 def is_associative(reducer: Reducer) -> bool:
-    """As TVM takes every reducer to be. Tried on falling positive tuples, a state that most allow."""
+    """As TVM takes every reducer to be. Tried on falling positive tuples, which most allow."""
     if not all(map(is_evaluable, reducer.results)):
         return True
     draws = -np.sort(-np.random.default_rng(0).uniform(0.5, 9, (3, reducer.arity, 32)), axis=1)
