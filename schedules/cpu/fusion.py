@@ -15,7 +15,7 @@ from opkiln.schedules.analysis.costs import cost, outer_reductions
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
-from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, Group, SharedAxis, footprint
+from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, ENOUGH_TILES, Group, SharedAxis, footprint
 from opkiln.schedules.cpu.loops import Nest, loops
 from opkiln.schedules.cpu.tiles import Cut
 from opkiln.schedules.stores import Store
@@ -23,6 +23,7 @@ from opkiln.schedules.stores import Store
 _TILE_OPERATIONS = 1 << 19
 _LEAST_PARTIAL = 16  # elements folded into each partial result
 _DIMENSION = 128
+_WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
 
@@ -88,6 +89,12 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
     )
     points = max(volume(axes, _DIMENSION) / count, 1)
     multiples = [_multiple(shared) for shared in group.axes]
+    if axes and typical(axes[-1].extent) <= _WHOLE_ROW and volume(axes[:-1]) >= ENOUGH_TILES:
+        points = (
+            max(points, typical(axes[-1].extent, _DIMENSION))
+            if group.axes[-1].is_innermost
+            else points
+        )
     while True:
         sizes = tiles.box_sizes(axes, int(points), multiples, _DIMENSION)
         if _folds_enough(group, sizes):

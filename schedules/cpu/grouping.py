@@ -12,7 +12,7 @@ from opkiln.schedules.analysis.costs import cost, elements, outer_reductions, si
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, stride
 
 # Tiles are cut for this many threads whatever the machine has, so results never depend on it.
-_ENOUGH_TILES = 8
+ENOUGH_TILES = 8
 _FITS_ANYWHERE = 128 << 10  # bytes
 _WORTH_SPLITTING = 1 << 16  # operations
 _MOST_MEMBERS = 16
@@ -109,7 +109,7 @@ def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
     offset = flat_offset(max(loads, key=lambda e: size_in_bytes(e.data)))
     ordered = by_stride([*(axis for axis in axes if stride(offset, axis)), *reduced], offset)
     sums_columns = ordered[0] in reduced and ordered[-1] in axes and volume(reduced, 1024) >= 256
-    if sums_columns or _tile_count(group.axes) < _ENOUGH_TILES:
+    if sums_columns or _tile_count(group.axes) < ENOUGH_TILES:
         return Group([stage], _shared(stage, ordered))
     return group
 
@@ -128,7 +128,7 @@ def _splittable_axes(stage: Stage) -> list[Expr]:
     is_box = not any(k.extent.free or k.extent.reads for k in reduction.axes)
     # Partial results must stay small beside what they are folded from.
     largest = max(map(elements, stage.reads), default=0)
-    is_small = volume(stage.axes) <= max(largest // _LEAST_FOLD, _ENOUGH_TILES * CONTIGUOUS_RUN)
+    is_small = volume(stage.axes) <= max(largest // _LEAST_FOLD, ENOUGH_TILES * CONTIGUOUS_RUN)
     return list(reduction.axes) if is_box and is_small else []
 
 
@@ -167,7 +167,7 @@ def _join(group: Group, stage: Stage) -> bool:
     for kept in [list(own)] if is_strip else [whole, list(own)]:
         count = _tile_count(kept)
         has_enough = (
-            count >= _ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
+            count >= ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
         )
         if (
             kept

@@ -15,7 +15,7 @@ from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import cost, occurrences, outer_reductions, own_cost
-from opkiln.schedules.analysis.strides import period
+from opkiln.schedules.analysis.strides import period, stride
 from opkiln.schedules.cpu import folding
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.loops import Nest, flatten
@@ -27,6 +27,7 @@ _LONGEST_UNROLLED_PERIOD = 4
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
+_CACHE_WAYS, _CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 _SLIGHT_WORK = 10_000  # operations
 _HIDES_LATENCY = 4  # independent accumulators
 
@@ -71,7 +72,7 @@ def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bo
         return Nest(order, tuple(writes), lane if vector else None, vector, splits_borders=False)
     is_chain = any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*writes))
     is_long = ranked[0] is not None and typical(ranked[0].extent) >= 8 * lane.extent.data
-    config = NestConfig(width=2 if is_chain and is_long else 1)
+    config = NestConfig(width=2 if is_long and (is_chain or _sums_far_rows(writes)) else 1)
     if is_tunable:
         config = context.choices.pick(
             "nest",
@@ -99,6 +100,17 @@ def _is_slight(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:
     around = [axis for axis in dict.fromkeys([*axes, *find("var", *writes)]) if axis not in reduced]
     is_known = not any(greatest(axis) > _SLIGHT_WORK for axis in (*around, *reduced))
     return is_known and volume(around) * cost(writes) <= _SLIGHT_WORK
+
+
+def _sums_far_rows(writes: Sequence[Expr]) -> bool:
+    """So many and so far apart that a cache line is gone before its second half is wanted."""
+    return any(
+        e.op == "fetch"
+        and volume(within) > _CACHE_WAYS
+        and all(stride(e.args[0], k) % _CACHE_WAY == 0 for k in within)
+        for e, within in occurrences(writes)
+        if within and all(map(e.uses, within))
+    )
 
 
 def _as_loops(reduction: Reduction) -> Values:

@@ -78,21 +78,35 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
     return apply("lesser", high, apply("greater", low, x))
 
 
+def _small_exp(r: Expr) -> Expr:
+    return _fma(r * r, _polynomial(r, _EXP), r) + 1
+
+
 def _scaled_exp(r: Expr, n: Expr) -> Expr:
     """exp(r) * 2**n. Scaling in two steps gives subnormal results and overflow by itself."""
     half = apply("shift_right", n, 1)
     first, second = (
         reinterpret(apply("shift_left", k + 127, 23), "float32") for k in (half, n - half)
     )
-    return (_fma(r * r, _polynomial(r, _EXP), r) + 1) * first * second
+    return _small_exp(r) * first * second
 
 
-def _exp(x: Expr) -> Expr:
-    x = _clamp(x, -104, 89)
+def _reduced(x: Expr) -> tuple[Expr, Expr]:
+    """A small r and a whole n such that x = r + n * log(2)."""
     rounded = _fma(x, 1 / _LN2, _ROUNDER)
     n = rounded - _ROUNDER
     r = _fma(n, _LN2_HIGH - _LN2, _fma(n, -_LN2_HIGH, x))
-    return _scaled_exp(r, bits_of(rounded) - int(np.float32(_ROUNDER).view(np.int32)))
+    return r, bits_of(rounded) - int(np.float32(_ROUNDER).view(np.int32))
+
+
+def _exp(x: Expr) -> Expr:
+    return _scaled_exp(*_reduced(_clamp(x, -104, 89)))
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    """Where the result is known to be a normal number."""
+    r, n = _reduced(x)
+    return reinterpret(bits_of(_small_exp(r)) + apply("shift_left", n, 23), "float32")
 
 
 def _exp2(z: Expr) -> Expr:
@@ -144,15 +158,15 @@ def _log1p(x: Expr) -> Expr:
 def _tanh(x: Expr) -> Expr:
     size, square = apply("fabs", x), x * x
     near = _fma(size * square, _polynomial(square, _TANH), size)
-    far = 1 - 2 / (_exp(size + size) + 1)
-    return apply("copysign", select(apply("lt", size, 0.625), near, far), x)
+    far = 1 - 2 / (_moderate_exp(apply("lesser", 20, size + size)) + 1)
+    return apply("copysign", select(apply("le", 0.625, size), far, near), x)
 
 
 def _erf(x: Expr) -> Expr:
     size = apply("lesser", 4, apply("fabs", x))
     near = _fma(size, _polynomial(size * size, _ERF_NEAR), size)
-    far = 1 - _exp(_polynomial(size - 1, _ERF_FAR))
-    return apply("copysign", select(apply("lt", size, 1), near, far), x)
+    far = 1 - _moderate_exp(_polynomial(size - 1, _ERF_FAR))
+    return apply("copysign", select(apply("le", 1, size), far, near), x)
 
 
 def _power(x: Expr, y: Expr) -> Expr:

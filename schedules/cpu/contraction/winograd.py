@@ -35,6 +35,7 @@ _PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 _COLUMN_BLOCKS = (32, 64, 128, 256)
 # The cycles, beside the products, for one vector of channels of one patch.
 _INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 220, 210, 190
+_MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
 _WORTH_THE_ERROR = 0.85
 
 
@@ -206,6 +207,7 @@ def _best(context: Context, convolution: Convolution, threads: int) -> tuple[flo
         held = 4 * m * (PATCH**2 + OUT**2) * (channels + n)
         spilled = max(1 - context.machine.l2_bytes / held, 0) * held / 8
         task = moving + (1 if divides else blocks) * (block + spilled)
+        task *= 1.3 if held > _MOST_HELD * context.machine.l2_bytes else 1
         rounds = math.ceil(batch * count * (blocks if divides else 1) / threads)
         options.append(
             (

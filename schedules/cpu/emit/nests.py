@@ -50,7 +50,6 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
             outside.shared,
             lane=nest.lane,
             prefetches=nest.prefetches,
-            code_budget=budget,
             written=frozenset(tensor for effect in writes for tensor in effect.data),
             vectors={nest.lane.data} if nest.lane else set(),
         )
@@ -87,6 +86,7 @@ class _Loops:
         if not effects:
             return
         if not axes:
+            scope.shared.code_budget = budget  # for the reductions in this copy of the body
             self._body(scope, effects)
             return
         axis, inner = axes[0], axes[1:]
