@@ -40,8 +40,8 @@ def diagnose() -> Iterator[Item]:
 
 
 def _packages() -> Iterator[Item]:
-    pins = [line.split("==") for line in metadata.requires("opkiln") or () if "==" in line]
-    for name, pinned in (pin for pin in pins if ";" not in pin[0]):
+    required = (line for line in metadata.requires("opkiln") or () if ";" not in line)
+    for name, pinned in (line.split("==") for line in required if "==" in line):
         if (found := _version(name)) == pinned:
             yield Item(name, f"{found}, as pinned")
         else:
