@@ -165,3 +165,14 @@ def test_errors_on_a_border_are_located():
     wrong = np.ones((3, 9, 10), bool)
     wrong[:, 1:-1, 1:-1] = False
     assert locate(wrong) == "all on the border of axes 1 and 2"
+
+
+def test_a_slope_through_an_infinite_stage_is_unchecked_and_not_wrong():
+    def saturated(x):
+        k = te.reduce_axis((0, 2))
+        peak = te.compute(x.shape, lambda i: te.max(x[k], k, where=k < i), name="peak")
+        return te.compute(x.shape, lambda i: te.tanh(x[i] * peak[i]))
+
+    report = opkiln.check(saturated, [(3,)])
+    assert report.ok
+    assert "stage peak holds an infinity" in str(report)

@@ -44,6 +44,9 @@ def check_slopes(
         found = compare_with_differences(loss, position, gradient, rng)
         if not found.mismatch:
             findings.append(_agreement(subject, found, gradient.size))
+        elif np.isnan(gradient).any() and (name := _infinite_stage(forward, evaluator, point)):
+            detail = f"stage {name} holds an infinity, so the chain rule meets 0 * inf"
+            findings.append(Finding(subject, "unchecked", detail))
         elif _marked(evaluator, marks.CUSTOM_GRADIENT):
             findings.append(Finding(subject, "overridden", f"by defvjp: {found.mismatch}"))
         elif stopped:
@@ -57,6 +60,12 @@ def check_slopes(
         else:
             findings.append(Finding(subject, "WRONG", found.mismatch))
     return findings
+
+
+def _infinite_stage(forward: Declaration, evaluator: Evaluator, point: Sequence[np.ndarray]) -> str:
+    stages = Evaluator(forward.inputs, evaluator.tensors).values(point, rounding=False)
+    pairs = zip(evaluator.tensors, stages, strict=True)
+    return next((tensor.op.name for tensor, values in pairs if np.isinf(values).any()), "")
 
 
 def _marked(evaluator: Evaluator, mark: str) -> list[te.Tensor]:
