@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.graph import Stage
-from opkiln.dsl.ir.expr import Expr, Tensor, find, integer
+from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, tokens
 from opkiln.schedules.choices import Choices
 from opkiln.schedules.cpu.loops import Statement, tensors_of
 from opkiln.schedules.limits import Limits
@@ -47,6 +47,12 @@ class Context:
             self.setup.append(statements)
         else:
             self.steps.append(statements)
+
+    def is_whole(self, roots: Sequence[Expr], axes: Sequence[Expr]) -> bool:
+        """Whether `roots` over `axes` could be a step of their own, needing no enclosing tile."""
+        return all(
+            e.free <= tokens(axes) and e.reads.isdisjoint(self.scratch) for e in (*roots, *axes)
+        )
 
     def is_constant(self, *roots: Expr) -> bool:
         """Whether `roots` can be computed at build time, at every point of their variables."""

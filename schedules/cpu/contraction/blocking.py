@@ -58,10 +58,7 @@ class Sides:
             else _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
         )
         # A shared copy cannot follow the loops of an enclosing tile.
-        self.is_whole = all(
-            e.free <= {a.data for a in (*contraction.axes, *self.depth)}
-            for e in (*self.right, *columns, *contraction.batch)
-        )
+        self.is_whole = context.is_whole(self.right, [*columns, *contraction.batch, *self.depth])
 
     def is_read_in_place(self, operand: Expr) -> bool:
         if operand.op != "load" or inside(operand.args, operand.data.shape) is not TRUE:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, integer, symbol, tokens, variable
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, integer, symbol, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
@@ -47,10 +47,10 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         return declared
     if context.is_frugal:
         return "its packed panels would pass the workspace limit"
+    if any(not value.reads.isdisjoint(store.tensors) for value in store.values):
+        return "it adds to its own output, and a tile may write a row twice"
     unguarded = unguard(declared)
-    is_whole = all(
-        e.free <= tokens(declared.axes) for e in (*declared.store.values, *declared.axes)
-    )
+    is_whole = context.is_whole(declared.store.values, declared.axes)
     if unguarded.hazards and not is_whole:
         return "it is guarded, and only a tile of it is computed"
     # Which side is packed decides the order of the sums, so the thread count has no say in it.

@@ -6,15 +6,15 @@ matrix products with the transformed filters, and transforms the products back i
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import Expr, Tensor, integer, tokens, variable
+from opkiln.dsl.ir.expr import Expr, Tensor, integer, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
-from opkiln.dsl.ir.values import apply, load, select
+from opkiln.dsl.ir.values import load, select
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import unguard
@@ -22,65 +22,19 @@ from opkiln.schedules.analysis.strides import by_stride
 from opkiln.schedules.analysis.windows import principal_offset
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
-from opkiln.schedules.cpu.contraction import registers
+from opkiln.schedules.cpu.contraction import registers, transforms
 from opkiln.schedules.cpu.contraction.blocking import Sides
 from opkiln.schedules.cpu.contraction.registers import RegisterTile, TileAxes
+from opkiln.schedules.cpu.contraction.transforms import OUT, PATCH, TAPS
 from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, fetch, flatten, loops
 from opkiln.schedules.stores import Store
 
-OUT, TAPS, PATCH = 4, 3, 6
-# The interpolation points are 0, +-A, +-B and infinity. They give a third of the error of 1 and 2.
-A, B = 0.625, 1.5
 _PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 _COLUMN_BLOCKS = (32, 64, 128, 256)
 # The cycles, beside the products, for one vector of channels of one patch.
 _INPUT_CYCLES, _OUTPUT_CYCLES, _FILTER_CYCLES = 220, 210, 190
 _MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
 _WORTH_THE_ERROR = 0.85
-
-
-def _fma(x: Expr, scale: float, y: Expr) -> Expr:
-    return apply("fma", x, scale, y)
-
-
-def _transform_input(d: Sequence[Expr]) -> list[Expr]:
-    ends = [_fma(d[i], (A * B) ** 2, _fma(d[i + 2], -(A * A + B * B), d[i + 4])) for i in (0, 1)]
-    middle = [
-        _fma(_fma(d[1], -(other**2), d[3]), sign * point, _fma(d[2], -(other**2), d[4]))
-        for point, other in ((A, B), (B, A))
-        for sign in (1, -1)
-    ]
-    return [ends[0], *middle, ends[1]]
-
-
-def _transform_filter(g: Sequence[Expr]) -> list[Expr]:
-    middle = [
-        _fma(g[1], sign * point, _fma(g[2], point**2, g[0]))
-        * (0.5 / point**2 / (point**2 - other**2))
-        for point, other in ((A, B), (B, A))
-        for sign in (1, -1)
-    ]
-    return [g[0] * (A * B) ** -2, *middle, g[2]]
-
-
-def _transform_output(m: Sequence[Expr]) -> list[Expr]:
-    even, odd = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
-    return [
-        m[0] + even[0] + even[1],
-        _fma(odd[0], A, odd[1] * B),
-        _fma(even[0], A**2, even[1] * B**2),
-        _fma(odd[0], A**3, _fma(odd[1], B**3, m[5])),
-    ]
-
-
-def _in_both_directions(
-    transform: Callable[[Sequence[Expr]], list[Expr]],
-    side: int,
-    element: Callable[[int, int], Expr],
-) -> list[tuple[int, int, Expr]]:
-    columns = [transform([element(i, j) for i in range(side)]) for j in range(side)]
-    rows = [transform(row) for row in zip(*columns, strict=True)]
-    return [(i, j, value) for i, row in enumerate(rows) for j, value in enumerate(row)]
 
 
 @dataclass(frozen=True)
@@ -116,9 +70,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         return "the policy rules it out"
     contraction = unguard(declared).contraction
     convolution = _match(contraction) or _match(contraction.transposed())
-    if convolution is None or not all(
-        e.free <= tokens(declared.axes) for e in (*declared.store.values, *declared.axes)
-    ):
+    if convolution is None or not context.is_whole(declared.store.values, declared.axes):
         return "it is no float32 sum of products over a 3x3 window of stride 1"
     direct = min(Sides(context, c).best(1)[0] for c in (contraction, contraction.transposed()))
     heuristic = WinogradChoice(_best(context, convolution, 1)[0] < _WORTH_THE_ERROR * direct)
@@ -303,8 +255,8 @@ class _Plan:
             variable("channel", self.depth_room),
         )
         place = tiles.flat_position(self.patches) * self.depth_room + channel
-        values = _in_both_directions(
-            _transform_input, PATCH, lambda i, j: fetch(band, self._cell(i, j, channel))
+        values = transforms.in_both_directions(
+            transforms.of_input, PATCH, lambda i, j: fetch(band, self._cell(i, j, channel))
         )
         stores = [Store.single(inputs, [i * PATCH + j, place], value) for i, j, value in values]
         return inputs, self._vectors([*tiles.inner_axes(self.patches), channel], stores)
@@ -333,8 +285,8 @@ class _Plan:
 
         own = index.row_major(convolution.channels, [k.extent for k in convolution.channels])
         down, across = convolution.taps
-        values = _in_both_directions(
-            _transform_filter, TAPS, lambda i, j: substitute(value, {down: i, across: j})
+        values = transforms.in_both_directions(
+            transforms.of_filter, TAPS, lambda i, j: substitute(value, {down: i, across: j})
         )
         stores = [
             Store.single(packed, place(i * PATCH + j, own), element) for i, j, element in values
@@ -350,8 +302,8 @@ class _Plan:
         )
         column = variable("column", index.round_up(tiles.points(self.columns), self.lanes))
         place = tiles.flat_position(self.patches) * self.column_room + column
-        values = _in_both_directions(
-            _transform_output, PATCH, lambda i, j: fetch(products, [i * PATCH + j, place])
+        values = transforms.in_both_directions(
+            transforms.of_output, PATCH, lambda i, j: fetch(products, [i * PATCH + j, place])
         )
         stores = [Store.single(picture, self._cell(i, j, column), value) for i, j, value in values]
         cells = [
