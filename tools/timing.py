@@ -28,3 +28,12 @@ def call_times(call: Callable[[], Any], seconds: float) -> list[float]:
         before, now = now, time.perf_counter()
         times.append(now - before)
     return times
+
+
+def wait_until_idle() -> None:
+    """Until this process's threads stop spinning, or they would slow whatever is timed next."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return

@@ -13,11 +13,11 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
-from opkiln.tools.timing import call_times
+from opkiln.tools.timing import call_times, wait_until_idle
 
 INPUTS, EXPECTED = "inputs.npz", "expected.npz"
 
-# Untimed calls open each round, until caches are warm and the last side's threads have gone quiet.
+# Untimed calls open each round, until caches are warm.
 _WARMING_SECONDS = 0.03
 _TIMING_SECONDS = 0.06
 
@@ -67,10 +67,11 @@ def call_overhead() -> float:
 
 def time_round(name: str) -> float:
     """The median time of a call, in seconds."""
-    warming = call_times(_calls[name], _WARMING_SECONDS)
-    if warming[0] > 5 * _TIMING_SECONDS:  # too long a call for warming to matter
-        return warming[0]
-    return statistics.median(call_times(_calls[name], _TIMING_SECONDS))
+    times = call_times(_calls[name], _WARMING_SECONDS)
+    if times[0] <= 5 * _TIMING_SECONDS:  # else too long a call for warming to matter
+        times = call_times(_calls[name], _TIMING_SECONDS)
+    wait_until_idle()
+    return statistics.median(times)
 
 
 def forget() -> None:
