@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 import opkiln
 
-# Each with its reference, and the most ulp that docs/performance.md allows it.
+# Each with its reference, and the most ulp that it may be off by.
 FUNCTIONS = {
     "exp": (np.exp, 1.5),
     "exp2": (np.exp2, 1.5),
