@@ -201,11 +201,6 @@ def _sine(x: Expr, lead: float) -> Expr:
     return select(apply("eq", apply("floor", half), half), size, -size)
 
 
-def _sigmoid(x: Expr) -> Expr:
-    small = apply("exp", -apply("fabs", x))
-    return select(apply("lt", x, 0), small, 1) / (small + 1)
-
-
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
     "exp2": _exp2,
@@ -222,6 +217,4 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 
 def expand(e: Expr) -> Expr | None:
-    if e.op == "sigmoid":
-        return _sigmoid(*e.args)
     return _FUNCTIONS[e.op](*e.args) if e.op in _FUNCTIONS and e.dtype == "float32" else None

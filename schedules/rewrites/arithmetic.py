@@ -97,6 +97,12 @@ def _to_integer(value: Expr, dtype: str) -> Expr:
     return cast(node("convert", wide, (clamped,)), dtype)
 
 
+def _sigmoid(e: Expr) -> Expr:
+    """In a form whose exponential cannot overflow."""
+    small = apply("exp", -apply("fabs", e.args[0]))
+    return select(apply("lt", e.args[0], 0), small, 1) / (small + 1)
+
+
 def _accumulate(e: Expr) -> Expr:
     """The addition of a sum reduction, the one place where a product is not rounded first."""
     for total, term in (e.args, e.args[::-1]):
@@ -110,6 +116,7 @@ _EXPANSIONS: dict[str, Callable[[Expr], Expr | None]] = {
     **dict.fromkeys(("floordiv", "floormod", "truncdiv", "truncmod"), _division),
     **dict.fromkeys(("shl", "shr"), _shift),
     "accumulate": _accumulate,
+    "sigmoid": _sigmoid,
     "rounded": lambda e: node("cast", e.dtype, (cast(e.args[0], e.data),)),
     "rsqrt": lambda e: 1 / apply("sqrt", e.args[0]),
 }

@@ -8,7 +8,7 @@ from tvm import tirx
 from opkiln.dsl.dtypes import FLOATS, HALVES, INTEGERS, itemsize, numpy_dtype
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
-from opkiln.dsl.ir.values import apply, select
+from opkiln.dsl.ir.values import apply
 from opkiln.schedules.cuda.emit.scope import Scope, Value, call, convert, number, register_type
 from opkiln.schedules.rewrites import arithmetic
 
@@ -37,7 +37,7 @@ def operation(scope: Scope, e: Expr) -> Value:
         return _index(scope, e)
     if e.op == "const":
         return _constant(e)
-    if (simpler := arithmetic.expand(e) or _expand(e)) is not None:
+    if (simpler := arithmetic.expand(e)) is not None:
         return scope.value(simpler)
     args, dtype = [scope.value(arg) for arg in e.args], register_type(e.dtype)
     if e.op in ("ge0", "eq0"):
@@ -61,13 +61,6 @@ def operation(scope: Scope, e: Expr) -> Value:
         return call(dtype, f"opkiln_{e.op}", *args)
     name = "nearbyint" if e.op == "round" else e.op
     return call(dtype, name + "f" * (e.dtype == "float32"), *args)
-
-
-def _expand(e: Expr) -> Expr | None:
-    if e.op != "sigmoid":
-        return None
-    small = apply("exp", apply("fabs", e.args[0]) * -1)
-    return select(apply("lt", e.args[0], 0), small, 1) / (small + 1)
 
 
 def _constant(e: Expr) -> Value:
