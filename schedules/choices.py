@@ -49,6 +49,13 @@ class Choices:
         self.taken[key] = fields
         return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
 
+    def explain(self, group: int) -> list[str]:
+        return [
+            f"config {key}: {', '.join(f'{field}={value}' for field, value in fields.items())}"
+            for key, fields in self.taken.items()
+            if key.startswith(f"{group}.")
+        ]
+
     def to_json(self) -> str:
         """What was chosen, once the whole plan is made."""
         if self.strict and (unused := [key for key in self.given if key not in self.taken]):

@@ -4,12 +4,30 @@ import math
 from collections.abc import Sequence
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import Expr, find, terms
+from opkiln.dsl.ir.expr import ZERO, Expr, find, terms, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import size_in_bytes
 
 
-def flat_offset(load: Expr) -> Expr:
-    return index.row_major(load.args, load.data.shape)
+def flat_offset(read: Expr) -> Expr:
+    """Of a load or a fetch."""
+    return read.args[0] if read.op == "fetch" else index.row_major(read.args, read.data.shape)
+
+
+def principal_offset(value: Expr) -> Expr:
+    """Of the read from the largest tensor, which decides the order in memory."""
+    return _offset_in_largest(find("load", value))
+
+
+def leading_offset(reduction: Reduction) -> Expr:
+    """The same, among the reads that move with the axes of `reduction`."""
+    reads = (e for e in walk(*reduction.sources, reduction.where) if e.op in ("load", "fetch"))
+    return _offset_in_largest([e for e in reads if any(map(e.uses, reduction.axes))])
+
+
+def _offset_in_largest(reads: Sequence[Expr]) -> Expr:
+    return flat_offset(max(reads, key=lambda e: size_in_bytes(e.data))) if reads else ZERO
 
 
 def stride(offset: Expr, axis: Expr) -> float:

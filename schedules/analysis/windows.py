@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, find, from_terms, terms, tokens, variable
+from opkiln.dsl.ir.expr import Expr, find, from_terms, terms, tokens, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import transform
-from opkiln.schedules.analysis.costs import size_in_bytes
-from opkiln.schedules.analysis.strides import by_stride, flat_offset
+from opkiln.schedules.analysis.strides import by_stride, principal_offset
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,6 @@ class Region:
     axes: tuple[Expr, ...]
     positions: tuple[Expr, ...]
     value: Expr
-
-
-def principal_offset(value: Expr) -> Expr:
-    """The flat offset of the read from the largest tensor, which decides the order in memory."""
-    loads = find("load", value)
-    return flat_offset(max(loads, key=lambda e: size_in_bytes(e.data))) if loads else ZERO
 
 
 def region_of(value: Expr, inner: Sequence[Expr]) -> Region:

@@ -15,58 +15,33 @@ from opkiln.schedules.cpu.explain import explain
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
 from opkiln.schedules.cpu.planner import Plan
 from opkiln.schedules.formulas import to_formula
-from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Role, Step
-from opkiln.schedules.workspace import lay_out, warn_if_enormous
+from opkiln.schedules.placement import Placement
+from opkiln.schedules.program import Program, Step
 
 
 def assemble(graph: Graph, plan: Plan) -> Program:
-    context = plan.context
-    used = [[t for t in tensors_of(step) if t not in context.scratch] for step in context.steps]
-    prepared = [t for step in context.setup for t in tensors_of(step) if t not in context.scratch]
-    roles: dict[Tensor, Role] = {
-        **dict.fromkeys(graph.inputs, "input"),
-        **dict.fromkeys(graph.outputs, "output"),
-        **dict.fromkeys(graph.statuses, "status"),
-    }
-    for tensor in (*prepared, *(t for step in used for t in step)):
-        roles.setdefault(tensor, "packed" if tensor in context.constants else "workspace")
-    stored = [tensor for tensor, role in roles.items() if role == "workspace"]
-    warn_if_enormous(graph, stored)
-    offsets, workspace_bytes = lay_out(stored, [set(step) for step in used])
-    slots = {tensor: i for i, tensor in enumerate(roles)}
-    functions = {}
+    context, functions = plan.context, {}
+
+    def shared(step: Sequence[Statement]) -> list[Tensor]:
+        return [tensor for tensor in tensors_of(step) if tensor not in context.scratch]
+
+    prepared = [tensor for step in context.setup for tensor in shared(step)]
+    placement = Placement(graph, list(map(shared, context.steps)), prepared, context.constants)
 
     def emit(name: str, body: Sequence[Statement]) -> Step:
-        function = emit_function(name, body, context.machine, slots, graph.dimensions)
+        function = emit_function(name, body, context.machine, placement.slots, graph.dimensions)
         functions[name] = function.definition
         return Step(name, *map(to_formula, (function.tasks, _cycles(body), function.scratch_bytes)))
 
-    interface = Interface(
-        graph.dimensions,
-        tuple(
-            Buffer(
-                t.name,
-                role,
-                t.dtype,
-                tuple(map(to_formula, t.shape)),
-                to_formula(offsets.get(t, ZERO)),
-                graph.statuses.get(t, ""),
-            )
-            for t, role in roles.items()
-        ),
-        tuple(
-            Requirement(to_formula(condition), message) for condition, message in graph.requirements
-        ),
-        tuple(emit(f"setup{i}", body) for i, body in enumerate(context.setup)),
-        tuple(emit(f"step{i}", body) for i, body in enumerate(context.steps)),
-        to_formula(workspace_bytes),
-        tuple(sorted({slots[tensor] for step in used for tensor in step})),
+    interface = placement.interface(
+        [emit(f"setup{i}", body) for i, body in enumerate(context.setup)],
+        [emit(f"step{i}", body) for i, body in enumerate(context.steps)],
     )
     return Program(
         tvm.IRModule(functions),
         interface,
         context.choices.to_json(),
-        explain(graph, plan, stored),
+        f"{explain(graph, plan)}\n{placement.explain()}",
         context.choices.space,
         reproducible=True,  # tasks share no sums, so the order in which they run changes no bit
     )

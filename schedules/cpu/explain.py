@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from opkiln.dsl.graph import Graph
-from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.expr import Expr
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.ir.show import show, show_shape
+from opkiln.dsl.ir.show import show
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of
 from opkiln.schedules.cpu.planner import Plan
 
 
-def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
-    machine, taken = plan.context.machine, plan.context.choices.taken
+def explain(graph: Graph, plan: Plan) -> str:
+    machine = plan.context.machine
     lines = [
         f"{machine.architecture}, {machine.vector_registers} vectors of "
         f"{machine.vector_bytes} bytes, {machine.threads} threads"
@@ -22,11 +22,7 @@ def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
         details = [
             *dict.fromkeys(note for stage in group.stages for note in stage.notes),
             *group.remarks,
-        ]
-        details += [
-            f"config {key}: {', '.join(f'{field}={value}' for field, value in fields.items())}"
-            for key, fields in taken.items()
-            if key.startswith(f"{number}.")
+            *plan.context.choices.explain(number),
         ]
         for step in group.setup:
             details += ["at build time:", *(f"  {line}" for line in _step(step))]
@@ -38,7 +34,6 @@ def explain(graph: Graph, plan: Plan, stored: Sequence[Tensor]) -> str:
     }
     inlined = dict.fromkeys(s.label for s in graph.stages if s.outputs[0].name not in kept)
     lines.append(f"computed where they are read: {', '.join(inlined) or 'nothing'}")
-    lines.append(f"stored: {', '.join(t.name + show_shape(t.shape) for t in stored) or 'nothing'}")
     return "\n".join(lines)
 
 

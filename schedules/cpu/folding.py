@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ZERO, Expr, find, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.costs import size_in_bytes
-from opkiln.schedules.analysis.strides import by_stride
+from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
 from opkiln.schedules.folds import blocked, fused_sum, in_order, inside
@@ -19,11 +18,9 @@ def tidy(reduction: Reduction) -> Reduction:
     """The axes in memory's order and merged, as far as the reducer allows; those inside it too."""
     reduction = inside(reduction, lambda inner: tidy(inner).results())
     axes = reduction.axes
-    reads = [e for e in find("fetch", *reduction.sources) if any(map(e.uses, axes))]
     is_box = not any(k.extent.uses(j) for k in axes for j in axes)
-    if reads and is_box and reduction.reducer.reorderable:
-        largest = max(reads, key=lambda e: size_in_bytes(e.data))
-        axes = tuple(by_stride(axes, largest.args[0]))
+    if is_box and reduction.reducer.reorderable:
+        axes = tuple(by_stride(axes, leading_offset(reduction)))
     return merged(replace(reduction, axes=axes))
 
 

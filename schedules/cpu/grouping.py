@@ -9,7 +9,7 @@ from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import cost, elements, outer_reductions, size_in_bytes
-from opkiln.schedules.analysis.strides import by_stride, flat_offset, stride
+from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 
 # Tiles are cut for this many threads whatever the machine has, so results never depend on it.
 ENOUGH_TILES = 8
@@ -103,10 +103,9 @@ def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
     axes = [axis for axis in stage.axes if axis.extent is not ONE]
     group = Group([stage], _shared(stage, axes))
     reduced = _splittable_axes(stage) if may_split_reduction else []
-    loads = [e for e in find("load", *stage.values) if any(map(e.uses, reduced))]
-    if not loads or volume(stage.axes) * cost(stage.values, 1024) < _WORTH_SPLITTING:
+    if not reduced or volume(stage.axes) * cost(stage.values, 1024) < _WORTH_SPLITTING:
         return group
-    offset = flat_offset(max(loads, key=lambda e: size_in_bytes(e.data)))
+    offset = leading_offset(Reduction.of(outer_reductions(stage.values)[0]))
     ordered = by_stride([*(axis for axis in axes if stride(offset, axis)), *reduced], offset)
     sums_columns = ordered[0] in reduced and ordered[-1] in axes and volume(reduced, 1024) >= 256
     if sums_columns or _tile_count(group.axes) < ENOUGH_TILES:

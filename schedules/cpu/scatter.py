@@ -15,9 +15,9 @@ from opkiln.schedules import folds
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
-from opkiln.schedules.cpu.loops import Nest, Statement, flatten, loops, with_fetches
+from opkiln.schedules.cpu.loops import Nest, Statement, flatten, loops
 from opkiln.schedules.cpu.vectors import can_vectorise
-from opkiln.schedules.stores import Store
+from opkiln.schedules.stores import Store, with_fetches
 
 _LEAST_VECTOR = 4
 _TASKS_PER_THREAD = 2

@@ -13,7 +13,7 @@ from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import load
-from opkiln.schedules.analysis.strides import by_stride
+from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda import rows
 from opkiln.schedules.cuda.context import Context
 from opkiln.schedules.stores import Store
@@ -41,7 +41,7 @@ def split(context: Context, stage: Stage) -> list[Stage]:
         )
         if wanted < 4 or any(k.extent.free or k.extent.reads for k in reduction.axes):
             continue
-        axes = by_stride(reduction.axes, rows.principal_offset(reduction))
+        axes = by_stride(reduction.axes, leading_offset(reduction))
         options = (wanted // 4, wanted // 2, 2 * wanted)
         pieces = context.choices.pick("passes", PassConfig(wanted), pieces=options).pieces
         if pieces > 1:

@@ -15,8 +15,8 @@ from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.schedules import folds
-from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
-from opkiln.schedules.analysis.strides import by_stride, stride
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cuda import maps
 from opkiln.schedules.cuda.context import LONG, Context, power_of_two, real_axes
 from opkiln.schedules.cuda.gpu import WARP
@@ -34,7 +34,7 @@ from opkiln.schedules.cuda.kernels import (
     shared_out,
     size_of,
 )
-from opkiln.schedules.stores import Store, with_fetches
+from opkiln.schedules.stores import Store
 
 _LEAST_TERMS = 32
 _TERMS_PER_THREAD = 8
@@ -67,20 +67,13 @@ def _is_shareable(reduction: Reduction) -> bool:
     return reduction.reducer.reorderable and is_box and is_long
 
 
-def principal_offset(reduction: Reduction) -> Expr:
-    """Of the read from the largest tensor, which decides the order in memory."""
-    reads = find("fetch", *with_fetches([reduction.where, *reduction.sources]))
-    moving = [e for e in reads if any(map(e.uses, reduction.axes))]
-    return max(moving, key=lambda e: size_in_bytes(e.data)).args[0] if moving else ZERO
-
-
 def lanes_for(stage: Stage) -> int | str:
     """How many threads should share each output, or why only one should."""
     reductions, axes = shareable(stage.values), real_axes(stage)
     if not reductions:
         return f"it has no reduction of {_LEAST_TERMS} or more terms that may be reordered"
     longest = max(reductions, key=lambda r: volume(r.axes, LONG))
-    offset = principal_offset(longest)
+    offset = leading_offset(longest)
     if axes and volume(axes[-1:]) >= WARP // 4:
         along = min(stride(offset, k) or LONG for k in longest.axes)
         if stride(offset, axes[-1]) <= max(along, 2):
@@ -197,7 +190,7 @@ class _Team:
         return self.hold(functools.reduce(combine, parts))
 
     def _own_terms(self, reduction: Reduction) -> Values:
-        axes = by_stride(reduction.axes, principal_offset(reduction))
+        axes = by_stride(reduction.axes, leading_offset(reduction))
         width = maps.vector_widths(axes, [reduction.where, *reduction.sources])[-1]
         step = variable("step", index.ceildiv(size_of(axes) // width - self.lane, self.lanes))
         element = variable("element", width)

@@ -13,8 +13,8 @@ from opkiln.dsl.ir.expr import Expr, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis import scatters
-from opkiln.schedules.analysis.strides import by_stride
-from opkiln.schedules.cuda import maps, rows
+from opkiln.schedules.analysis.strides import by_stride, leading_offset
+from opkiln.schedules.cuda import maps
 from opkiln.schedules.cuda.context import Context, real_axes
 from opkiln.schedules.cuda.kernels import At, Kernel, Loop, Statement, puts, serial
 from opkiln.schedules.cuda.kernels import positions as point_at
@@ -62,7 +62,7 @@ def _with_atomics(context: Context, store: Store, term: scatters.Term, rest: lis
     effect = node("atomic", "void", write.args, (write.data, term.reduction.reducer.kind))
     ragged = [k for k in term.reduction.axes if k.extent.free or k.extent.reads]
     spread = [axis for axis in (*rest, *term.reduction.axes) if axis not in ragged]
-    spread = by_stride(spread, rows.principal_offset(term.reduction))
+    spread = by_stride(spread, leading_offset(term.reduction))
     if not ragged:
         return maps.over(context, spread, [effect])
     return _serially(spread, ragged, [effect])

@@ -11,8 +11,8 @@ from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
 from opkiln.schedules.analysis.costs import cost, own_cost
-from opkiln.schedules.analysis.strides import by_stride, flat_offset, stride
-from opkiln.schedules.analysis.windows import principal_offset, region_of
+from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
+from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu import tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction.registers import fitting_tiles

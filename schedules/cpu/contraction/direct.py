@@ -20,8 +20,8 @@ from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import unguard
-from opkiln.schedules.analysis.strides import by_stride, stride
-from opkiln.schedules.analysis.windows import principal_offset, region_of
+from opkiln.schedules.analysis.strides import by_stride, principal_offset, stride
+from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import blocking, registers

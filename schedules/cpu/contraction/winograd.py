@@ -18,8 +18,7 @@ from opkiln.dsl.ir.values import load, select
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import unguard
-from opkiln.schedules.analysis.strides import by_stride
-from opkiln.schedules.analysis.windows import principal_offset
+from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import registers, transforms

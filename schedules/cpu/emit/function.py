@@ -15,6 +15,7 @@ from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of, tensors_of
 from opkiln.schedules.machine import Machine
 from opkiln.schedules.program import ALIGNMENT
+from opkiln.schedules.tir import sequence
 from opkiln.schedules.workspace import aligned_size
 
 # Before and after the scratch tensors, so that a vector may hang over either end.
@@ -70,7 +71,7 @@ def emit_function(
     )
     _emit_all(inside, body)
     scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
-    definition = tirx.PrimFunc([table, sizes, scratch, begin, end], tir.sequence(scope.statements))
+    definition = tirx.PrimFunc([table, sizes, scratch, begin, end], sequence(scope.statements))
     return Function(
         definition.with_attr("global_symbol", name),
         counter.extent,

@@ -10,14 +10,13 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, find, from_terms, node, terms
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
-from opkiln.dsl.ir.values import apply, cast
+from opkiln.dsl.ir.values import cast
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.rewrites.arithmetic import within_reach
+from opkiln.schedules.tir import Value
 
 _NARROW = 2**29
-# No tensor is longer, and an index from data that is held to this cannot overflow an offset check.
-_FARTHEST = 2**48
 
 
 def by_lane(scope: Scope, e: Expr) -> np.ndarray | None:
@@ -50,7 +49,7 @@ def index_value(scope: Scope, e: Expr) -> Value:
     if e.op == "dim":
         return scope.shared.dimensions[e.data]
     if e.op == "cast":
-        return _from_data(scope, e.args[0], dtype)
+        return tir.convert(scope.value(within_reach(e.args[0])), dtype)
     if e.op == "sum":
         return _sum(scope, e, dtype, lanes)
     args = [tir.convert(scope.value(arg, lanes), dtype) for arg in e.args if arg.dtype == INDEX]
@@ -59,13 +58,6 @@ def index_value(scope: Scope, e: Expr) -> Value:
     if e.op in ("floordiv", "floormod"):
         return _division(scope, e, args, dtype, lanes)
     return functools.reduce({"product": tirx.Mul, "min": tirx.Min, "max": tirx.Max}[e.op], args)
-
-
-def _from_data(scope: Scope, value: Expr, dtype: str) -> Value:
-    if value.dtype in ("int64", "uint64"):
-        value = apply("lesser", value, _FARTHEST)
-        value = value if value.dtype == "uint64" else apply("greater", value, -_FARTHEST)
-    return tir.convert(scope.value(value), dtype)
 
 
 def _sum(scope: Scope, e: Expr, dtype: str, lanes: int) -> Value:
@@ -98,7 +90,7 @@ def _division(scope: Scope, e: Expr, args: list[Any], dtype: str, lanes: int) ->
         safe = tirx.Max(args[1], tir.number(1, dtype, lanes))
         result = (tirx.Div if e.op == "floordiv" else tirx.Mod)(args[0], safe)
         return tirx.Select(tirx.EQ(args[1], safe), result, tir.number(0, dtype, lanes))
-    # Raw casts: folded, they would undo the limit that `_from_data` puts on an index.
+    # Raw casts: folded, they would undo the limit that `within_reach` puts on an index.
     wide = [node("cast", "int64", (arg,)) for arg in e.args]
     return tir.convert(scope.value(node(e.op, "int64", tuple(wide))), dtype)
 

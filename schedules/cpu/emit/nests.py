@@ -29,9 +29,9 @@ from opkiln.schedules.cpu.emit.borders import interior
 from opkiln.schedules.cpu.emit.operations import operation
 from opkiln.schedules.cpu.emit.prefetch import prefetch
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.cpu.emit.tir import Value
 from opkiln.schedules.cpu.emit.writes import write
 from opkiln.schedules.cpu.loops import Nest, guarded
+from opkiln.schedules.tir import Value
 
 _CODE_BUDGET = 6000
 

@@ -10,29 +10,10 @@ from opkiln.schedules.cpu.emit import tir, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.cpu.emit.tir import Value
 from opkiln.schedules.rewrites import arithmetic
+from opkiln.schedules.tir import NODES, Value
 
-_NODES = {
-    "add": tirx.Add,
-    "sub": tirx.Sub,
-    "mul": tirx.Mul,
-    "div": tirx.Div,
-    "divide": tirx.Div,
-    "remainder": tirx.Mod,
-    "greater": tirx.Max,
-    "lesser": tirx.Min,
-    "lt": tirx.LT,
-    "le": tirx.LE,
-    "eq": tirx.EQ,
-    "and": tirx.And,
-    "or": tirx.Or,
-    "bitand": tirx.BitwiseAnd,
-    "bitor": tirx.BitwiseOr,
-    "bitxor": tirx.BitwiseXor,
-    "shift_left": tirx.LShift,
-    "shift_right": tirx.RShift,
-}
+_NODES = {**NODES, "greater": tirx.Max, "lesser": tirx.Min}
 _INTRINSICS = {
     **{name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
     "fma": "llvm.fmuladd",

@@ -8,9 +8,9 @@ from tvm import tirx
 
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
 from opkiln.schedules.cpu.emit import tir
-from opkiln.schedules.cpu.emit.tir import Value
 from opkiln.schedules.cpu.loops import Prefetch
 from opkiln.schedules.machine import Machine
+from opkiln.schedules.tir import Value
 
 
 @dataclass

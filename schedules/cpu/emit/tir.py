@@ -7,8 +7,8 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX
+from opkiln.schedules.tir import Value, sequence
 
-Value = Any  # a TVM expression
 # The shape of a buffer of one element, and its index.
 _SINGLE, _FIRST = ([tirx.const(n, "int32")] for n in (1, 0))
 _REGISTER_TYPES = {INDEX: "int64", "bfloat16": "uint16"}
@@ -64,12 +64,6 @@ def shuffle(vectors: Sequence[Value], picks: Iterable[Any]) -> Value:
 
 def ramp(start: Value, lanes: int) -> Value:
     return start if lanes == 1 else tirx.Ramp(start, number(1), lanes)
-
-
-def sequence(statements: Sequence[Any]) -> Any:
-    if len(statements) == 1:
-        return statements[0]
-    return tirx.SeqStmt(list(statements)) if statements else tirx.Evaluate(0)
 
 
 def loop(counter: Value, start: Value, count: Value, body: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ from tvm import tirx
 from opkiln.dsl.dtypes import itemsize
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.tir import Value
 
 OPERATIONS = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}
 

@@ -9,7 +9,7 @@ from opkiln.dsl.ir.expr import FALSE, TRUE, Expr
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loads import Access
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.cpu.emit.tir import Value
+from opkiln.schedules.tir import Value
 
 # With narrower vectors, x86 stores under a mask are slower than a few short stores.
 _FAST_MASK_BYTES = 64

@@ -9,8 +9,8 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.analysis.strides import by_stride
-from opkiln.schedules.cuda import maps, passes, rows
+from opkiln.schedules.analysis.strides import by_stride, leading_offset
+from opkiln.schedules.cuda import maps, passes
 from opkiln.schedules.cuda.context import Context
 from opkiln.schedules.cuda.contraction import registers, tensor_cores
 from opkiln.schedules.cuda.gpu import MOST_SHARED_BYTES
@@ -58,7 +58,7 @@ def match(stage: Stage) -> Contraction | str:
         found = found.transposed()
     if not found.reduction.reducer.reorderable:
         return found
-    axes = by_stride(found.reduction.axes, rows.principal_offset(found.reduction))
+    axes = by_stride(found.reduction.axes, leading_offset(found.reduction))
     ordered = replace(found.reduction, axes=tuple(axes))
     return replace(found, store=found.finished(ordered.results()), node=ordered.node)
 
@@ -78,7 +78,7 @@ def _split_in_depth(
     options = (1, wanted // 2, 2 * wanted)
     pieces = context.choices.pick("depth", DepthConfig(wanted), pieces=options).pieces
     reduction = Reduction.of(max(outer_reductions(stage.values), key=_terms))
-    axes = by_stride(reduction.axes, rows.principal_offset(reduction))
+    axes = by_stride(reduction.axes, leading_offset(reduction))
     first, second = passes.in_pieces(stage, reduction, axes, pieces, even=True)
     part = match(first)
     return None if pieces < 2 or isinstance(part, str) else (part, second)

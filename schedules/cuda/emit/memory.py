@@ -10,15 +10,14 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, from_terms, terms
 from opkiln.schedules.cuda.emit.scope import (
     Scope,
-    Value,
     call,
     convert,
     memory_type,
     number,
     register_type,
-    sequence,
 )
 from opkiln.schedules.cuda.gpu import VECTOR_BYTES
+from opkiln.schedules.tir import Value, sequence
 
 
 def element(scope: Scope, tensor: Tensor, offset: Expr) -> Value:

@@ -8,25 +8,16 @@ from tvm import tirx
 from opkiln.dsl.dtypes import FLOATS, HALVES, INTEGERS, itemsize, numpy_dtype
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
-from opkiln.dsl.ir.values import apply
-from opkiln.schedules.cuda.emit.scope import Scope, Value, call, convert, number, register_type
+from opkiln.schedules.cuda.emit.scope import Scope, call, convert, number, register_type
 from opkiln.schedules.rewrites import arithmetic
+from opkiln.schedules.tir import NODES, Value
 
-_NODES = {
-    **{"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div},
-    **{"divide": tirx.Div, "remainder": tirx.Mod, "and": tirx.And, "or": tirx.Or},
-    **{"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ},
-    **{"bitand": tirx.BitwiseAnd, "bitor": tirx.BitwiseOr, "bitxor": tirx.BitwiseXor},
-    **{"shift_left": tirx.LShift, "shift_right": tirx.RShift},
-}
 _MAY_OVERFLOW = ("add", "sub", "mul", "shift_left")
 _C_TYPES = {
     **{name: f"{name}_t" for name in INTEGERS},
     **{"float32": "float", "float64": "double"},
 }
 _NARROW = 2**30
-# No tensor is longer, and an index from data that is held to this cannot overflow a range check.
-_FARTHEST = 2**48
 
 
 def operation(scope: Scope, e: Expr) -> Value:
@@ -48,9 +39,9 @@ def operation(scope: Scope, e: Expr) -> Value:
         return tirx.Select((tirx.GT if e.op == "greater" else tirx.LT)(*args), *args)
     if e.op in _MAY_OVERFLOW and e.dtype in INTEGERS:  # which C++ defines only for unsigned types
         unsigned = f"uint{max(8 * itemsize(e.dtype), 32)}"
-        return convert(_NODES[e.op](*(convert(arg, unsigned) for arg in args)), dtype)
-    if e.op in _NODES:
-        return functools.reduce(_NODES[e.op], args)
+        return convert(NODES[e.op](*(convert(arg, unsigned) for arg in args)), dtype)
+    if e.op in NODES:
+        return functools.reduce(NODES[e.op], args)
     if e.op == "not":
         return tirx.Not(args[0])
     if e.op in ("cast", "convert"):
@@ -103,11 +94,7 @@ def _index(scope: Scope, e: Expr) -> Value:
     if e.op == "dim":
         return scope.shared.dimensions[e.data]
     if e.op == "cast":
-        value = e.args[0]
-        if value.dtype in ("int64", "uint64"):
-            value = apply("lesser", value, _FARTHEST)
-            value = value if value.dtype == "uint64" else apply("greater", value, -_FARTHEST)
-        return part(value)
+        return part(arithmetic.within_reach(e.args[0]))
     if e.op == "sum":
         coefficients, constant = terms(e)
         if constant:  # added last, so that neighbouring accesses share the rest

@@ -1,6 +1,6 @@
 """A block of statements being written. Each value is computed once, as far out as it can be."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,7 @@ from tvm import tirx
 
 from opkiln.dsl.dtypes import HALVES, itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
-
-Value = Any  # a TVM expression
+from opkiln.schedules.tir import Value
 
 
 @dataclass(frozen=True)
@@ -112,9 +111,3 @@ def convert(value: Value, dtype: str) -> Value:
 
 def call(dtype: str, function: str, *arguments: Value) -> Value:
     return tirx.call_extern(dtype, function, *arguments)
-
-
-def sequence(statements: Sequence[Any]) -> Any:
-    if len(statements) == 1:
-        return statements[0]
-    return tirx.SeqStmt(list(statements)) if statements else tirx.Evaluate(0)
