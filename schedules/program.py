@@ -12,6 +12,8 @@ from opkiln.schedules.choices import Settings
 ALIGNMENT = 64
 # What a status buffer holds when its check has passed.
 NO_FAULT = -(2**63)
+# The attribute of a function that says how many values it computes.
+CODE_SIZE = "opkiln.code_size"
 
 Role = Literal["input", "output", "status", "packed", "workspace"]
 

@@ -1,6 +1,7 @@
 """From a plan's steps to a program: functions, buffers and the formulas for their sizes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tvm
 
@@ -10,7 +11,7 @@ from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer, walk
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
-from opkiln.schedules.cpu.emit.function import emit_function
+from opkiln.schedules.cpu.emit.function import StepEmitter
 from opkiln.schedules.cpu.explain import explain
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
 from opkiln.schedules.cpu.planner import Plan
@@ -20,7 +21,8 @@ from opkiln.schedules.program import Program, Step
 
 
 def assemble(graph: Graph, plan: Plan) -> Program:
-    context, functions = plan.context, {}
+    context = plan.context
+    functions: dict[str, Any] = {}
 
     def shared(step: Sequence[Statement]) -> list[Tensor]:
         return [tensor for tensor in tensors_of(step) if tensor not in context.scratch]
@@ -29,9 +31,9 @@ def assemble(graph: Graph, plan: Plan) -> Program:
     placement = Placement(graph, list(map(shared, context.steps)), prepared, context.constants)
 
     def emit(name: str, body: Sequence[Statement]) -> Step:
-        function = emit_function(name, body, context.machine, placement.slots, graph.dimensions)
-        functions[name] = function.definition
-        return Step(name, *map(to_formula, (function.tasks, _cycles(body), function.scratch_bytes)))
+        step = StepEmitter(name, body, context.machine, placement.slots, graph.dimensions)
+        functions.update(step.emit())
+        return Step(name, *map(to_formula, (step.tasks, _cycles(body), step.scratch_bytes)))
 
     interface = placement.interface(
         [emit(f"setup{i}", body) for i, body in enumerate(context.setup)],

@@ -49,7 +49,7 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
         if not any(t in read_later for t in stage.outputs) and not group.is_partial(stage)
     }
     body: list[Nest] = []
-    finishing = []
+    finishing, outer = [], tiles.outer_axes(list(cuts.values()))
     for stage in group.stages:
         own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
         store = Store.of(stage)
@@ -63,7 +63,8 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
             store.at({axis: cut.position for axis, cut in spatial.items()}), local, cuts
         )
         axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
-        body.append(nest.plan(context, [a for a in axes if a is not ZERO], store, is_tunable=True))
+        axes = [axis for axis in axes if axis is not ZERO]
+        body.append(nest.plan(context, axes, store, tiles=outer, is_tunable=True))
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
@@ -72,7 +73,7 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
         context.remarks.append(
             f"kept in each tile, never stored: {', '.join(t.name for t in local)}"
         )
-    context.add_step(loops(tiles.outer_axes(list(cuts.values())), body, parallel=True))
+    context.add_step(loops(outer, body, parallel=True))
     return finishing
 
 

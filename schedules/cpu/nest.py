@@ -61,11 +61,19 @@ def _flattened(
     return merged, writes, variable("lane", context.machine.lanes(widest))
 
 
-def plan(context: Context, axes: Sequence[Expr], store: Store, *, is_tunable: bool = False) -> Nest:
+def plan(
+    context: Context,
+    axes: Sequence[Expr],
+    store: Store,
+    *,
+    tiles: Sequence[Expr] = (),
+    is_tunable: bool = False,
+) -> Nest:
+    """`tiles` are the axes of the loops around it."""
     axes, writes, lane = _flattened(context, axes, store)
     costs = _costs(axes, writes, lane.extent.data)
     ranked = sorted(costs, key=costs.__getitem__)
-    if _is_slight(axes, writes):
+    if _is_slight([*tiles, *axes], writes):
         vector = next((axis for axis in ranked if axis is not None), None)
         order = (*(axis for axis in axes if axis is not vector), *filter(None, [vector]))
         writes = folds.rewrite_reductions(writes, _as_loops)

@@ -78,35 +78,38 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
     return apply("lesser", high, apply("greater", low, x))
 
 
-def _small_exp(r: Expr) -> Expr:
-    return _fma(r * r, _polynomial(r, _EXP), r) + 1
+def _small_expm1(r: Expr) -> Expr:
+    return _fma(r * r, _polynomial(r, _EXP), r)
 
 
-def _scaled_exp(r: Expr, n: Expr) -> Expr:
-    """exp(r) * 2**n. Scaling in two steps gives subnormal results and overflow by itself."""
-    half = apply("shift_right", n, 1)
+def _scaled_exp(r: Expr, biased: Expr) -> Expr:
+    """exp(r) * 2**n, where the low bits of `biased` are n + 254.
+
+    Scaling in two steps gives subnormal results and overflow by itself.
+    """
+    half = apply("shift_right", biased, 1)
     first, second = (
-        reinterpret(apply("shift_left", k + 127, 23), "float32") for k in (half, n - half)
+        reinterpret(apply("shift_left", k, 23), "float32") for k in (half, biased - half)
     )
-    return _small_exp(r) * first * second
+    return _fma(_small_expm1(r), first, first) * second
 
 
-def _reduced(x: Expr) -> tuple[Expr, Expr]:
-    """A small r and a whole n such that x = r + n * log(2)."""
-    rounded = _fma(x, 1 / _LN2, _ROUNDER)
-    n = rounded - _ROUNDER
-    r = _fma(n, _LN2_HIGH - _LN2, _fma(n, -_LN2_HIGH, x))
-    return r, bits_of(rounded) - int(np.float32(_ROUNDER).view(np.int32))
+def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """A small r, and bits that end in n + bias, such that x = r + n * log(2)."""
+    rounded = _fma(x, 1 / _LN2, _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
+    return _fma(n, _LN2_HIGH - _LN2, _fma(n, -_LN2_HIGH, x)), bits_of(rounded)
 
 
 def _exp(x: Expr) -> Expr:
-    return _scaled_exp(*_reduced(_clamp(x, -104, 89)))
+    return _scaled_exp(*_reduced(_clamp(x, -104, 89), 254))
 
 
 def _moderate_exp(x: Expr) -> Expr:
     """Where the result is known to be a normal number."""
-    r, n = _reduced(x)
-    return reinterpret(bits_of(_small_exp(r)) + apply("shift_left", n, 23), "float32")
+    r, biased = _reduced(x, 127)
+    scale = reinterpret(apply("shift_left", biased, 23), "float32")
+    return _fma(_small_expm1(r), scale, scale)
 
 
 def _exp2(z: Expr) -> Expr:
@@ -114,7 +117,7 @@ def _exp2(z: Expr) -> Expr:
     z = _clamp(z, -151, 129)
     n = apply("round", z)
     whole = node("convert", "int32", (apply("greater", n, -151),))
-    return _scaled_exp(cast(z - n, "float32") * _LN2, whole)
+    return _scaled_exp(cast(z - n, "float32") * _LN2, whole + 254)
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:

@@ -3,20 +3,26 @@
 import re
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.targets.cpu.processor import Processor
+from opkiln.schedules.program import CODE_SIZE
+from opkiln.targets.cpu.processor import Processor, thread_count
 
 # Directives that make a symbol global, and those of the debug information that TVM always emits.
 _UNWANTED_LINES = re.compile(r"^\t(?:\.(?:globl|weak|loc|file)\s|(?:#|//)DEBUG_).*\n", re.MULTILINE)
 _DEBUG_SECTIONS = re.compile(
     r"^\t\.section\t\.debug_.*\n(?:(?!\t\.(?:section|text|data|bss)\b).*\n)*", re.MULTILINE
 )
+_LABELS = re.compile(r"^([\w.]+):", re.MULTILINE)
+_SYMBOLS = re.compile(r"(?:\.L|\b__)[\w.]+")  # LLVM's labels, and the helpers that TVM adds
+_PART_SIZE = 200
 
 
 def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
@@ -34,9 +40,36 @@ def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
 
 
 def assemble(module: tvm.IRModule, processor: Processor) -> str:
-    """`module` as assembly in which every symbol is local, so that any two can be linked."""
-    text = generate(module, processor).inspect_source("asm")
-    return _UNWANTED_LINES.sub("", _DEBUG_SECTIONS.sub("", text))
+    """`module` as assembly in which every symbol is local, so that any two can be linked.
+
+    Its parts are compiled at the same time, as LLVM works outside the GIL.
+    """
+    parts = _parts(module)
+
+    def assemble_part(number: int) -> str:
+        text = generate(tvm.IRModule(parts[number]), processor).inspect_source("asm")
+        text = _UNWANTED_LINES.sub("", _DEBUG_SECTIONS.sub("", text))
+        own = set(_LABELS.findall(text)) - {
+            str(f.attrs["global_symbol"]) for f in parts[number].values()
+        }
+        return _SYMBOLS.sub(lambda m: f"{m[0]}.{number}" if m[0] in own else m[0], text)
+
+    if len(parts) == 1:
+        return assemble_part(0)
+    with ThreadPoolExecutor(thread_count()) as threads:
+        return "".join(threads.map(assemble_part, range(len(parts))))
+
+
+def _parts(module: tvm.IRModule) -> list[dict[Any, Any]]:
+    """The functions, largest first, in parts that are each worth starting LLVM for."""
+    functions = dict(module.functions.items())
+    sizes = {name: int(f.attrs.get(CODE_SIZE, 0)) for name, f in functions.items()}
+    parts: list[dict[Any, Any]] = [{}]
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name.name_hint)):
+        if sum(map(sizes.__getitem__, parts[-1])) >= _PART_SIZE:
+            parts.append({})
+        parts[-1][name] = functions[name]
+    return parts
 
 
 def wrap_assembly(assembly: str, functions: Sequence[str]) -> str:

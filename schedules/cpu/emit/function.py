@@ -1,85 +1,135 @@
-"""One step of a program as a function over a range of its tasks."""
+"""One step of a program as a function over a range of its tasks.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+Where a task has several nests, each is a function of its own. In one function LLVM would hoist the
+constants of all out of the loop over tasks, and spill a register tile's totals to keep them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, variable
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.nests import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of, tensors_of
 from opkiln.schedules.machine import Machine
-from opkiln.schedules.program import ALIGNMENT
-from opkiln.schedules.tir import sequence
+from opkiln.schedules.program import ALIGNMENT, CODE_SIZE
+from opkiln.schedules.tir import Value, sequence
 from opkiln.schedules.workspace import aligned_size
 
 # Before and after the scratch tensors, so that a vector may hang over either end.
 _SLACK = 2 * ALIGNMENT
-
-
-@dataclass(frozen=True)
-class Function:
-    definition: Any
-    tasks: Expr
-    scratch_bytes: Expr
-
-
-def emit_function(
-    name: str,
-    body: Sequence[Statement],
-    machine: Machine,
-    slots: Mapping[Tensor, int],
-    dimensions: Sequence[str],
-) -> Function:
-    """`slots` gives each tensor's place in the table of buffers. Any other tensor is scratch."""
-    table, sizes, scratch = (_pointer(label, dtype) for label, dtype in _PARAMETERS)
-    begin, end, task = (tirx.Var(label, "int64") for label in ("begin", "end", "task"))
-    tensors = tensors_of(body)
-    local = [tensor for tensor in tensors if tensor not in slots]
-    buffers: dict[Tensor, Any] = {}
-    known_sizes: dict[str, Any] = {}
-    scope = Scope(Surroundings(machine, buffers, known_sizes, frozenset(local), compute))
-    addresses, extents = (
-        _declare(scope, "buffers", table, "int64"),
-        _declare(scope, "dimensions", sizes, "int64"),
-    )
-    known_sizes.update(
-        {d: scope.bind(tirx.BufferLoad(extents, [i])) for i, d in enumerate(dimensions)}
-    )
-    used = index.integer(_SLACK)
-    for tensor in tensors:
-        if tensor in slots:
-            address = tirx.BufferLoad(addresses, [slots[tensor]])
-        else:
-            address = tirx.Add(tirx.reinterpret("int64", scratch), scope.value(used))
-            used += aligned_size(tensor)
-        dtype = tir.memory_type(tensor.dtype)
-        pointer = _pointer("data", dtype)
-        scope.statements.append(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address)))
-        buffers[tensor] = _declare(scope, tensor.name, pointer, dtype)
-    axes, body = tasks_of(body)
-    counter = variable("task", index.product(axis.extent for axis in axes))
-    inside = scope.child({counter.data: task})
-    positions = index.unravel(counter, [axis.extent for axis in axes])
-    inside.bound.update(
-        {axis.data: inside.value(p) for axis, p in zip(axes, positions, strict=True)}
-    )
-    _emit_all(inside, body)
-    scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
-    definition = tirx.PrimFunc([table, sizes, scratch, begin, end], sequence(scope.statements))
-    return Function(
-        definition.with_attr("global_symbol", name),
-        counter.extent,
-        used + _SLACK if local else ZERO,
-    )
-
-
 _PARAMETERS = (("buffers", "int64"), ("dimensions", "int64"), ("scratch", "uint8"))
+
+
+class StepEmitter:
+    def __init__(
+        self,
+        name: str,
+        step: Sequence[Statement],
+        machine: Machine,
+        slots: Mapping[Tensor, int],
+        dimensions: Sequence[str],
+    ) -> None:
+        """`slots` has each tensor's place in the table of buffers. Any other tensor is scratch."""
+        self._name, self._machine, self._slots, self._dimensions = name, machine, slots, dimensions
+        self._offsets: dict[Tensor, Expr] = {}
+        used = index.integer(_SLACK)
+        for tensor in (tensor for tensor in tensors_of(step) if tensor not in slots):
+            self._offsets[tensor], used = used, used + aligned_size(tensor)
+        self.scratch_bytes = used + _SLACK if self._offsets else ZERO
+        self._axes, self._task = tasks_of(step)
+        self._has_one_nest = len(list(_nests(step))) == 1
+        self.tasks = index.product(axis.extent for axis in self._axes)
+        self._functions: dict[str, Any] = {}
+
+    def emit(self) -> dict[str, Any]:
+        """The step's function and those that it calls, whose names begin with the step's."""
+        begin, end, task = (tirx.Var(label, "int64") for label in ("begin", "end", "task"))
+        pointers, scope = self._enter(tensors_of(self._task))
+        counter = variable("task", self.tasks)
+        inside = scope.child({counter.data: task})
+        positions = index.unravel(counter, [axis.extent for axis in self._axes])
+        counters = {a.data: inside.value(p) for a, p in zip(self._axes, positions, strict=True)}
+        inside.bound.update(counters)
+        self._emit_all(inside, self._task, pointers, counters)
+        scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
+        self._define(self._name, [*pointers, begin, end], scope)
+        return self._functions
+
+    def _enter(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Scope]:
+        """A new function's first parameters, and its scope, which knows where `tensors` are."""
+        table, sizes, scratch = pointers = [_pointer(label, dtype) for label, dtype in _PARAMETERS]
+        buffers: dict[Tensor, Any] = {}
+        known: dict[str, Any] = {}
+        has_slack = frozenset(self._offsets)
+        scope = Scope(Surroundings(self._machine, buffers, known, has_slack, compute))
+        addresses = _declare(scope, "buffers", table, "int64")
+        extents = _declare(scope, "dimensions", sizes, "int64")
+        for position, dimension in enumerate(self._dimensions):
+            known[dimension] = scope.bind(tirx.BufferLoad(extents, [position]))
+        for tensor in tensors:
+            if tensor in self._slots:
+                address = tirx.BufferLoad(addresses, [self._slots[tensor]])
+            else:
+                offset = scope.value(self._offsets[tensor])
+                address = tirx.Add(tirx.reinterpret("int64", scratch), offset)
+            dtype = tir.memory_type(tensor.dtype)
+            pointer = _pointer("data", dtype)
+            scope.statements.append(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address)))
+            buffers[tensor] = _declare(scope, tensor.name, pointer, dtype)
+        return pointers, scope
+
+    def _define(self, name: str, parameters: Sequence[Any], scope: Scope) -> None:
+        function = tirx.PrimFunc(list(parameters), sequence(scope.statements))
+        attributes = {"global_symbol": name, CODE_SIZE: len(scope.shared.named)}
+        self._functions[name] = function.with_attr(attributes)
+
+    def _emit_all(
+        self,
+        scope: Scope,
+        statements: Sequence[Statement],
+        pointers: Sequence[Any],
+        counters: Mapping[Token, Value],
+    ) -> None:
+        """`counters` are those of the loops around `statements`."""
+        for statement in statements:
+            if isinstance(statement, Nest) and self._has_one_nest:
+                emit_nest(scope, statement)
+            elif isinstance(statement, Nest):
+                name = self._outline(statement, list(counters))
+                call = tirx.call_extern("int32", name, *pointers, *counters.values())
+                scope.statements.append(tirx.Evaluate(call))
+            elif isinstance(statement, Loop):
+                counter = tirx.Var(statement.axis.data.name, "int64")
+                own = {statement.axis.data: counter}
+                inside = scope.child(own)
+                self._emit_all(inside, statement.body, pointers, {**counters, **own})
+                count = scope.value(statement.axis.extent)
+                scope.statements.append(tir.loop(counter, tir.number(0), count, inside.statements))
+            else:
+                inside = scope.child()
+                self._emit_all(inside, statement.body, pointers, counters)
+                condition = scope.value(statement.condition)
+                scope.statements.append(tir.branch(condition, inside.statements))
+
+    def _outline(self, nest: Nest, around: Sequence[Token]) -> str:
+        name = f"{self._name}_nest{len(self._functions)}"
+        pointers, scope = self._enter(tensors_of([nest]))
+        counters = {token: tirx.Var(token.name, "int64") for token in around}
+        scope.bound.update(counters)
+        emit_nest(scope, nest)
+        self._define(name, [*pointers, *counters.values()], scope)
+        return name
+
+
+def _nests(statements: Sequence[Statement]) -> Iterator[Nest]:
+    for statement in statements:
+        yield from [statement] if isinstance(statement, Nest) else _nests(statement.body)
 
 
 def _pointer(name: str, dtype: str) -> Any:
@@ -87,22 +137,7 @@ def _pointer(name: str, dtype: str) -> Any:
 
 
 def _declare(scope: Scope, name: str, pointer: Any, dtype: str) -> Any:
-    buffer = tirx.decl_buffer((tir.number(2**60),), dtype, name, data_alignment=itemsize(dtype))
+    shape, alignment = (tir.number(2**60),), itemsize(dtype)
+    buffer = tirx.decl_buffer(shape, dtype, name, data_alignment=alignment, layout=None)
     scope.statements.append(tirx.DeclBuffer(buffer, data=pointer))
     return buffer
-
-
-def _emit_all(scope: Scope, statements: Sequence[Statement]) -> None:
-    for statement in statements:
-        if isinstance(statement, Nest):
-            emit_nest(scope, statement)
-        elif isinstance(statement, Loop):
-            counter = tirx.Var(statement.axis.data.name, "int64")
-            inside = scope.child({statement.axis.data: counter})
-            _emit_all(inside, statement.body)
-            count = scope.value(statement.axis.extent)
-            scope.statements.append(tir.loop(counter, tir.number(0), count, inside.statements))
-        else:
-            inside = scope.child()
-            _emit_all(inside, statement.body)
-            scope.statements.append(tir.branch(scope.value(statement.condition), inside.statements))

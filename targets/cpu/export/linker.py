@@ -64,7 +64,7 @@ def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.
     if lacking_here(processor.machine.architecture, processor.extensions):
         setup = executable.functions_of(interface.setup)
         functions = compiled.program().module.functions.items()
-        kept = {name: f for name, f in functions if f.attrs["global_symbol"] in setup}
+        kept = {name: f for name, f in functions if name.name_hint.startswith(setup)}
         assembly = codegen.assemble(tvm.IRModule(kept), here)
     code = executable.load(assembly, interface.setup)
     return executable.fixed_buffers(interface, code, compiled.constants, here.machine.threads)
