@@ -1,1 +1,1 @@
-"""The rules for contractions: `direct`, and `winograd` for 3x3 windows. Both use `registers`."""
+"""The rules for contractions: `direct`, and `winograd` for windows. Both use `registers`."""

@@ -1,0 +1,59 @@
+"""Winograd's algorithm, as F(4x4, 3x3), which takes a quarter of a 3x3 window's multiplications.
+
+`matching` brings other windows, and the gradient of a filter, into the same form.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.ir.expr import Expr
+from opkiln.schedules.analysis import contractions
+from opkiln.schedules.analysis.guards import unguard
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.contraction import registers
+from opkiln.schedules.cpu.contraction.blocking import Sides
+from opkiln.schedules.cpu.contraction.winograd import blocking
+from opkiln.schedules.cpu.contraction.winograd.matching import match
+from opkiln.schedules.cpu.contraction.winograd.plan import Plan
+from opkiln.schedules.cpu.loops import Statement
+from opkiln.schedules.stores import Store
+
+_WORTH_THE_ERROR = 0.85
+
+
+@dataclass(frozen=True)
+class WinogradChoice:
+    is_used: bool
+
+
+def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
+    declared = contractions.match(axes, store)
+    if isinstance(declared, str):
+        return "it is no contraction"
+    if not context.limits.winograd or context.is_frugal:
+        return "the policy rules it out"
+    contraction = unguard(declared).contraction
+    convolution = match(contraction) or match(contraction.transposed())
+    if convolution is None or not context.is_whole(declared.store.values, declared.axes):
+        return "it is no float32 sum of products over a sliding window"
+    direct = min(Sides(context, c).best(1)[0] for c in (contraction, contraction.transposed()))
+    # The depth of a block decides the order of the sums, so the thread count has no say in it.
+    cycles, alone = blocking.best(context, convolution, 1, blocking.DEPTH_BLOCKS)
+    heuristic = WinogradChoice(cycles < _WORTH_THE_ERROR * direct)
+    if not context.choices.pick("algorithm", heuristic, is_used=(False, True)).is_used:
+        return "its transforms would cost more than they save"
+    config = context.choices.pick(
+        "winograd",
+        blocking.best(context, convolution, context.machine.threads, [alone.depth])[1],
+        tile_rows=range(1, registers.MOST_ROWS + 1),
+        tile_vectors=range(1, registers.MOST_VECTORS + 1),
+        patches=blocking.PATCH_BLOCKS,
+        columns=blocking.COLUMN_BLOCKS,
+        depth=blocking.DEPTH_BLOCKS,
+        divides_columns=(False, True),
+    )
+    context.remarks.append(
+        f"Winograd {convolution.name}: its relative error may reach 1e-5, "
+        "and a NaN spreads over its tile"
+    )
+    return Plan(context, convolution, config).statements()

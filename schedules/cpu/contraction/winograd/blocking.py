@@ -1,0 +1,78 @@
+"""The blocks of Winograd's algorithm, chosen by a model of its cycles."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.ir.numeric import volume
+from opkiln.schedules.analysis.strides import principal_offset, stride
+from opkiln.schedules.cpu import tiles
+from opkiln.schedules.cpu.context import Context
+from opkiln.schedules.cpu.contraction import registers
+from opkiln.schedules.cpu.contraction.winograd.matching import Convolution
+
+PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
+COLUMN_BLOCKS = (32, 64, 128, 256)
+DEPTH_BLOCKS = (128, 256, 512)
+_TRANSFORM_CYCLES = 2  # for a vector, at one point and in one direction
+_COPY_CYCLES, _GATHER_CYCLES = 0.55, 1.5  # for an element
+_STREAM_CYCLES = 0.12  # for an element from beyond the second cache
+_MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
+
+
+@dataclass(frozen=True)
+class WinogradConfig:
+    tile_rows: int
+    tile_vectors: int
+    patches: int  # in a task
+    columns: int  # multiplied at a time
+    depth: int  # channels transformed at a time
+    # Among tasks, each of which then transforms the same patches. Blocks of channels imply it.
+    divides_columns: bool
+
+
+def best(
+    context: Context, convolution: Convolution, threads: int, depths: Sequence[int]
+) -> tuple[float, WinogradConfig]:
+    """The blocks with the fewest estimated cycles on each of `threads`."""
+    lanes, cache, points = context.lanes("float32"), context.machine.l2_bytes, convolution.points
+    batch, outputs = volume(convolution.batch), math.prod(s.outputs for s in convolution.slides)
+    transform = _TRANSFORM_CYCLES * len(convolution.slides) * points
+    copying, preparing = _copy_cycles(convolution), _filter_cycles(context, convolution, transform)
+    candidates, options = registers.fitting_tiles(context.machine, lanes), []
+    for (patches, (m, count)), (columns, (n, blocks)), (depth, (k, steps)) in itertools.product(
+        tiles.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
+        tiles.distinct_boxes(convolution.columns, COLUMN_BLOCKS).items(),
+        tiles.distinct_boxes(convolution.channels, depths).items(),
+    ):
+        tile = min(candidates, key=lambda t: t.cycles(m, n, k))
+        held = 4 * m * (points + outputs) * (k + n)
+        spilled = max(1 - cache / held, 0) * held / 8
+        entering = steps * m * (math.ceil(k / lanes) * transform + k * copying)
+        products = steps * (points * (tile.cycles(m, n, k) + _STREAM_CYCLES * k * n) + spilled)
+        leaving = m * (math.ceil(n / lanes) * transform + n * outputs * _COPY_CYCLES)
+        for divides in (False, True) if steps == 1 else (True,):
+            task = entering + (1 if divides else blocks) * (products + leaving)
+            task *= 1.3 if held > _MOST_HELD * cache else 1
+            rounds = math.ceil(batch * count * (blocks if divides else 1) / threads)
+            config = WinogradConfig(tile.rows, tile.vectors, patches, columns, depth, divides)
+            options.append((task * (rounds + 0.1) + preparing / threads, config))
+    return min(options, key=lambda option: option[0])
+
+
+def _copy_cycles(convolution: Convolution) -> float:
+    """To bring one channel of a patch from the image. Neighbouring patches share their margins."""
+    slides, offset = convolution.slides, principal_offset(convolution.image)
+    cells = math.prod(s.outputs + (s.taps - 1) / max(volume([s.patch]), 1) for s in slides)
+    is_dense = 1 in (stride(offset, a) for a in (convolution.channels[-1], slides[-1].cell))
+    return cells * (_COPY_CYCLES if is_dense else _GATHER_CYCLES)
+
+
+def _filter_cycles(context: Context, convolution: Convolution, transform: float) -> float:
+    if context.is_constant(convolution.filters):
+        return 0
+    is_dense = stride(principal_offset(convolution.filters), convolution.columns[-1]) == 1
+    taps = math.prod(slide.taps for slide in convolution.slides)
+    each = transform / context.lanes("float32") + taps * (0.2 if is_dense else 0.8)
+    return each * volume([*convolution.batch, *convolution.channels, *convolution.columns])
