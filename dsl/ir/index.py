@@ -131,9 +131,22 @@ def _extremum(op: str, a: Expr, b: Expr) -> Expr:
 
 def row_major(position: Sequence[Index], extents: Sequence[Index]) -> Expr:
     offset = ZERO
-    for value, extent in zip(position, extents, strict=True):
+    for value, extent in rejoined(position, extents):
         offset = add(multiply(offset, extent), value)
     return offset
+
+
+def rejoined(position: Sequence[Index], extents: Sequence[Index]) -> list[tuple[Expr, Expr]]:
+    """Each index with its extent, where a quotient and its remainder count as one."""
+    pairs: list[tuple[Expr, Expr]] = []
+    for value, extent in zip(map(integer, position), map(integer, extents), strict=True):
+        if pairs and value.op == "floormod" and value.args[1] is extent:
+            (outer, count), quotient = pairs[-1], floordiv(*value.args)
+            if terms(outer)[0].get(quotient) == 1:
+                pairs[-1] = (outer - quotient) * extent + value.args[0], count * extent
+                continue
+        pairs.append((value, extent))
+    return pairs
 
 
 def unravel(offset: Expr, extents: Sequence[Expr]) -> list[Expr]:

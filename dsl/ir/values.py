@@ -129,4 +129,4 @@ def load(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
 
 
 def inside(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    return logic.all_of(logic.within(i, extent) for i, extent in zip(indices, shape, strict=True))
+    return logic.all_of(logic.within(i, extent) for i, extent in index.rejoined(indices, shape))

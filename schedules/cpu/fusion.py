@@ -1,21 +1,30 @@
 """The rule for a group of stages: tiles in parallel, and in each tile one stage after another."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.graph import Stage
+from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import load
 from opkiln.schedules import folds
-from opkiln.schedules.analysis.costs import cost, outer_reductions
+from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
-from opkiln.schedules.cpu.grouping import CONTIGUOUS_RUN, ENOUGH_TILES, Group, SharedAxis, footprint
+from opkiln.schedules.cpu.grouping import (
+    CONTIGUOUS_RUN,
+    ENOUGH_TILES,
+    Group,
+    SharedAxis,
+    footprint,
+    touched,
+)
 from opkiln.schedules.cpu.loops import Nest, loops
 from opkiln.schedules.cpu.tiles import Cut
 from opkiln.schedules.stores import Store
@@ -88,7 +97,8 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
         work / _TILE_OPERATIONS,
         1e-3,
     )
-    points = max(volume(axes, _DIMENSION) / count, 1)
+    share = volume(axes, _DIMENSION) / count
+    points = max(share, 1)
     multiples = [_multiple(shared) for shared in group.axes]
     if axes and typical(axes[-1].extent) <= _WHOLE_ROW and volume(axes[:-1]) >= ENOUGH_TILES:
         points = (
@@ -96,11 +106,25 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
             if group.axes[-1].is_innermost
             else points
         )
-    while True:
-        sizes = tiles.box_sizes(axes, int(points), multiples, _DIMENSION)
-        if _folds_enough(group, sizes):
-            return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
+    while not _folds_enough(
+        group, sizes := tiles.box_sizes(axes, int(points), multiples, _DIMENSION)
+    ):
         points *= 2
+    fitting = _at_run_time(share, group)
+    least_points = int(points) if points > max(share, 1) else 1
+    fitted = tiles.fitted_sizes(axes, sizes, index.maximum(fitting, least_points), multiples)
+    return [Cut.of(axis, size) for axis, size in zip(axes, fitted, strict=True)]
+
+
+def _at_run_time(points: float, group: Group) -> Expr:
+    """As many points as hold the same part of the largest tensor, at its run-time sizes."""
+    largest = max(touched(group.stages), key=lambda tensor: size_in_bytes(tensor, _DIMENSION))
+    extents, sizes = Counter(axis.extent for axis in group.axes), Counter(largest.shape)
+    above, below = (
+        index.product((a - b).elements()) for a, b in ((extents, sizes), (sizes, extents))
+    )
+    elements = points * typical(below, _DIMENSION) / max(typical(above, _DIMENSION), 1)
+    return above * math.ceil(elements) // below
 
 
 def _multiple(shared: SharedAxis) -> int:

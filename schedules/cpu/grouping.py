@@ -57,10 +57,10 @@ class Group:
 
 
 def footprint(stages: Sequence[Stage], dimension: int = 128) -> int:
-    return sum(size_in_bytes(tensor, dimension) for tensor in _touched(stages))
+    return sum(size_in_bytes(tensor, dimension) for tensor in touched(stages))
 
 
-def _touched(stages: Sequence[Stage]) -> set[Tensor]:
+def touched(stages: Sequence[Stage]) -> set[Tensor]:
     return {tensor for stage in stages for tensor in (*stage.outputs, *stage.reads)}
 
 
@@ -142,7 +142,7 @@ def _join(group: Group, stage: Stage) -> bool:
     """Add `stage` to `group` if enough of the group's axes are its own too."""
     made = {tensor for member in group.stages for tensor in member.outputs}
     unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
-    common = _touched(group.stages) & stage.reads
+    common = touched(group.stages) & stage.reads
     if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
         return False
     loads, own = find("load", *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()

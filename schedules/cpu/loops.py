@@ -1,17 +1,14 @@
 """What the CPU rules produce and the emitter consumes: loops over nests of flat reads and writes.
 
-Three more kinds of node occur here:
-
-    fetch(offset, guard)                reads flat memory; any value where the guard is false
-    write(guard, offset, values...)     writes its tensors
-    opaque(position)                    its operand, hidden from LLVM
+Two more kinds of node occur here. `fetch(offset, guard)` reads its tensor's flat memory, and gives
+any value where the guard is false. `write(guard, offset, values...)` writes its tensors.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, node
+from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, node
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast, working_dtype
 from opkiln.schedules.stores import Store, with_fetches
@@ -98,10 +95,6 @@ def fetch(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
     """An element that the caller knows to be inside `tensor`."""
     element = node("fetch", tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
     return cast(element, working_dtype(tensor.dtype))
-
-
-def opaque(position: Expr) -> Expr:
-    return node("opaque", INDEX, (position,), ())
 
 
 def flatten(*stores: Store) -> tuple[Expr, ...]:

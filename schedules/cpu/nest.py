@@ -29,6 +29,7 @@ _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
 _CACHE_WAYS, _CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 _SLIGHT_WORK = 10_000  # operations
+_LIGHT = 6  # operations
 _HIDES_LATENCY = 4  # independent accumulators
 
 
@@ -157,8 +158,16 @@ def _best_reduced_axis(reduction: Reduction, lanes: int) -> tuple[float, Expr | 
 def _reducing_along_lanes(
     context: Context, axes: Sequence[Expr], writes: Sequence[Expr], lane: Expr, config: NestConfig
 ) -> Nest:
-    unroll = _unrolling(context, axes, writes, {}, config, None, 1)
-    accumulators = config.vectors or max(_HIDES_LATENCY // math.prod(unroll.values()), 1)
+    along = [
+        _best_reduced_axis(Reduction.of(e), lane.extent.data)[1] for e in outer_reductions(writes)
+    ]
+    # Rows of unknown length may be short, so several share the cost of starting their loops.
+    is_unknown = any(axis and axis.extent.op != "const" for axis in along)
+    is_light = sum(1 for e in walk(*writes) if own_cost(e)) <= _LIGHT
+    required = dict.fromkeys(axes[-1:] if is_unknown and is_light else (), _HIDES_LATENCY)
+    unroll = _unrolling(context, axes, writes, required, config, None, 1)
+    least = 2 if unroll.keys() & required.keys() else 1  # for the rows that are left over
+    accumulators = config.vectors or max(_HIDES_LATENCY // math.prod(unroll.values()), least)
 
     def carry_out(reduction: Reduction) -> Values:
         _, axis = _best_reduced_axis(reduction, lane.extent.data)

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln.dsl.ir import index
+from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, integer, variable
 from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical
+
+_SMALL_SIZE = 8
+_MANY = 16
 
 
 @dataclass(frozen=True)
@@ -19,14 +24,15 @@ class Cut:
     size: Expr  # of a whole box; the last may be shorter
 
     @classmethod
-    def of(cls, axis: Expr, size: int | None) -> "Cut":
+    def of(cls, axis: Expr, size: Expr | int | None) -> "Cut":
         """None leaves the axis whole."""
         name, extent = axis.data.name, axis.extent
-        if size is None or (extent.op == "const" and size >= extent.data):
+        if size is None or least(size - extent) >= 0:
             return cls(axis, ZERO, ZERO if extent is ONE else variable(name, extent), extent)
+        size = integer(size)
         outer = variable(f"{name}_tile", index.ceildiv(extent, size))
-        inner = ZERO if size == 1 else variable(name, index.minimum(size, extent - outer * size))
-        return cls(axis, outer, inner, integer(size))
+        inner = ZERO if size is ONE else variable(name, index.minimum(size, extent - outer * size))
+        return cls(axis, outer, inner, size)
 
     @property
     def origin(self) -> Expr:
@@ -122,16 +128,63 @@ def cut_box(axes: Sequence[Expr], points: int, dimension: int = TYPICAL_SIZE) ->
     return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
 
 
-def box_and_count(axes: Sequence[Expr], wanted: int) -> tuple[int, int]:
-    """The points in a box of about `wanted`, and the number of boxes."""
-    extents = [max(typical(axis.extent), 1) for axis in axes]
-    box = [min(size or n, n) for size, n in zip(box_sizes(axes, wanted), extents, strict=True)]
-    return math.prod(box), math.prod(
-        math.ceil(n / size) for n, size in zip(extents, box, strict=True)
-    )
+def fitted_box(axes: Sequence[Expr], points: int, among: Sequence[Expr] | None = None) -> list[Cut]:
+    """`cut_box`, with sizes that follow the run-time dimensions: all, or those of `among`."""
+    sizes = box_sizes(axes, points)
+    fitted = fitted_sizes(axes, sizes, integer(points), [1] * len(axes))
+    return [
+        Cut.of(axis, own if among is None or axis in among else size)
+        for axis, size, own in zip(axes, sizes, fitted, strict=True)
+    ]
 
 
-def distinct_boxes(axes: Sequence[Expr], options: Sequence[int]) -> dict[int, tuple[int, int]]:
-    """`box_and_count` for each of `options` that gives a box of its own."""
-    boxes = {box_and_count(axes, wanted): wanted for wanted in options}
+def fitted_sizes(
+    axes: Sequence[Expr], sizes: Sequence[int | None], points: Expr, multiples: Sequence[int]
+) -> list[Expr | int | None]:
+    """`sizes`, which guess at the run-time dimensions, with formulas where those matter.
+
+    So a box takes many small planes, or a few rows of a large one. Beyond the first long fixed
+    axis that is cut, the guess stands, as each formula costs a loop.
+    """
+    fitted: list[Expr | int | None] = list(sizes)
+    for place in reversed(range(len(axes))):
+        extent, multiple = axes[place].extent, multiples[place]
+        if sizes[place] is not None and points.op != "const" and extent is not ONE:
+            units = index.ceildiv(extent, multiple)
+            count = index.ceildiv(units, index.maximum(points // multiple, 1))
+            fitted[place] = index.maximum(index.ceildiv(units, count), 1) * multiple
+        if sizes[place] is not None and extent.op == "const" and extent.data >= _MANY:
+            break
+        points = points // extent
+    return fitted
+
+
+class Box(NamedTuple):
+    points: int
+    number: int  # that cover the axes
+    fewest: int  # the same, if the run-time dimensions are small
+
+
+def box_of(axes: Sequence[Expr], wanted: int) -> Box:
+    def measure(dimension: int) -> tuple[int, int]:
+        extents = [max(typical(axis.extent, dimension), 1) for axis in axes]
+        sizes = box_sizes(axes, wanted, dimension=dimension)
+        box = [min(size or n, n) for size, n in zip(sizes, extents, strict=True)]
+        counts = [math.ceil(n / size) for n, size in zip(extents, box, strict=True)]
+        return math.prod(box), math.prod(counts)
+
+    return Box(*measure(TYPICAL_SIZE), measure(_SMALL_SIZE)[1])
+
+
+def distinct_boxes(axes: Sequence[Expr], options: Sequence[int]) -> dict[int, Box]:
+    """`box_of` for each of `options` that gives a box of its own."""
+    boxes = {box_of(axes, wanted): wanted for wanted in options}
     return {wanted: box for box, wanted in boxes.items()}
+
+
+def rounds(boxes: Sequence[Box], batch: int, threads: int) -> float:
+    """The tasks that the busiest thread takes, weighted for run-time dimensions that are small."""
+    usual = max(batch * math.prod(box.number for box in boxes), 1)
+    fewest = max(batch * math.prod(box.fewest for box in boxes), 1)
+    busiest = (math.ceil(usual / threads), math.ceil(fewest / threads) * usual / fewest)
+    return 0.75 * busiest[0] + 0.25 * busiest[1] + 0.1

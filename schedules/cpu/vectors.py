@@ -11,6 +11,7 @@ from opkiln.schedules.analysis.strides import stride
 
 _TRANSPOSED_LOAD = 2.5
 _FOLD_ACROSS_LANES = 8
+_UNKNOWN_ROW = 24  # to find the vectors and the tail of a row whose length is not known now
 TURNED_SIDE = 4
 
 
@@ -45,8 +46,9 @@ def cost_with(
         if e.op == "reduce":
             reduction = Reduction.of(e)
             each, runs = 2 * reduction.reducer.arity - 1, runs * volume(reduction.axes)
-            if vector in reduction.axes:
+            if vector and vector in reduction.axes:
                 total += _FOLD_ACROSS_LANES * each * volume(within)
+                total += _UNKNOWN_ROW * runs / extent * (vector.extent.op != "const")
         if vector in axes or vector in within or (e.op == "reduce" and vector in e.args):
             assert vector is not None
             if e.op in ("fetch", "write"):

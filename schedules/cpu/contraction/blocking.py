@@ -1,12 +1,12 @@
 """Cache blocks for a contraction, chosen by a model of its cycles."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.ir.expr import TRUE, Expr, walk
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
@@ -23,6 +23,10 @@ DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768)
 # Rows this far apart along the depth would each fall on a page of their own.
 _FAR_STRIDE = 512
 _TASK_CYCLES = 400
+_WRITE_CYCLES = 0.1  # for an output that goes straight from its register
+_STREAMED = 0.1
+_LINE = 16  # elements of a cache line
+_LINE_PER_STEP = 1.08  # the slowdown of a tile whose rows begin a new line at each step
 _OTHER_OPERATION = 0.6  # beside a multiply-add, which fewer of the core's units can do
 
 
@@ -57,6 +61,8 @@ class Sides:
             if contraction.factors()
             else _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
         )
+        # The last columns, as far as they walk memory as one.
+        self.run = min((_run(principal_offset(e), columns) for e in self.right), key=len)
         # A shared copy cannot follow the loops of an enclosing tile.
         self.is_whole = context.is_whole(self.right, [*columns, *contraction.batch, *self.depth])
 
@@ -66,9 +72,8 @@ class Sides:
         return stride(flat_offset(operand), self.depth[-1]) < _FAR_STRIDE
 
     def depth_block(self) -> int:
-        """A whole panel of this depth fits half the nearest cache, on the narrowest machines."""
-        total = volume(self.depth)
-        return 512 if total <= 512 else 256
+        """Entering and leaving a block costs more than a panel that outgrows the nearest cache."""
+        return DEPTH_BLOCKS[-1] if volume(self.depth) <= DEPTH_BLOCKS[-1] else 512
 
     def best(self, threads: int) -> tuple[float, BlockConfig]:
         """The blocks with the fewest estimated cycles on each of `threads`."""
@@ -77,65 +82,77 @@ class Sides:
         totals, is_fused = contraction.reduction.reducer.arity, contraction.factors() is not None
         candidates = fitting_tiles(machine, lanes, totals, 0 if is_fused else 2)
         depth, batch = volume(self.depth), volume(contraction.batch)
-        block = tiles.box_and_count(self.depth, self.depth_block())[0]
-        copy_left, copy_right, finish = self._unit_costs(lanes)
+        block = tiles.box_of(self.depth, self.depth_block()).points
+        copy_left, finish = self._row_cycles(lanes), self._finishing_cycles()
         is_constant = self.context.is_constant(*self.right)
+        is_sparse = stride(principal_offset(self.left[0]), self.depth[-1]) >= _LINE
+        steps = depth / max(block, 1) * (_LINE_PER_STEP if is_sparse else 1)
+        kept = totals if depth > block or finish > _WRITE_CYCLES else 0
+        # Rows that are read in place may stream in from farther away.
+        copied = _STREAMED if all(map(self.is_read_in_place, self.left)) else 1
+        column_boxes = tiles.distinct_boxes(contraction.columns, COLUMN_BLOCKS)
+        packing = {box: self._column_cycles(box.points, lanes) for box in column_boxes.values()}
         options = []
-        for (rows, (m, row_count)), (columns, (n, column_count)) in itertools.product(
-            tiles.distinct_boxes(contraction.rows, ROW_BLOCKS).items(),
-            tiles.distinct_boxes(contraction.columns, COLUMN_BLOCKS).items(),
+        for (rows, row_box), (columns, column_box) in itertools.product(
+            tiles.distinct_boxes(contraction.rows, ROW_BLOCKS).items(), column_boxes.items()
         ):
+            m, n, copy_right = row_box.points, column_box.points, packing[column_box]
             tile = min(candidates, key=lambda t: t.cycles(m, n, block, self.operations))
-            rounds = math.ceil(batch * row_count * column_count / threads)
-            task = tile.cycles(m, n, block, self.operations) * depth / max(block, 1) + _TASK_CYCLES
+            rounds = tiles.rounds([row_box, column_box], batch, threads)
+            task = tile.cycles(m, n, block, self.operations) * steps + _TASK_CYCLES
             task += m * depth * copy_left + m * n * finish
             for packs_once in (True, False) if self.is_whole else (False,):
-                held = size * (m * n * totals + block * (m + (0 if packs_once else n)))
+                held = size * (m * n * kept + block * (m * copied + (0 if packs_once else n)))
                 own = n * depth * (0.12 if packs_once else copy_right)
                 shared = (
                     0
                     if is_constant or not packs_once
-                    else batch * column_count * n * depth * (copy_right + 0.6)
+                    else batch * column_box.number * n * depth * (copy_right + 0.6)
                 )
-                total = (
-                    (task + own) * (rounds + 0.1) * max(held / (0.7 * machine.l2_bytes), 1) ** 0.2
-                )
+                total = (task + own) * rounds * max(held / (0.7 * machine.l2_bytes), 1) ** 0.2
                 config = BlockConfig(
                     tile.rows, tile.vectors, rows, columns, self.depth_block(), packs_once
                 )
                 options.append((total + shared / threads, config))
         return min(options, key=lambda option: option[0])
 
-    def _unit_costs(self, lanes: int) -> tuple[float, float, float]:
-        """Cycles for a row's element in one task, a column's element, and an output."""
-        contraction = self.contraction
-        left = 0.1
+    def _row_cycles(self, lanes: int) -> float:
+        """For an element of a row, in one task."""
+        total, axes = 0.1, [*self.contraction.rows, *self.depth]
         for operand in self.left:
             if not self.is_read_in_place(operand):
-                axes = [*contraction.rows, *self.depth]
                 share = volume(region_of(operand, axes).axes) / max(volume(axes), 1)
-                left += 1.3 * share * (0.4 + cost([operand]) / lanes / 2)
-        right = sum(
-            _copy_cycles(principal_offset(e), contraction.columns, self.depth, lanes)
-            + cost([e]) / lanes / 2
-            for e in self.right
-        )
-        output = contraction.store.offset
+                total += 1.3 * share * (0.4 + cost([operand]) / lanes / 2)
+        return total
+
+    def _column_cycles(self, points: int, lanes: int) -> float:
+        """To pack an element of a box of so many columns, by how they lie in the source."""
+        total, run = 0.0, index.product(axis.extent for axis in self.run)
+        for operand in self.right:
+            offset = principal_offset(operand)
+            step = stride(offset, self.run[-1])
+            if points > typical(run) and run % lanes is not ZERO:
+                total += 3
+            elif step == 1:
+                total += 0.4
+            else:
+                total += 0.7 if any(stride(offset, axis) == 1 for axis in self.depth) else 1.5
+            total += cost([operand]) / lanes / 2
+        return total
+
+    def _finishing_cycles(self) -> float:
+        """For an output."""
+        contraction, output = self.contraction, self.contraction.store.offset
         step = min(stride(output, axis) for axis in contraction.axes)
-        along_columns = any(stride(output, axis) == step for axis in contraction.columns)
-        return left, right, 0.3 if along_columns else 1.0
+        if not any(stride(output, axis) == step for axis in contraction.columns):
+            return 1.0
+        return _WRITE_CYCLES if volume(self.depth) <= self.depth_block() else 0.3
 
 
-def _copy_cycles(offset: Expr, columns: Sequence[Expr], depth: Sequence[Expr], lanes: int) -> float:
-    """To pack one element, by how the lanes of a panel lie in the source."""
-    steps = [stride(offset, axis) for axis in columns]
-    is_flat = all(
-        a == b * typical(inner.extent)
-        for a, b, inner in zip(steps, steps[1:], columns[1:], strict=False)
-    )
-    last = columns[-1].extent
-    if not is_flat and (last.op != "const" or last.data % lanes):
-        return 3
-    if steps[-1] == 1:
-        return 0.4
-    return 0.7 if any(stride(offset, axis) == 1 for axis in depth) else 1.5
+def _run(offset: Expr, axes: Sequence[Expr]) -> list[Expr]:
+    run, step = [axes[-1]], stride(offset, axes[-1])
+    for axis in reversed(axes[:-1]):
+        if stride(offset, axis) != step * volume(run):
+            break
+        run.insert(0, axis)
+    return run

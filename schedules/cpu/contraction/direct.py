@@ -10,17 +10,29 @@ from dataclasses import dataclass
 
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, integer, symbol, variable
+from opkiln.dsl.ir.expr import (
+    INDEX,
+    ONE,
+    ZERO,
+    Expr,
+    Tensor,
+    find,
+    integer,
+    node,
+    symbol,
+    tokens,
+    variable,
+)
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
-from opkiln.dsl.ir.rewrite import substitute
-from opkiln.dsl.ir.values import is_nan, load
+from opkiln.dsl.ir.rewrite import substitute, transform
+from opkiln.dsl.ir.values import cast, is_nan, load
 from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import unguard
-from opkiln.schedules.analysis.strides import by_stride, principal_offset, stride
+from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
@@ -33,6 +45,7 @@ from opkiln.schedules.stores import Store
 _DEEP = 2048  # a depth that is worth dividing among tasks, if the output is small
 _SMALL_OUTPUT = 1 << 18
 _FINISHING_TILE = 1 << 13
+_PACKING_TASK = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -159,9 +172,9 @@ class _Task:
         self.context, self.sides, self.config = context, sides, config
         contraction = self.contraction = sides.contraction
         self.batch = [tiles.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
-        self.rows = tiles.cut_box(contraction.rows, config.rows)
-        self.columns = tiles.cut_box(contraction.columns, config.columns)
-        self.depth = tiles.cut_box(sides.depth, config.depth)
+        self.rows = tiles.fitted_box(contraction.rows, config.rows)
+        self.columns = tiles.fitted_box(contraction.columns, config.columns, sides.run)
+        self.depth = tiles.fitted_box(sides.depth, config.depth)
         tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
         self.axes = TileAxes.covering(tile, tiles.points(self.rows), tiles.points(self.columns))
         self.prefetches: list[Prefetch] = []
@@ -188,39 +201,64 @@ class _Task:
         where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
         block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
         block = block.at(tiles.positions([*self.rows, *self.depth]), tiles.inner_axes(self.depth))
-        block = block.at(self.at_row, block.axes)
+        block, start = self._with_row_table(block.at(self.at_row, block.axes))
         steps = tiles.outer_axes(self.depth)
         if not steps and (store := self._straight_to_output(block)) is not None:
-            return [*copies, self.axes.nest(store, (), self.prefetches)]
+            return [*start, *copies, self.axes.nest(store, (), self.prefetches)]
         tile, here = self.axes.tile, (self.axes.row, self.axes.block_column)
         shape = [
             index.round_up(tiles.capacity(cuts), multiple)
             for cuts, multiple in ((self.rows, tile.rows), (self.columns, tile.columns))
         ]
         totals = tuple(self.context.new_scratch("totals", shape, s.dtype) for s in block.sources)
-        values, start = block.results(), []
+        values = block.results()
         if steps:
             values = block.reducer.combine([fetch(total, here) for total in totals], values)
             every = [variable("cell", size) for size in shape]
-            start = [
+            start += [
                 nest.plan(self.context, every, Store(totals, tuple(every), block.reducer.identity))
             ]
         multiply = self.axes.nest(Store(totals, here, values), (), self.prefetches)
         return [*start, *loops(steps, [*copies, multiply]), self._epilogue(totals)]
 
+    def _with_row_table(self, block: Reduction) -> tuple[Reduction, list[Statement]]:
+        """`block`, looking up where each row starts, and the nests that fill the tables.
+
+        That saves a tile its divisions. It also hides from LLVM that under a window one row reads
+        what the next has just read, which it would keep in a register that the totals need.
+        """
+        row, fills = self.axes.row, list[Statement]()
+        depth = tokens([*block.axes, *tiles.outer_axes(self.depth)])
+
+        def looked_up(e: Expr) -> Expr | None:
+            start, rest = index.separate(e.args[0], {row.data}) if e.op == "fetch" else (ZERO, e)
+            is_plain = len(block.axes) < 2 and not find("floordiv", start)
+            if start is ZERO or is_plain or start.reads or index.depends_on(start, depth):
+                return None
+            size = index.round_up(tiles.capacity(self.rows), self.axes.tile.rows)
+            table = self.context.new_scratch("starts", [size], "int64")
+            fills.append(Nest((row,), flatten(Store.single(table, [row], cast(start, "int64")))))
+            offset = cast(fetch(table, [row]), INDEX) + rest
+            return node("fetch", e.dtype, (offset, e.args[1]), e.data)
+
+        where, *sources = transform([block.where, *block.sources], looked_up)
+        return Reduction(block.reducer, block.axes, tuple(sources), where), fills
+
     def _straight_to_output(self, block: Reduction) -> Store | None:
         """The finished store for a register tile, if its vectors lie side by side in the output."""
-        store, (last, *others) = self.contraction.store, self.columns[::-1]
-        if tiles.inner_axes(others) or last.inner is ZERO or stride(store.offset, last.axis) != 1:
-            return None
-        stand_ins = [symbol("total", s.dtype) for s in block.sources]
+        column, stand_ins = (
+            self.axes.block_column,
+            [symbol("total", s.dtype) for s in block.sources],
+        )
         store = self.contraction.finished(stand_ins).at(
             tiles.positions([*self.rows, *self.columns])
         )
-        column = self.axes.block_column
-        store = store.at(self.at_row | {last.inner: column}).only_where(
-            logic.below(column, last.length)
-        )
+        store = store.at(self.at_row | tiles.unravelled(self.columns, column))
+        if index.coefficient(store.offset, self.axes.column) is not ONE or any(
+            e.uses(self.axes.column) for e in find("floordiv", *flatten(store))
+        ):
+            return None
+        store = store.only_where(logic.below(column, tiles.points(self.columns)))
         return store.at(dict(zip(stand_ins, block.results(), strict=True)))
 
     def _epilogue(self, totals: Sequence[Tensor]) -> Nest:
@@ -274,7 +312,11 @@ class _Task:
         self.context.constants.update(
             [packed] if self.context.is_constant(value, *sizes, *shape) else []
         )
-        packing = self.context.loops_for(self.context, order, Store.single(packed, place, value))
+        piece = tiles.Cut.of(order[0], max(_PACKING_TASK // max(volume(order[1:]), 1), 1))
+        store = Store.single(packed, place, value).at(tiles.positions([piece]))
+        packing = self.context.loops_for(
+            self.context, [*tiles.inner_axes([piece]), *order[1:]], store
+        )
         self.prefetches.append(Prefetch(packed, packed, index.product(shape[1:])))
-        self.context.add_step(loops(outer, packing, parallel=True))
+        self.context.add_step(loops([*outer, *tiles.outer_axes([piece])], packing, parallel=True))
         return fetch(packed, place)

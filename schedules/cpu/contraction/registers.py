@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, node, terms, variable
-from opkiln.dsl.ir.rewrite import transform
+from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.schedules import folds
 from opkiln.schedules.cpu import folding
-from opkiln.schedules.cpu.loops import Nest, Prefetch, flatten, opaque
+from opkiln.schedules.cpu.loops import Nest, Prefetch, flatten
 from opkiln.schedules.machine import Machine
 from opkiln.schedules.stores import Store
 
@@ -86,7 +85,6 @@ class TileAxes:
     ) -> Nest:
         """One panel stays in the nearest cache while all rows pass by it."""
         writes = folds.rewrite_reductions(flatten(store), lambda r: folding.merged(r).results())
-        writes = transform(writes, self._with_own_pointer)
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
         return Nest(
@@ -97,14 +95,3 @@ class TileAxes:
             unroll,
             tuple(prefetches),
         )
-
-    def _with_own_pointer(self, e: Expr) -> Expr | None:
-        """Under a window, one row reads what the next has just read. If LLVM could tell, it would
-        keep the element, in a register that the totals need.
-        """
-        if e.op != "fetch" or e.args[1] is not TRUE or e.uses(self.column):
-            return None
-        start, rest = index.separate(e.args[0], {self.row.data})
-        if start is ZERO or len(terms(rest)[0]) < 2:
-            return None
-        return node("fetch", e.dtype, (opaque(start) + rest, TRUE), e.data)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import bounds, least
@@ -53,10 +53,6 @@ def index_value(scope: Scope, e: Expr) -> Value:
     if e.op == "sum":
         return _sum(scope, e, dtype, lanes)
     args = [tir.convert(scope.value(arg, lanes), dtype) for arg in e.args if arg.dtype == INDEX]
-    if e.op == "opaque":
-        nothing = tirx.reinterpret(ir.PointerType(ir.PrimType("int8")), tir.number(0))
-        about = (nothing, nothing, tir.number(0, "int32"))
-        return tirx.call_llvm_intrin(dtype, "llvm.annotation", args[0], *about)
     if e.op == "select":
         return tirx.Select(scope.value(e.args[0]), *args)
     if e.op in ("floordiv", "floormod"):

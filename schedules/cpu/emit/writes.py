@@ -1,10 +1,12 @@
 """Writes. Nothing outside the valid lanes is ever touched, as another thread may own it."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
+from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loads import Access
@@ -50,6 +52,8 @@ def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any
         return [_one_lane(scope, buffer, value, access, int(lane)) for lane in valid]
     start = access.base + int(access.pattern[0])
     has_fast_masks = scope.shared.machine.vector_bytes >= _FAST_MASK_BYTES
+    if not has_fast_masks and len(valid) == lanes and (n := _leading(access)) is not None:
+        return _first_lanes(scope, buffer, value, start, n)
     if access.masked is not TRUE or (has_fast_masks and len(valid) < lanes):
         position = tir.ramp(scope.value(start), lanes)
         return [tirx.Evaluate(tirx.op.masked_store(buffer, value, position, access.mask(scope)))]
@@ -64,6 +68,31 @@ def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any
             )
         lane += count
     return stores
+
+
+def _leading(access: Access) -> Expr | None:
+    """How many lanes count, if they are the first ones and their number is known at run time."""
+    tests = logic.conjuncts(access.masked)
+    counts = [test.args[0] + access.lane + 1 for test in tests if test.op == "ge0"]
+    if not tests or len(counts) < len(tests) or any(e.uses(access.lane) for e in counts):
+        return None
+    return functools.reduce(index.minimum, counts)
+
+
+def _first_lanes(scope: Scope, buffer: Any, value: Value, start: Expr, count: Expr) -> list[Any]:
+    """A search by halves for the stores that cover `count` lanes."""
+    first, stop = scope.value(start), scope.value(count)
+
+    def stores(lane: int, width: int) -> list[Any]:
+        if not width:
+            return []
+        part = tir.shuffle([value], range(lane, lane + width))
+        store = tirx.BufferStore(buffer, part, [tir.ramp(tirx.Add(first, tir.number(lane)), width)])
+        rest = stores(lane + width, width // 2) if width < tir.lanes_of(value) else []
+        fits = tirx.GE(stop, tir.number(lane + width))
+        return [tir.branch(fits, [store, *rest], stores(lane, width // 2))]
+
+    return stores(0, tir.lanes_of(value))
 
 
 def _one_lane(scope: Scope, buffer: Any, value: Value, access: Access, lane: int) -> Any:

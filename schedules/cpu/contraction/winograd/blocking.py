@@ -41,11 +41,12 @@ def best(
     transform = _TRANSFORM_CYCLES * len(convolution.slides) * points
     copying, preparing = _copy_cycles(convolution), _filter_cycles(context, convolution, transform)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
-    for (patches, (m, count)), (columns, (n, blocks)), (depth, (k, steps)) in itertools.product(
+    for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
         tiles.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
         tiles.distinct_boxes(convolution.columns, COLUMN_BLOCKS).items(),
         tiles.distinct_boxes(convolution.channels, depths).items(),
     ):
+        m, (n, blocks, _) = box.points, column_box
         tile = min(candidates, key=lambda t: t.cycles(m, n, k))
         held = 4 * m * (points + outputs) * (k + n)
         spilled = max(1 - cache / held, 0) * held / 8
@@ -55,9 +56,9 @@ def best(
         for divides in (False, True) if steps == 1 else (True,):
             task = entering + (1 if divides else blocks) * (products + leaving)
             task *= 1.3 if held > _MOST_HELD * cache else 1
-            rounds = math.ceil(batch * count * (blocks if divides else 1) / threads)
+            rounds = tiles.rounds([box, column_box] if divides else [box], batch, threads)
             config = WinogradConfig(tile.rows, tile.vectors, patches, columns, depth, divides)
-            options.append((task * (rounds + 0.1) + preparing / threads, config))
+            options.append((task * rounds + preparing / threads, config))
     return min(options, key=lambda option: option[0])
 
 

@@ -30,9 +30,9 @@ class Plan:
     def __init__(self, context: Context, convolution: Convolution, config: WinogradConfig) -> None:
         self.context, self.convolution, self.config = context, convolution, config
         self.lanes, self.slides = context.lanes("float32"), convolution.slides
-        self.patches = tiles.cut_box(convolution.patch_axes, config.patches)
+        self.patches = tiles.fitted_box(convolution.patch_axes, config.patches)
         self.columns = tiles.cut_box(convolution.columns, config.columns)
-        self.channels = tiles.cut_box(convolution.channels, config.depth)
+        self.channels = tiles.fitted_box(convolution.channels, config.depth)
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.lanes)
         self.axes = TileAxes.covering(tile, tiles.points(self.patches), tiles.points(self.columns))
         self.rows = self.patches[: len(convolution.rows)]
