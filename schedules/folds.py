@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opkiln.dsl.dtypes import FLOATS
-from opkiln.dsl.ir.expr import Expr, find, walk
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.bounds import least
+from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, find, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reducer, Reduction, Values, builtin
 from opkiln.dsl.ir.rewrite import rebuild
-from opkiln.dsl.ir.values import apply
+from opkiln.dsl.ir.values import apply, cast
 
 _MOST_UNROLLED_TERMS = 32
 _LONGEST_UNROLLED_ROW = 11
@@ -60,8 +62,23 @@ def is_short(reduction: Reduction) -> bool:
     )
 
 
+def knowing_order(reduction: Reduction) -> Reduction:
+    """With the cheapest reducer that is right if its elements are taken in row-major order."""
+    position, reach = reduction.sources[-1], ZERO
+    if not reduction.reducer.when_rising or position.op != "cast":
+        return reduction
+    for axis in reversed(reduction.axes):
+        step = index.coefficient(cast(position.args[0], INDEX), axis)
+        longest = index.upper_bound(axis.extent) or axis.extent
+        if step is None or step.free or least(step - reach) < 1:
+            return reduction
+        reach += step * (longest - 1)
+    return replace(reduction, reducer=reduction.reducer.when_rising)
+
+
 def in_order(reduction: Reduction) -> Values:
     """Element by element, which suits a reduction whose outputs fill the lanes."""
+    reduction = knowing_order(reduction)
     if is_short(reduction):
         return inside(reduction, in_order).unrolled()
     *outer, last = reduction.axes

@@ -26,6 +26,8 @@ class Reducer:
     results: Values
     identity: Values
     reorderable: bool  # else elements are folded one by one in row-major order
+    # The same in fewer operations, if the last value is known to grow from `left` to `right`.
+    when_rising: "Reducer | None" = None
 
     @property
     def arity(self) -> int:
@@ -76,7 +78,12 @@ def first_extreme(kind: str, dtype: str, position_dtype: str) -> Reducer:
     )
     identity = (_worst(kind, dtype), _worst("min", position_dtype))
     results = (select(wins, a, b), select(wins, i, j))
-    return Reducer("custom", (a, i), (b, j), results, identity, reorderable=True)
+    general = Reducer("custom", (a, i), (b, j), results, identity, reorderable=True)
+    is_as_good = apply("le", b, a) if kind == "max" else apply("le", a, b)
+    loses = logic.all_of([logic.negate(is_as_good), logic.negate(is_nan(a))])
+    # The identity has the greatest position, and so gives way on a tie.
+    rising = (select(loses, b, a), select(loses, j, apply("min", i, j)))
+    return replace(general, when_rising=replace(general, results=rising))
 
 
 @dataclass(frozen=True)

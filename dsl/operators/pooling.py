@@ -11,7 +11,15 @@ from opkiln.dsl.operators import arguments
 from opkiln.dsl.operators.arguments import NUMERIC, Ints
 from opkiln.dsl.operators.layouts import Layout, layout_of
 from opkiln.dsl.operators.selection import selector
-from opkiln.dsl.operators.sizes import Requirements, Shape, as_float, row_major, shape_of, show
+from opkiln.dsl.operators.sizes import (
+    Requirements,
+    Shape,
+    as_float,
+    row_major,
+    shape_of,
+    show,
+    wide,
+)
 from opkiln.dsl.operators.windows import Padding, Window, require_real_cells, slide
 
 _INT32_INDICES = 2**31 - 1
@@ -73,11 +81,22 @@ def max_pool_with_index(
 
     def maximum(*out: tirx.Expr) -> Any:
         taps, cell, real = pool.window(out)
-        position = pool.layout.spatial(cell) if in_plane else [tap.var for tap in taps]
-        offset = row_major(position, extents).astype("int32")
-        return select((x(*cell), offset), axis=taps, where=real)
+        offset = row_major([tap.var for tap in taps], [window.kernel for window in pool.windows])
+        return select((x(*cell), offset.astype("int32")), axis=taps, where=real)
 
-    values, indices = te.compute(pool.shape, maximum, name="max_pool")
+    def in_the_plane(*out: tirx.Expr) -> tirx.Expr:
+        """Found once from the winning tap, which is cheaper than carrying it through the window."""
+        rest, cells = winners(*out), []
+        for axis, window in enumerate(pool.windows):
+            later = math.prod(other.kernel for other in pool.windows[axis + 1 :])
+            first = wide(window.cell(pool.layout.spatial(out)[axis], 0)).astype("int32")
+            cells.append(first + te.truncdiv(rest, later) * window.dilation)
+            rest = te.truncmod(rest, later)
+        return row_major(cells, [tirx.Cast("int32", wide(size)) for size in extents])
+
+    values, winners = te.compute(pool.shape, maximum, name="max_pool")
+    is_same = global_pooling or not in_plane
+    indices = winners if is_same else te.compute(pool.shape, in_the_plane, name="plane_index")
     return pool.requirements.guard(values), pool.requirements.guard(indices)
 
 

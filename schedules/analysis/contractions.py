@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, tokens, variable
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, terms, tokens, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
-from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.gaps import without_gaps
 from opkiln.schedules.analysis.strides import period
@@ -33,6 +33,7 @@ class Contraction:
     columns: tuple[Expr, ...]
     # The store as it was declared, if `store` leaves out terms in which one factor is 0.
     with_gaps: Store | None = None
+    has_phases: bool = False  # of a stride, among the batch
 
     @property
     def reduction(self) -> Reduction:
@@ -80,8 +81,20 @@ def operands(roots: Sequence[Expr], own: Sequence[Expr], other: Sequence[Expr]) 
     return [part for root in roots for part in search(root, seen)]
 
 
-def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
-    """The contraction that `store` computes over `axes`, or why it is none."""
+def readings(axes: Sequence[Expr], store: Store) -> list[Contraction] | str:
+    """`match`, and where that has phases, the same with the phases among the columns."""
+    if isinstance(apart := match(axes, store), str):
+        return apart
+    joined = match(axes, store, joins_phases=True) if apart.has_phases else ""
+    return [apart] if isinstance(joined, str) or joined.has_phases else [apart, joined]
+
+
+def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> Contraction | str:
+    """The contraction that `store` computes over `axes`, or why it is none.
+
+    Under the gradient of a stride, each phase is a contraction of its own, over its own taps. If
+    `joins_phases`, all read the same elements, and a tap that a phase lacks is left out.
+    """
     nodes = [
         e for e in outer_reductions(store.values) if volume(Reduction.of(e).axes) >= _LEAST_DEPTH
     ]
@@ -94,9 +107,13 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
         return "the range of its reduction varies"
     node = nodes[0]
     axes = [axis for axis in axes if axis.extent is not ONE]
+    phases = []
     for axis in list(axes):
         if (step := period([node], axis)) > 1 and volume([axis]) >= step:
-            axes, store, node = _split_by_period(axes, store, node, axis, step)
+            shift = _shift(node, axis) % step if joins_phases else 0
+            parts, store, node = _split_by_period(store, node, axis, step, shift)
+            axes[axes.index(axis) : axes.index(axis) + 1] = parts
+            phases.append(parts[-1])
     reduction, with_gaps = Reduction.of(node), None
     if (dense := without_gaps(reduction)) is not None:
         results = dict(zip(reduction.results(), dense.results(), strict=True))
@@ -104,6 +121,8 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
         reduction, node = dense, dense.node
     loads = find("load", *reduction.sources)
     users = {axis: frozenset(load for load in loads if load.uses(axis)) for axis in axes}
+    for phase in () if joins_phases else filter(reduction.where.uses, phases):
+        users[phase] = frozenset(loads)
     sides = []
     for group in dict.fromkeys(users.values()):
         columns = tuple(axis for axis in axes if users[axis] == group)
@@ -120,21 +139,34 @@ def match(axes: Sequence[Expr], store: Store) -> Contraction | str:
         if any(part.dtype == "index" for part in operands(reduction.sources, side, other)):
             return "it computes with the positions of both sides"
     batch = tuple(axis for axis in axes if axis not in rows + columns)
-    return Contraction(store, node, batch, rows, columns, with_gaps)
+    return Contraction(
+        store, node, batch, rows, columns, with_gaps, any(p in batch for p in phases)
+    )
+
+
+def _shift(node: Expr, axis: Expr) -> int:
+    """What is added to `axis` before it is divided."""
+    dividends = (terms(e.args[0]) for e in find("floordiv", node) if e.dtype == "index")
+    return next((shift for steps, shift in dividends if steps == {axis: 1}), 0)
 
 
 def _split_by_period(
-    axes: list[Expr], store: Store, node: Expr, axis: Expr, step: int
+    store: Store, node: Expr, axis: Expr, step: int, shift: int
 ) -> tuple[list[Expr], Store, Expr]:
-    """An axis as quotient and remainder, whose roles differ in a group or under a stride."""
-    whole = variable(axis.data.name, index.ceildiv(axis.extent, step))
+    """`axis + shift` as quotient and remainder, whose roles differ in a group or under a stride."""
+    whole = variable(axis.data.name, index.ceildiv(axis.extent + shift, step))
     phase = variable(f"{axis.data.name}_phase", step)
-    position = (ZERO if whole.extent is ONE else whole) * step + phase
-    place = axes.index(axis)
-    new = [part for part in (whole, phase) if part.extent is not ONE]
-    store = store.at({axis: position}).only_where(logic.below(position, axis.extent))
+    position = (ZERO if whole.extent is ONE else whole) * step + phase - shift
+
+    def in_whole_steps(e: Expr) -> Expr | None:
+        """A condition that holds in all phases or in none should not mention them."""
+        quotient = e.args[0] // step if e.op == "ge0" and e.uses(phase) else phase
+        return None if quotient.uses(phase) else logic.not_negative(quotient)
+
+    store = store.at({axis: position}).only_where(logic.within(position, axis.extent))
+    node, *values = transform([substitute(node, {axis: position}), *store.values], in_whole_steps)
     return (
-        [*axes[:place], *new, *axes[place + 1 :]],
-        store,
-        substitute_all([node], {axis: position})[0],
+        [part for part in (whole, phase) if part.extent is not ONE],
+        store.with_values(values),
+        node,
     )

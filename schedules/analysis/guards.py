@@ -8,6 +8,7 @@ from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.rewrite import with_extent
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.analysis.contractions import Contraction, uses_any
+from opkiln.schedules.analysis.windows import region_of
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,11 @@ def unguard(contraction: Contraction) -> Unguarded:
             axes = [
                 axis for axis in (*contraction.batch, *own, *reduction.axes) if other.uses(axis)
             ]
-            hazards += (
-                [reduce("add", other * 0, axes)]
-                if guard is not TRUE or contraction.with_gaps
-                else []
-            )
+            if guard is not TRUE or contraction.with_gaps:
+                region = region_of(other, axes)
+                is_box = all(axis.extent.free.isdisjoint(tokens(axes)) for axis in axes)
+                value, over = (region.value, region.axes) if is_box else (other, axes)
+                hazards.append(reduce("add", value * 0, over))
         reduction = replace(reduction, sources=(left * right,), where=TRUE)
     results = zip(reduction.results(), reduction.reducer.identity, strict=True)
     store = contraction.finished([select(logic.all_of(on_result), *pair) for pair in results])

@@ -11,7 +11,7 @@ from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
-from opkiln.schedules.folds import blocked, fused_sum, in_order, inside
+from opkiln.schedules.folds import blocked, fused_sum, in_order, inside, knowing_order
 
 
 def tidy(reduction: Reduction) -> Reduction:
@@ -47,7 +47,9 @@ def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int)
     )
     # The copies keep the same axes, and so come to share their loops.
     copy = variable("copy", accumulators)
-    main = blocked(row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds]))
+    main = blocked(
+        knowing_order(row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds]))
+    )
     parts = [tuple(substitute_all(main, {copy: i})) for i in range(accumulators)]
     parts.append(row.at({axis: (count - spare.extent + spare) * width + lane}, [spare]).results())
     if extent % width is not ZERO:

@@ -55,7 +55,7 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
         tensor: _tile_of(context, tensor, cuts)
         for stage in group.stages
         for tensor in stage.outputs
-        if not any(t in read_later for t in stage.outputs) and not group.is_partial(stage)
+        if tensor not in read_later and not group.is_partial(stage)
     }
     body: list[Nest] = []
     finishing, outer = [], tiles.outer_axes(list(cuts.values()))
@@ -68,12 +68,12 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
             )
             finishing.append(finish)
         spatial = {axis: cut for axis, cut in own.items() if axis in stage.axes}
-        store = _in_tiles(
+        stores = _in_tiles(
             store.at({axis: cut.position for axis, cut in spatial.items()}), local, cuts
         )
         axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
         axes = [axis for axis in axes if axis is not ZERO]
-        body.append(nest.plan(context, axes, store, tiles=outer, is_tunable=True))
+        body.append(nest.plan(context, axes, *stores, tiles=outer, is_tunable=True))
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
@@ -177,7 +177,7 @@ def _tile_of(context: Context, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -
 
 def _in_tiles(
     store: Store, local: Mapping[Tensor, Tensor], cuts: Mapping[SharedAxis, Cut]
-) -> Store:
+) -> list[Store]:
     """`store`, reading and writing the tiles of the `local` tensors."""
 
     def moved(tensor: Tensor, indices: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -188,11 +188,9 @@ def _in_tiles(
         is_local = e.op == "load" and e.data in local
         return node("load", e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
 
-    store = store.with_values(transform(store.values, from_tile))
-    if store.tensors[0] not in local:
-        return store
-    return replace(
-        store,
-        tensors=tuple(local[t] for t in store.tensors),
-        indices=moved(store.tensors[0], store.indices),
-    )
+    return [
+        Store((local[tensor],), moved(tensor, store.indices), (value,), store.where)
+        if tensor in local
+        else Store((tensor,), store.indices, (value,), store.where)
+        for tensor, value in zip(store.tensors, transform(store.values, from_tile), strict=True)
+    ]

@@ -43,7 +43,7 @@ class NestConfig:
 
 def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
     """A guess at what this rule's loops would take, for another rule to compare itself with."""
-    merged, writes, lane = _flattened(context, axes, store)
+    merged, writes, lane = _flattened(context, axes, [store])
     return (
         min(_costs(merged, writes, lane.extent.data).values())
         * volume(axes)
@@ -52,11 +52,11 @@ def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
 
 
 def _flattened(
-    context: Context, axes: Sequence[Expr], store: Store
+    context: Context, axes: Sequence[Expr], stores: Sequence[Store]
 ) -> tuple[list[Expr], list[Expr], Expr]:
     """Merged axes, the writes over them, and a lane variable for their widest type."""
-    store = store.at({axis: 0 for axis in axes if axis.extent is ONE})
-    writes = folds.rewrite_reductions(flatten(store), lambda r: folding.tidy(r).results())
+    stores = [store.at({axis: 0 for axis in axes if axis.extent is ONE}) for store in stores]
+    writes = folds.rewrite_reductions(flatten(*stores), lambda r: folding.tidy(r).results())
     merged, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
     widest = max([4, *(itemsize(e.dtype) for e in walk(*writes) if e.dtype in FLOATS)])
     return merged, writes, variable("lane", context.machine.lanes(widest))
@@ -65,13 +65,12 @@ def _flattened(
 def plan(
     context: Context,
     axes: Sequence[Expr],
-    store: Store,
-    *,
+    *stores: Store,
     tiles: Sequence[Expr] = (),
     is_tunable: bool = False,
 ) -> Nest:
     """`tiles` are the axes of the loops around it."""
-    axes, writes, lane = _flattened(context, axes, store)
+    axes, writes, lane = _flattened(context, axes, stores)
     costs = _costs(axes, writes, lane.extent.data)
     ranked = sorted(costs, key=costs.__getitem__)
     if _is_slight([*tiles, *axes], writes):

@@ -13,6 +13,7 @@ from opkiln.schedules.cpu.contraction import direct, winograd
 from opkiln.schedules.cpu.loops import Statement
 from opkiln.schedules.limits import Limits
 from opkiln.schedules.machine import Machine
+from opkiln.schedules.rewrites.extremes import with_known_extremes
 from opkiln.schedules.rewrites.inlining import inline, is_contraction
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
 from opkiln.schedules.rewrites.ranges import with_fixed_ranges
@@ -56,16 +57,10 @@ def plan(
     frugal: bool,
 ) -> Plan:
     """If `frugal`, whatever can be recomputed is, and no rule takes scratch."""
-    graph = inline(
-        with_fixed_ranges(share_extremes(graph if frugal else widen_long_scatters(graph))),
-        constants,
-        frugal=frugal,
-    )
-    graph = (
-        graph
-        if frugal
-        else separate_windows(transpose_small_operands(keep_channels_innermost(graph)))
-    )
+    graph = share_extremes(graph if frugal else widen_long_scatters(graph))
+    graph = inline(with_fixed_ranges(with_known_extremes(graph)), constants, frugal=frugal)
+    if not frugal:
+        graph = separate_windows(transpose_small_operands(keep_channels_innermost(graph)))
     context = Context(machine, limits, choices, set(constants), frugal, add_stage, loops_for)
     for stage in graph.stages:
         if stage.reads and context.is_constant(*stage.values, *stage.axes):

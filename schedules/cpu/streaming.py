@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ONE, Expr, find
+from opkiln.dsl.ir.expr import ONE, Expr, find, walk
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import load
@@ -51,6 +51,11 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     config = context.choices.pick("streaming", StreamConfig(), outputs=_BLOCKS, terms=_BLOCKS)
     # Outputs that differ only along the other axes share a block, so a box takes more of them.
     sharing = [axis for axis in axes if axis.extent is not ONE and not result.uses(axis)]
+    # What is computed from an element of the block alone is computed once, in vectors, with it.
+    around = [
+        e for e in contractions.operands(outer.sources, outer.axes, sharing) if result in walk(e)
+    ]
+    kept = around[0] if sharing and len(around) == 1 and around[0].free == result.free else result
     cuts = [
         *tiles.cut_box([a for a in axes if result.uses(a)], config.outputs),
         *tiles.cut_box(sharing, _BLOCKS[-1]),
@@ -68,9 +73,9 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         )
 
     used = tiles.inner_axes([cut for cut in (*boxes, *blocks) if result.uses(cut.axis)])
-    block = scratch("block", used, [result]).at(everywhere)
+    block = scratch("block", used, [kept]).at(everywhere)
     where, *sources = replace_nodes(
-        [outer.where, *outer.sources], {result: load(block.tensors[0], used)}
+        [outer.where, *outer.sources], {kept: load(block.tensors[0], used)}
     )
     part = replace(outer, where=where, sources=tuple(sources)).at(
         everywhere, tiles.inner_axes(blocks)

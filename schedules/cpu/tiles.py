@@ -149,6 +149,7 @@ def fitted_sizes(
     fitted: list[Expr | int | None] = list(sizes)
     for place in reversed(range(len(axes))):
         extent, multiple = axes[place].extent, multiples[place]
+        extent = index.upper_bound(extent) or integer(typical(extent))
         if sizes[place] is not None and points.op != "const" and extent is not ONE:
             units = index.ceildiv(extent, multiple)
             count = index.ceildiv(units, index.maximum(points // multiple, 1))

@@ -1,12 +1,12 @@
-"""float32 math functions as arithmetic, so that they vectorise. The rest call the C library.
+"""Math functions as arithmetic, so that they vectorise. The rest call the C library.
 
-Each polynomial is a minimax fit of the function named beside it, lowest degree first.
+Each polynomial stands for the function named beside it, lowest degree first. Those for float32 are
+minimax fits, and those for float64 are series.
 """
 
 import math
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from decimal import Decimal
 
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr, node
@@ -14,7 +14,12 @@ from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
 from opkiln.schedules.rewrites.arithmetic import bits_of
 
 # (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
-_EXP = (0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144672)
+_EXP = {
+    "float32": (0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144672),
+    "float64": tuple(1 / math.factorial(n) for n in range(2, 14)),
+}
+# (2 atanh(s) / s - 2) / s**2, in s**2, for |s| <= 0.18
+_ATANH = tuple(2 / odd for odd in range(3, 23, 2))
 # (log(1 + f) - f + f**2 / 2) / f**3, for -0.30 <= f <= 0.42
 _LOG = (
     0.333333313,
@@ -58,8 +63,9 @@ _TURNS = [
 ]
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
-_SQRT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
+_LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
+# The bits of the fraction, and the bias of the exponent.
+_FORMATS = {"float32": (23, 127), "float64": (52, 1023)}
 
 
 def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
@@ -79,37 +85,44 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 
 
 def _small_expm1(r: Expr) -> Expr:
-    return _fma(r * r, _polynomial(r, _EXP), r)
+    return _fma(r * r, _polynomial(r, _EXP[r.dtype]), r)
+
+
+def _power_of_two(biased: Expr, dtype: str) -> Expr:
+    """From an integer whose low bits are the biased exponent."""
+    return reinterpret(apply("shift_left", biased, _FORMATS[dtype][0]), dtype)
 
 
 def _scaled_exp(r: Expr, biased: Expr) -> Expr:
-    """exp(r) * 2**n, where the low bits of `biased` are n + 254.
+    """exp(r) * 2**n, where the low bits of `biased` are n plus twice the bias.
 
     Scaling in two steps gives subnormal results and overflow by itself.
     """
     half = apply("shift_right", biased, 1)
-    first, second = (
-        reinterpret(apply("shift_left", k, 23), "float32") for k in (half, biased - half)
-    )
+    first, second = (_power_of_two(k, r.dtype) for k in (half, biased - half))
     return _fma(_small_expm1(r), first, first) * second
 
 
-def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
-    """A small r, and bits that end in n + bias, such that x = r + n * log(2)."""
-    rounded = _fma(x, 1 / _LN2, _ROUNDER + bias)
-    n = rounded - (_ROUNDER + bias)
-    return _fma(n, _LN2_HIGH - _LN2, _fma(n, -_LN2_HIGH, x)), bits_of(rounded)
+def _reduced(x: Expr, biases: int) -> tuple[Expr, Expr]:
+    """A small r, and bits that end in n plus so many biases, such that x = r + n * log(2)."""
+    fraction, bias = _FORMATS[x.dtype]
+    rounder = 1.5 * 2**fraction + biases * bias  # adding it leaves a whole number in the low bits
+    rounded = _fma(x, 1 / _LN2, rounder)
+    n = rounded - rounder
+    return _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)), bits_of(rounded)
 
 
 def _exp(x: Expr) -> Expr:
-    return _scaled_exp(*_reduced(_clamp(x, -104, 89), 254))
+    fraction, bias = _FORMATS[x.dtype]
+    within = _clamp(x, -(bias + fraction + 1) * _LN2, (bias + 2) * _LN2)
+    return _scaled_exp(*_reduced(within, 2))
 
 
-def _moderate_exp(x: Expr) -> Expr:
-    """Where the result is known to be a normal number."""
-    r, biased = _reduced(x, 127)
-    scale = reinterpret(apply("shift_left", biased, 23), "float32")
-    return _fma(_small_expm1(r), scale, scale)
+def _moderate_exp(x: Expr, minus: float = 0) -> Expr:
+    """Where exp(x) is known to be a normal number."""
+    r, biased = _reduced(x, 1)
+    scale = _power_of_two(biased, x.dtype)
+    return _fma(_small_expm1(r), scale, scale - minus if minus else scale)
 
 
 def _exp2(z: Expr) -> Expr:
@@ -122,11 +135,13 @@ def _exp2(z: Expr) -> Expr:
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
     """m and e such that x = m * 2**e, with m within a factor of the square root of 2 from 1."""
-    is_subnormal = apply("lt", x, 2.0**-126)
-    shifted = bits_of(select(is_subnormal, x * 2.0**23, x)) - _SQRT_HALF_BITS
-    mantissa = reinterpret(apply("bitand", shifted, 2**23 - 1) + _SQRT_HALF_BITS, "float32")
-    exponent = cast(apply("shift_right", shifted, 23), "float32")
-    return mantissa, exponent - select(is_subnormal, const(23, "float32"), 0)
+    fraction, bias = _FORMATS[x.dtype]
+    root = (bias - 1 << fraction) + round((2**0.5 - 1) * 2**fraction)  # the bits of sqrt(1 / 2)
+    is_subnormal = apply("lt", x, 2.0 ** (1 - bias))
+    shifted = bits_of(select(is_subnormal, x * 2.0**fraction, x)) - root
+    mantissa = reinterpret(apply("bitand", shifted, 2**fraction - 1) + root, x.dtype)
+    exponent = cast(cast(apply("shift_right", shifted, fraction), "int32"), x.dtype)
+    return mantissa, exponent - select(is_subnormal, const(fraction, x.dtype), 0)
 
 
 def _at_log_edges(x: Expr, ordinary: Expr) -> Expr:
@@ -138,12 +153,15 @@ def _at_log_edges(x: Expr, ordinary: Expr) -> Expr:
 
 def _log_of_mantissa(mantissa: Expr) -> Expr:
     f = mantissa - 1
+    if f.dtype == "float64":
+        s = f / (f + 2)
+        return _fma(s, _fma(s * s, _polynomial(s * s, _ATANH), -f), f)
     return _fma(f * f, _fma(f, _polynomial(f, _LOG), -0.5), f)
 
 
 def _log(x: Expr) -> Expr:
     mantissa, exponent = _split(x)
-    low = _fma(exponent, _LN2 - _LN2_HIGH, _log_of_mantissa(mantissa))
+    low = _fma(exponent, _LN2_LOW, _log_of_mantissa(mantissa))
     return _at_log_edges(x, _fma(exponent, _LN2_HIGH, low))
 
 
@@ -160,6 +178,9 @@ def _log1p(x: Expr) -> Expr:
 
 def _tanh(x: Expr) -> Expr:
     size, square = apply("fabs", x), x * x
+    if x.dtype == "float64":
+        grown = _moderate_exp(apply("lesser", 40, size + size), minus=1)
+        return apply("copysign", grown / (grown + 2), x)
     near = _fma(size * square, _polynomial(square, _TANH), size)
     far = 1 - 2 / (_moderate_exp(apply("lesser", 20, size + size)) + 1)
     return apply("copysign", select(apply("le", 0.625, size), far, near), x)
@@ -217,7 +238,9 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": _erf,
     "pow": _power,
 }
+_IN_FLOAT64 = ("exp", "log", "log2", "log10", "log1p", "tanh")
 
 
 def expand(e: Expr) -> Expr | None:
-    return _FUNCTIONS[e.op](*e.args) if e.op in _FUNCTIONS and e.dtype == "float32" else None
+    known = {"float32": _FUNCTIONS, "float64": _IN_FLOAT64}.get(e.dtype, ())
+    return _FUNCTIONS[e.op](*e.args) if e.op in known else None

@@ -7,6 +7,7 @@ from opkiln.schedules.analysis import scatters
 from opkiln.schedules.cuda import contraction, maps, passes, rows, scatter, windows
 from opkiln.schedules.cuda.context import Context, Rule
 from opkiln.schedules.cuda.kernels import Kernel
+from opkiln.schedules.rewrites.extremes import with_known_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.ranges import with_fixed_ranges
 from opkiln.schedules.rewrites.separable import separate_windows
@@ -28,7 +29,8 @@ class Group:
 
 
 def plan(graph: Graph, context: Context) -> list[Group]:
-    graph = inline(with_fixed_ranges(share_extremes(graph)), set(), frugal=context.is_frugal)
+    graph = with_known_extremes(share_extremes(graph))
+    graph = inline(with_fixed_ranges(graph), set(), frugal=context.is_frugal)
     graph = graph if context.is_frugal else separate_windows(graph)
     pending = [
         part

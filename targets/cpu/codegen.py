@@ -52,7 +52,7 @@ def assemble(module: tvm.IRModule, processor: Processor) -> str:
         own = set(_LABELS.findall(text)) - {
             str(f.attrs["global_symbol"]) for f in parts[number].values()
         }
-        return _SYMBOLS.sub(lambda m: f"{m[0]}.{number}" if m[0] in own else m[0], text)
+        return _SYMBOLS.sub(lambda m: f"{m[0]}_part{number}" if m[0] in own else m[0], text)
 
     if len(parts) == 1:
         return assemble_part(0)

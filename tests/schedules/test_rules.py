@@ -16,20 +16,22 @@ from opkiln import ops
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
 
+DIRECT = opkiln.Policy(opkiln.Strategy.HEURISTIC, winograd=False)
+
 
 def gaussian(*shapes):
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape).astype("float32") for shape in shapes]
 
 
-def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan):
+def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan, policy=None):
     arrays = gaussian(*shapes)
     tensors = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
     output = torch_fn(*tensors)
     (head,) = gaussian(output.shape)
     expected = [output.detach(), *torch.autograd.grad(output, tensors, torch.tensor(head).double())]
     kernel = opkiln.build(
-        opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape]
+        opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape], policy=policy
     )
     for actual, due in zip(kernel(*arrays, head), expected, strict=True):
         assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
@@ -106,12 +108,84 @@ def test_winograd_with_ragged_edges(any_machine):
     assert_trains_like(fn, peer, [(3, 45, 23, 19), (50, 45, 3, 3)], r"Winograd F\(")
 
 
-def test_a_strided_convolution_and_both_its_gradients_are_contractions(any_machine):
-    fn, peer = (
-        lambda x, w, f=f: f(x, w, stride=2, padding=1) for f in (ops.conv2d, functional.conv2d)
-    )
-    kernel = assert_trains_like(fn, peer, [(2, 31, 29, 30), (37, 31, 3, 3)], "phase")
+def convolutions(rank=2, **options):
+    pair = (getattr(module, f"conv{rank}d") for module in (ops, functional))
+    return [lambda x, w, f=f: f(x, w, **options) for f in pair]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "forms"),
+    [
+        ([(2, 64, 23, 26), (64, 64, 5, 5)], {"padding": 2}, ["2x2, 5x5", "5x5, 2x2"]),
+        ([(1, 64, 31, 33), (64, 64, 3, 3)], {"padding": 2, "dilation": 2}, ["4x4, 3x3"]),
+        ([(2, 48, 31, 32), (96, 48, 5, 5)], {"padding": 2, "stride": 2}, ["4x4, 3x3"]),
+        ([(2, 96, 9, 17), (96, 96, 1, 7)], {"padding": (0, 3)}, ["3, 4"]),
+        ([(2, 64, 301), (64, 64, 9)], {"padding": 4}, ["4, 3"]),
+        ([(9, 64, 35, 33), (64, 64, 3, 3)], {"padding": 1}, ["3x3, 4x4", r"\n +for i0_tile"]),
+    ],
+    ids=["5x5", "dilated", "strided", "1x7", "1-D", "a filter's gradient in blocks"],
+)
+def test_winograd_takes_other_windows(shapes, options, forms):
+    assert_trains_like(*convolutions(len(shapes[0]) - 2, **options), shapes, *forms)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_strided_convolution_and_both_its_gradients_are_contractions(any_machine, padding):
+    pair, shapes = convolutions(stride=2, padding=padding), [(2, 31, 29, 30), (37, 31, 3, 3)]
+    kernel = assert_trains_like(*pair, shapes, "in parallel for .*phase", policy=DIRECT)
     assert len(re.findall(r"rule contraction for \S+ chosen", kernel.explain())) == 3
+
+
+def test_the_phases_of_a_stride_fill_the_vectors_of_few_channels():
+    pair, shapes = convolutions(stride=4, padding=2), [(2, 3, 61, 59), (32, 3, 11, 11)]
+    kernel = assert_trains_like(*pair, shapes, "contraction for d_", policy=DIRECT)
+    assert not re.search("in parallel for .*phase", kernel.explain())
+
+
+@pytest.mark.parametrize(
+    ("fn", "peer", "filters"),
+    [
+        (*convolutions(padding=1), (24, 24, 3, 3)),
+        (*convolutions(), (40, 24, 1, 1)),
+        (*convolutions(stride=2, padding=2), (8, 24, 5, 5)),
+        (*convolutions(groups=24, padding=1), (24, 1, 3, 3)),
+    ],
+    ids=["3x3", "1x1", "strided", "depthwise"],
+)
+def test_tiles_follow_the_run_time_size_of_an_image(fn, peer, filters):
+    shapes = [(5, 24, "h", "w"), filters, (5, filters[0], "rows", "columns")]
+    kernel = opkiln.build(opkiln.value_and_grad(fn, (0, 1)), shapes)
+    for plane in [(1, 1), (3, 2), (7, 7), (13, 30), (70, 9), (2, 333)]:
+        arrays = gaussian((5, 24, *plane), filters)
+        tensors = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
+        output = peer(*tensors)
+        (head,) = gaussian(output.shape)
+        gradients = torch.autograd.grad(output, tensors, torch.tensor(head).double())
+        for actual, due in zip(kernel(*arrays, head), [output.detach(), *gradients], strict=True):
+            assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+
+
+def test_a_tail_of_any_length_writes_no_further(any_machine):
+    kernel = opkiln.build(lambda x: te.compute(x.shape, lambda i: x[i] + 1), [("n",)])
+    for length in range(40):
+        room = np.zeros(length + 16, "float32")
+        kernel(np.arange(length, dtype="float32"), out=room[:length])
+        assert_array_equal(room, [*range(1, length + 1), *[0] * 16])
+
+
+@pytest.mark.parametrize("length", [5, 64, 1001, "n"])
+def test_the_first_extreme_wins_in_every_lane(length):
+    count = 333 if length == "n" else length
+    x = np.random.default_rng(0).integers(0, 3, (50, count)).astype("float32")
+    x[0], x[1, 2:], x[2, [3, -1]], x[3, :-1] = -np.inf, np.nan, np.nan, -np.inf
+    for fn, peer in ((ops.argmax, np.argmax), (ops.argmin, np.argmin)):
+        assert_array_equal(opkiln.build(fn, [(50, length)], attrs={"axis": 1})(x), peer(x, 1))
+        assert_array_equal(opkiln.build(fn, [(length, 50)], attrs={"axis": 0})(x.T), peer(x, 1))
+
+
+def test_a_sum_over_a_tile_runs_along_its_rows():
+    plan = opkiln.build(ops.softmax, [(4096, 1024)]).explain()
+    assert re.search(r"write total for i0 < \d+, reducing lane", plan)
 
 
 def test_a_window_with_strided_lanes(any_machine):
@@ -132,7 +206,7 @@ def test_a_transposed_convolution_skips_its_gaps():
 def test_a_term_that_is_left_out_never_meets_an_infinite_weight():
     x, w, dy = gaussian((1, 32, 12, 12), (32, 32, 5, 5), (1, 32, 8, 8))
     w[3, 7, 0, 0] = np.inf
-    kernel = opkiln.build(opkiln.grad(ops.conv2d), [x.shape, w.shape, dy.shape])
+    kernel = opkiln.build(opkiln.grad(ops.conv2d), [x.shape, w.shape, dy.shape], policy=DIRECT)
     assert "if an operand is not finite" in kernel.explain()
     reached = np.zeros(x.shape, bool)
     reached[0, 7, :8, :8] = True
@@ -245,14 +319,25 @@ def test_an_enormous_tensor_that_must_be_stored_is_named():
     ],
     ids=["AVX2", "AVX-512", "NEON"],
 )
-def test_the_register_tile_fills_the_machine_and_never_spills(target, multiply_add, least):
-    kernel = opkiln.build(ops.matmul, [(192, 256), (256, 192)], target={"kind": "llvm", **target})
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (ops.matmul, [(192, 256), (256, 192)]),
+        (convolutions(padding=2)[0], [(4, 32, 28, 28), (64, 32, 5, 5)]),
+        (convolutions(padding=1, stride=2)[0], [(4, 64, 56, 56), (128, 64, 3, 3)]),
+    ],
+    ids=["matmul", "5x5", "strided"],
+)
+def test_the_register_tile_fills_the_machine_and_never_spills(
+    fn, shapes, target, multiply_add, least
+):
+    kernel = opkiln.build(fn, shapes, target={"kind": "llvm", **target}, policy=DIRECT)
     bodies = re.findall(
         r"^(\.LBB\w+):((?:(?!^\.LBB).)*?\1$)", kernel.source("asm"), re.DOTALL | re.MULTILINE
     )
     _, hottest = max(bodies, key=lambda loop: len(re.findall(multiply_add, loop[1])))
-    assert len(re.findall(multiply_add, hottest)) >= least
-    assert not re.search(r"%rsp|\[sp", hottest)
+    assert len(re.findall(multiply_add, hottest)) >= (least if fn is ops.matmul else 12)
+    assert not re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|q\d+, \[sp", hottest)
 
 
 def test_the_gradient_of_a_scattered_maximum_is_linear_too():

@@ -29,7 +29,7 @@ EDGES = np.array(
 
 
 def worst_ulp(actual, exact):
-    rounded = exact.astype("float32")
+    rounded = exact.astype(actual.dtype)
     is_finite = np.isfinite(rounded)
     assert_array_equal(actual[~is_finite], rounded[~is_finite])
     return (abs(actual - exact)[is_finite] / np.spacing(abs(rounded[is_finite]))).max()
@@ -45,6 +45,19 @@ def test_across_all_magnitudes(name):
     with np.errstate(all="ignore"):
         assert worst_ulp(kernel(x), reference(x.astype("float64"))) <= allowed
     assert f"{name}f" not in kernel.source("asm")
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "log2", "log10", "log1p", "tanh", "sigmoid"])
+def test_in_float64(name):
+    rng = np.random.default_rng(0)
+    spread = [rng.uniform(-limit, limit, 100_000) for limit in (1, 3, 40, 750)]
+    x = np.concatenate([rng.integers(-(2**63), 2**63, 200_000).view("float64"), *spread, EDGES])
+    kernel = opkiln.build(
+        lambda x: te.compute(x.shape, lambda i: getattr(tirx, name)(x[i])), [x.shape], "float64"
+    )
+    with np.errstate(all="ignore"):
+        assert worst_ulp(kernel(x), FUNCTIONS[name][0](x.astype(np.longdouble))) <= 3
+    assert "call" not in kernel.source("asm")
 
 
 def test_power():

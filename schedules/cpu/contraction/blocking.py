@@ -1,21 +1,26 @@
 """Cache blocks for a contraction, chosen by a model of its cycles."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, walk
+from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, find, walk
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
 from opkiln.schedules.analysis.costs import cost, own_cost
+from opkiln.schedules.analysis.guards import Unguarded, unguard
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu import tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction.registers import fitting_tiles
+from opkiln.schedules.stores import with_fetches
 
 ROW_BLOCKS = (12, 24, 48, 72, 96, 120, 168, 264, 384, 576, 1152)
 COLUMN_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
@@ -25,6 +30,7 @@ _FAR_STRIDE = 512
 _TASK_CYCLES = 400
 _WRITE_CYCLES = 0.1  # for an output that goes straight from its register
 _STREAMED = 0.1
+_MOST_PHASES = 8
 _LINE = 16  # elements of a cache line
 _LINE_PER_STEP = 1.08  # the slowdown of a tile whose rows begin a new line at each step
 _OTHER_OPERATION = 0.6  # beside a multiply-add, which fewer of the core's units can do
@@ -62,7 +68,7 @@ class Sides:
             else _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
         )
         # The last columns, as far as they walk memory as one.
-        self.run = min((_run(principal_offset(e), columns) for e in self.right), key=len)
+        self.run = min((_run(operand, columns) for operand in self.right), key=len)
         # A shared copy cannot follow the loops of an enclosing tile.
         self.is_whole = context.is_whole(self.right, [*columns, *contraction.batch, *self.depth])
 
@@ -81,8 +87,9 @@ class Sides:
         size, lanes = itemsize(self.dtype), self.context.lanes(self.dtype)
         totals, is_fused = contraction.reduction.reducer.arity, contraction.factors() is not None
         candidates = fitting_tiles(machine, lanes, totals, 0 if is_fused else 2)
-        depth, batch = volume(self.depth), volume(contraction.batch)
+        depth, batch = self._mean_depth(), volume(contraction.batch)
         block = tiles.box_of(self.depth, self.depth_block()).points
+        block = math.ceil(block * depth / max(volume(self.depth), 1))
         copy_left, finish = self._row_cycles(lanes), self._finishing_cycles()
         is_constant = self.context.is_constant(*self.right)
         is_sparse = stride(principal_offset(self.left[0]), self.depth[-1]) >= _LINE
@@ -115,6 +122,14 @@ class Sides:
                 )
                 options.append((total + shared / threads, config))
         return min(options, key=lambda option: option[0])
+
+    def _mean_depth(self) -> float:
+        """Over the phases of a stride, which differ in their taps."""
+        size = index.product(axis.extent for axis in self.depth)
+        phases = [a for a in self.contraction.batch if size.uses(a) and a.extent.op == "const"]
+        points = itertools.product(*(range(min(a.extent.data, _MOST_PHASES)) for a in phases))
+        sizes = [typical(substitute(size, dict(zip(phases, p, strict=True)))) for p in points]
+        return sum(sizes) / max(len(sizes), 1)
 
     def _row_cycles(self, lanes: int) -> float:
         """For an element of a row, in one task."""
@@ -149,8 +164,26 @@ class Sides:
         return _WRITE_CYCLES if volume(self.depth) <= self.depth_block() else 0.3
 
 
-def _run(offset: Expr, axes: Sequence[Expr]) -> list[Expr]:
+class Estimate(NamedTuple):
+    cycles: float
+    declared: Contraction
+    unguarded: Unguarded
+    sides: tuple[Sides, Sides]  # the better way round first
+
+
+def estimate(context: Context, declared: Contraction) -> Estimate:
+    """On one thread: which side is packed decides the order of the sums."""
+    unguarded = unguard(declared)
+    both = [Sides(context, c) for c in (unguarded.contraction, unguarded.contraction.transposed())]
+    (cycles, better), (_, worse) = sorted(((s.best(1)[0], s) for s in both), key=lambda p: p[0])
+    return Estimate(cycles, declared, unguarded, (better, worse))
+
+
+def _run(operand: Expr, axes: Sequence[Expr]) -> list[Expr]:
+    offset = principal_offset(operand)
     run, step = [axes[-1]], stride(offset, axes[-1])
+    if axes[-1].extent.op != "const" and find("ge0", *with_fetches([operand])):
+        return run  # to test a border, each lane would have to divide
     for axis in reversed(axes[:-1]):
         if stride(offset, axis) != step * volume(run):
             break

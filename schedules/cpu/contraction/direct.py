@@ -31,7 +31,6 @@ from opkiln.dsl.ir.values import cast, is_nan, load
 from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
-from opkiln.schedules.analysis.guards import unguard
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu import nest, tiles
@@ -55,23 +54,19 @@ class LayoutConfig:
 
 
 def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
-    declared = contractions.match(axes, store)
-    if isinstance(declared, str):
-        return declared
+    readings = contractions.readings(axes, store)
+    if isinstance(readings, str):
+        return readings
     if context.is_frugal:
         return "its packed panels would pass the workspace limit"
     if any(not value.reads.isdisjoint(store.tensors) for value in store.values):
         return "it adds to its own output, and a tile may write a row twice"
-    unguarded = unguard(declared)
+    estimates = [blocking.estimate(context, reading) for reading in readings]
+    cycles, declared, unguarded, (sides, other) = min(estimates, key=lambda each: each.cycles)
     is_whole = context.is_whole(declared.store.values, declared.axes)
     if unguarded.hazards and not is_whole:
         return "it is guarded, and only a tile of it is computed"
-    # Which side is packed decides the order of the sums, so the thread count has no say in it.
-    both = [Sides(context, c) for c in (unguarded.contraction, unguarded.contraction.transposed())]
-    (cycles, sides), (_, other) = sorted(
-        ((s.best(1)[0], s) for s in both), key=lambda pair: pair[0]
-    )
-    if nest.cycles(context, declared.axes, declared.store) < cycles:
+    if nest.cycles(context, readings[0].axes, readings[0].store) < cycles:
         return "a plain nest of loops is estimated to be faster"
     can_split = (
         is_whole

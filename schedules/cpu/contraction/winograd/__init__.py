@@ -11,7 +11,7 @@ from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.guards import unguard
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import registers
-from opkiln.schedules.cpu.contraction.blocking import Sides
+from opkiln.schedules.cpu.contraction.blocking import estimate
 from opkiln.schedules.cpu.contraction.winograd import blocking
 from opkiln.schedules.cpu.contraction.winograd.matching import match
 from opkiln.schedules.cpu.contraction.winograd.plan import Plan
@@ -27,18 +27,21 @@ class WinogradChoice:
 
 
 def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
-    declared = contractions.match(axes, store)
-    if isinstance(declared, str):
+    readings = contractions.readings(axes, store)
+    if isinstance(readings, str):
         return "it is no contraction"
     if not context.limits.winograd or context.is_frugal:
         return "the policy rules it out"
-    contraction = unguard(declared).contraction
-    convolution = match(contraction) or match(contraction.transposed())
-    if convolution is None or not context.is_whole(declared.store.values, declared.axes):
+    plain = (unguard(reading).contraction for reading in readings)
+    found = [each for c in plain if (each := match(c) or match(c.transposed()))]
+    if not found or not context.is_whole(readings[0].store.values, readings[0].axes):
         return "it is no float32 sum of products over a sliding window"
-    direct = min(Sides(context, c).best(1)[0] for c in (contraction, contraction.transposed()))
+    direct = min(estimate(context, reading).cycles for reading in readings)
     # The depth of a block decides the order of the sums, so the thread count has no say in it.
-    cycles, alone = blocking.best(context, convolution, 1, blocking.DEPTH_BLOCKS)
+    cycles, alone, convolution = min(
+        ((*blocking.best(context, each, 1, blocking.DEPTH_BLOCKS), each) for each in found),
+        key=lambda option: option[0],
+    )
     heuristic = WinogradChoice(cycles < _WORTH_THE_ERROR * direct)
     if not context.choices.pick("algorithm", heuristic, is_used=(False, True)).is_used:
         return "its transforms would cost more than they save"
