@@ -54,7 +54,7 @@ class Op:
             if is_torch(tensor):
                 from opkiln.tools.pytorch.operator import call
 
-                return call(self, args, kwargs)
+                return call(self, args, kwargs, template, tensors)
         if any(isinstance(t, te.Tensor) for t in tensors) or (not tensors and DECLARING.get()):
             return self._declare(args, kwargs)
         if slots := scalar_slots(self, args, kwargs):

@@ -13,6 +13,8 @@ from opkiln.tools.arrays import is_array
 
 Template = tuple[Any, ...]
 
+_PLAIN = (int, str, bool, float)  # asking whether these are tensors would take longer than the rest
+
 
 def freeze(value: Any, tensors: list[Any]) -> Template:
     """The template of `value`. The tensors in it, at any depth, are appended to `tensors`."""
@@ -21,7 +23,7 @@ def freeze(value: Any, tensors: list[Any]) -> Template:
         return ("tuple" if kind is tuple else "list", *[freeze(item, tensors) for item in value])
     if kind is dict:
         return ("dict", *[(key, freeze(item, tensors)) for key, item in value.items()])
-    if is_array(value) or isinstance(value, te.Tensor):
+    if kind not in _PLAIN and (is_array(value) or isinstance(value, te.Tensor)):
         tensors.append(value)
         return ("tensor",)
     # Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but they declare different things.

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from tvm import te
 
 import opkiln
@@ -61,6 +62,14 @@ def test_gradcheck_and_gradgradcheck():
     inputs = tensors((2, 3), (3,), dtype=torch.float64)
     assert torch.autograd.gradcheck(gate, inputs)
     assert torch.autograd.gradgradcheck(gate, inputs)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    ours, theirs = tensors((5, 7), (7,)), tensors((5, 7), (7,))
+    checkpoint(gate, *ours, use_reentrant=reentrant).sum().backward()
+    gate_in_torch(*theirs).sum().backward()
+    assert_close([t.grad for t in ours], [t.grad for t in theirs])
 
 
 def test_only_the_gradients_that_are_needed_are_computed():

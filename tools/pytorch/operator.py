@@ -40,11 +40,16 @@ _functions: weakref.WeakValueDictionary[str, Specializer] = weakref.WeakValueDic
 _compiled: set[Specializer] = set()
 
 
-def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`op(*args, **kwargs)`, where some argument is a torch tensor. torch.compile traces this."""
+def call(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], template: Template, given: list[Any]
+) -> Any:
+    """`op(*args, **kwargs)`, where some of the tensors `given` is torch's.
+
+    torch.compile traces this.
+    """
     compiling = torch.compiler.is_compiling()
-    slots = scalar_slots(op, args, kwargs, may_trace=not compiling)
-    template, given = split(args, kwargs, slots, _scalar)
+    if slots := scalar_slots(op, args, kwargs, may_trace=not compiling):
+        template, given = split(args, kwargs, slots, _scalar)
     tensors = [t if isinstance(t, torch.Tensor) else _from_array(t) for t in given]
     device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
     if torch.is_autocast_enabled(device):
@@ -59,8 +64,29 @@ def call(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     ):
         raise UnsupportedError(f"{op.__name__} has no forward-mode derivative; use backward")
     function = specializer(op, template)
-    outputs = torch.ops.opkiln.call.default(tensors, _record(function).key)
-    return outputs[0] if _record(function).single else tuple(outputs)
+    record = _record(function)
+    outputs = _call_eagerly(tensors, record.key)
+    return outputs[0] if record.single else tuple(outputs)
+
+
+def _call_eagerly(tensors: Sequence[torch.Tensor], key: str) -> Sequence[torch.Tensor]:
+    """What the operator's autograd kernel does, less its costly handling of lists of tensors."""
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+        return _Differentiable.apply(key, *tensors)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.opkiln.call.default(tensors, key)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, key: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs = _call_eagerly(tensors, key)
+        _save(ctx, (tensors, key), outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *heads: torch.Tensor) -> tuple[Any, ...]:
+        return None, *_gradients(ctx, heads, ctx.needs_input_grad[1:])
 
 
 def _record(function: Specializer) -> _Record:
@@ -159,14 +185,18 @@ def _save(ctx: Any, inputs: tuple[Sequence[torch.Tensor], str], output: Any) -> 
 
 
 def _backward(ctx: Any, heads: Sequence[torch.Tensor]) -> tuple[list[Any], None]:
-    needed = ctx.needs_input_grad[0]
+    return _gradients(ctx, heads, ctx.needs_input_grad[0]), None
+
+
+def _gradients(ctx: Any, heads: Sequence[torch.Tensor], needed: Sequence[bool]) -> list[Any]:
+    inputs = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
     wrt = tuple(position for position, is_needed in enumerate(needed) if is_needed)
-    tensors = [*ctx.saved_tensors, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
+    tensors = [*inputs, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
     gradient = _gradient(ctx.function, wrt, len(tensors))
-    gradients = iter(torch.ops.opkiln.call.default(tensors, _record(gradient).key))
-    pairs = zip(ctx.saved_tensors, needed, strict=True)
+    gradients = iter(_call_eagerly(tensors, _record(gradient).key))
+    pairs = zip(inputs, needed, strict=True)
     # A scalar on the host may meet tensors on a GPU.
-    return [next(gradients).to(t.device) if is_needed else None for t, is_needed in pairs], None
+    return [next(gradients).to(t.device) if is_needed else None for t, is_needed in pairs]
 
 
 torch.library.define(
