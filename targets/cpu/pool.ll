@@ -320,15 +320,27 @@ done:
   ret ptr null
 }
 
-; Returns once @epoch has moved on from `seen`. Spins for about a millisecond, then sleeps.
+; Returns once @epoch has moved on from `seen`. Spins for up to a millisecond while a step is under
+; way, as another may follow, but soon sleeps once the caller has left: whatever runs next may have
+; threads of its own, and Linux gives a core to a thread that wakes sooner than to one that spins.
 define internal void @await(i64 %seen) #0 {
 entry:
   br label %poll
 poll:
-  %spins = phi i64 [ 0, %entry ], [ %spins.next, %spin ]
+  %spins = phi i64 [ 0, %entry ], [ %spins.next, %spin ], [ %spins, %linger ]
+  %idle = phi i64 [ 0, %entry ], [ %idle, %spin ], [ %idle.next, %linger ]
   %polled = load atomic i64, ptr @epoch seq_cst, align 8
   %quiet = icmp eq i64 %polled, %seen
-  br i1 %quiet, label %spin, label %done
+  br i1 %quiet, label %wait, label %done
+wait:
+  %taken = load atomic i64, ptr @taken monotonic, align 8
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %linger, label %spin
+linger:
+  call void @relax()
+  %idle.next = add i64 %idle, 1
+  %hopeful = icmp ult i64 %idle.next, 2048
+  br i1 %hopeful, label %poll, label %retire
 spin:
   %spins.next = call i64 @spin(i64 %spins)
   %patient = icmp ult i64 %spins.next, 32768
