@@ -31,6 +31,7 @@ from opkiln.schedules.stores import Store
 
 _TILE_OPERATIONS = 1 << 19
 _LEAST_PARTIAL = 16  # elements folded into each partial result
+_STRETCH = 2.5
 _DIMENSION = 128
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
 _FAR_BYTES = 4 << 20  # more than stays near a core
@@ -106,6 +107,7 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
             if group.axes[-1].is_innermost
             else points
         )
+    points = _rounded_up(axes, points)
     while not _folds_enough(
         group, sizes := tiles.box_sizes(axes, int(points), multiples, _DIMENSION)
     ):
@@ -114,6 +116,15 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
     least_points = int(points) if points > max(share, 1) else 1
     fitted = tiles.fitted_sizes(axes, sizes, index.maximum(fitting, least_points), multiples)
     return [Cut.of(axis, size) for axis, size in zip(axes, fitted, strict=True)]
+
+
+def _rounded_up(axes: Sequence[Expr], points: float) -> float:
+    """To whole planes if that is not much more, as a cut moves their borders to run time."""
+    for place in range(1, len(axes)):
+        is_fixed = all(axis.extent.op == "const" for axis in axes[place:])
+        if is_fixed and points < volume(axes[place:]) <= _STRETCH * points:
+            return volume(axes[place:]) if volume(axes[:place]) >= ENOUGH_TILES else points
+    return points
 
 
 def _at_run_time(points: float, group: Group) -> Expr:

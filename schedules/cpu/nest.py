@@ -23,13 +23,13 @@ from opkiln.schedules.cpu.merging import merge_axes
 from opkiln.schedules.cpu.vectors import TURNED_SIDE, can_vectorise, cost_with, turning_axis
 from opkiln.schedules.stores import Store
 
-_LONGEST_UNROLLED_PERIOD = 4
+_LONGEST_UNROLLED_PERIOD = 8
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
 _CACHE_WAYS, _CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 _SLIGHT_WORK = 10_000  # operations
-_LIGHT = 6  # operations
+_LIGHT, _COSTLY = 6, 8  # operations
 _HIDES_LATENCY = 4  # independent accumulators
 
 
@@ -210,12 +210,16 @@ def _unrolling(
         if (step := period(writes, axis)) <= _LONGEST_UNROLLED_PERIOD:
             take(axis, step)
         take(axis, required.get(axis, 1))
+        if vector is not None and not loops and _shared_work(axis, vector, writes) >= _COSTLY:
+            take(axis, min(typical(axis.extent), 4))
+    # Whole, aligned vectors are as quick to load again as to keep.
+    is_sliding = vector is None or _shared_loads(vector, writes) > 0
     savings = {axis: _shared_loads(axis, writes) for axis in reversed(free) if axis not in unroll}
     for rank, axis in enumerate(sorted(savings, key=lambda a: -savings[a])[:2]):
         extent, left = typical(axis.extent), room // math.prod(unroll.values())
         if rank == 0 and config.rows:
             take(axis, min(config.rows, extent))
-        elif savings[axis] >= 0.2 and (loops or rank == 0):
+        elif savings[axis] >= 0.2 and (loops or (rank == 0 and is_sliding)):
             take(
                 axis,
                 extent
@@ -223,12 +227,21 @@ def _unrolling(
                 else min(left, 4 if loops else 2),
             )
     if vector is not None:
+        # Then each copy picks its lanes in the same pattern at every step.
+        if (step := math.lcm(period(writes, vector), lanes) // lanes) <= _LONGEST_UNROLLED_PERIOD:
+            take(vector, step)
         wanted = config.vectors or (
             math.ceil(2 * _HIDES_LATENCY / math.prod(unroll.values())) if loops else 1
         )
         fits = room // math.prod(unroll.values())
         take(vector, min(wanted, fits, _HIDES_LATENCY, math.ceil(typical(vector.extent) / lanes)))
     return unroll
+
+
+def _shared_work(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:
+    """The arithmetic that is the same at each step of `axis`, yet tied to the loop inside it."""
+    shared = (e for e in walk(*writes) if e.uses(vector) and not e.uses(axis))
+    return sum(own_cost(e) for e in shared if e.op != "fetch")
 
 
 def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:

@@ -16,6 +16,7 @@ from opkiln.schedules.cpu.loops import Nest, Prefetch, tensors_of
 from opkiln.schedules.cpu.tiles import Cut
 
 _AHEAD = 1024  # elements
+_STENCIL_READS = 3
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
@@ -27,11 +28,23 @@ def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
 def along_streams(context: Context, nest: Nest) -> Nest:
     """Each large input is asked for some way further along the nest's own path through it."""
     far = _far_tensors(context, [nest])
-    reads = {e.data: e.args[0] for e in find("fetch", *nest.writes) if e.data in far}
+    fetches = [e for e in find("fetch", *nest.writes) if e.data in far]
+    reads = {e.data: e.args[0] for e in fetches}
     hints = [
-        Prefetch(t, t, _further(nest, offset)) for t, offset in reads.items() if not offset.reads
+        Prefetch(t, t, _further(nest, offset))
+        for t, offset in reads.items()
+        if not offset.reads and not _is_stencil(nest, [e for e in fetches if e.data is t])
     ]
     return replace(nest, prefetches=tuple(hints))
+
+
+def _is_stencil(nest: Nest, fetches: Sequence[Expr]) -> bool:
+    """Its rows are plain streams, most of them read before, and its loads have no slot to spare."""
+    return (
+        len(fetches) >= _STENCIL_READS
+        and nest.vector is not None
+        and all(stride(e.args[0], nest.vector) == 1 for e in fetches)
+    )
 
 
 def _further(nest: Nest, offset: Expr) -> Expr:

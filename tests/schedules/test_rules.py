@@ -193,6 +193,16 @@ def test_a_window_with_strided_lanes(any_machine):
     assert_trains_like(fn, peer, [(2, 5, 21, 75)], "never stored")
 
 
+@pytest.mark.parametrize("stride", [3, 5, 6])
+def test_vectors_are_unrolled_until_they_meet_a_strides_phase_again(any_machine, stride):
+    assert_trains_like(
+        lambda x: ops.avg_pool1d(x, stride),
+        lambda x: functional.avg_pool1d(x, stride),
+        [(2, 9, 997)],
+        r"< 997 \([35] at a time, in vectors",
+    )
+
+
 def test_a_transposed_convolution_skips_its_gaps():
     def peer(x, w):
         return functional.conv_transpose2d(x, w, stride=2, padding=1)

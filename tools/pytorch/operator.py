@@ -71,7 +71,7 @@ def call(
 
 def _call_eagerly(tensors: Sequence[torch.Tensor], key: str) -> Sequence[torch.Tensor]:
     """What the operator's autograd kernel does, less its costly handling of lists of tensors."""
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _Differentiable.apply(key, *tensors)
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.opkiln.call.default(tensors, key)

@@ -11,6 +11,7 @@ from opkiln.schedules.cpu import tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import registers
 from opkiln.schedules.cpu.contraction.winograd.matching import Convolution
+from opkiln.schedules.cpu.contraction.winograd.transforms import outputs_of
 
 PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 COLUMN_BLOCKS = (32, 64, 128, 256)
@@ -39,6 +40,8 @@ def best(
     lanes, cache, points = context.lanes("float32"), context.machine.l2_bytes, convolution.points
     batch, outputs = volume(convolution.batch), math.prod(s.outputs for s in convolution.slides)
     transform = _TRANSFORM_CYCLES * len(convolution.slides) * points
+    # The transform back has less to add up the fewer its outputs.
+    back = transform * outputs / math.prod(outputs_of(3) for _ in convolution.slides)
     copying, preparing = _copy_cycles(convolution), _filter_cycles(context, convolution, transform)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
     for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
@@ -52,7 +55,7 @@ def best(
         spilled = max(1 - cache / held, 0) * held / 8
         entering = steps * m * (math.ceil(k / lanes) * transform + k * copying)
         products = steps * (points * (tile.cycles(m, n, k) + _STREAM_CYCLES * k * n) + spilled)
-        leaving = m * (math.ceil(n / lanes) * transform + n * outputs * _COPY_CYCLES)
+        leaving = m * (math.ceil(n / lanes) * back + n * outputs * _COPY_CYCLES)
         for divides in (False, True) if steps == 1 else (True,):
             task = entering + (1 if divides else blocks) * (products + leaving)
             task *= 1.3 if held > _MOST_HELD * cache else 1
