@@ -4,8 +4,10 @@ import os
 import resource
 import signal
 import sqlite3
+import tempfile
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from opkiln.tools.cli import app
 
 X = np.arange(8, dtype=np.float32)
 RECORD = Record("0" * 32, "f(float32[8])", "{}", 1.0, 2.0)
+NOBODY = 65534
 FORK = multiprocessing.get_context("fork")
 
 
@@ -105,6 +108,29 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(cache):
     cache.write_text("in the way")
     (warning,) = build_anew(1.0) + build_anew(2.0)
     assert "cannot be stored" in warning
+
+
+def test_a_read_only_folder_still_serves_and_costs_one_warning(monkeypatch):
+    def work(_):
+        if os.geteuid() == 0:
+            os.seteuid(folder.stat().st_uid)  # permissions do not bind root
+        assert build_anew(1.0) == []
+        assert Records(folder).all() == [RECORD]
+        (warning,) = build_anew(2.0) + build_anew(3.0)
+        assert "cannot be stored" in warning
+        Records(folder).store(RECORD._replace(key="new"))
+
+    # Not in pytest's own folder, which no other user may enter.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        monkeypatch.setenv("OPKILN_CACHE_DIR", name)
+        Records(folder).store(RECORD)
+        build_anew(1.0)
+        for path in (*folder.rglob("*"), folder):
+            path.chmod(0o500)
+            os.chown(path, os.geteuid() or NOBODY, -1)
+        assert exit_codes(work) == [0]
+        assert (len(kernels.sizes(folder)), Records(folder).all()) == (1, [RECORD])
 
 
 def test_a_full_disk_costs_one_warning_and_leaves_nothing(cache):

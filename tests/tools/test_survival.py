@@ -144,13 +144,13 @@ def test_memory_stays_flat_over_a_million_calls():
     assert resident_bytes() - before < 4 << 20
 
 
-def test_the_code_of_old_builds_is_freed():
+def test_memory_is_bounded_over_a_thousand_builds():
     """Past the caches' sizes, nothing more is kept however many builds follow."""
     shifted = opkiln.op(plus)
     kept = max(request.IMAGES_REMEMBERED, executable.CODES_REMEMBERED, op.TEMPLATES_REMEMBERED)
     sizes = []
-    for amount in range(kept + 100):
+    for amount in range(1000):
         assert shifted(X[0, :3], amount + 0.5)[0] == amount + 0.5
-        if amount in (kept - 1, kept + 99):
+        if amount in (kept - 1, 999):
             sizes.append(resident_bytes())
     assert sizes[1] - sizes[0] < 8 << 20
