@@ -12,25 +12,21 @@ from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction, Values
-from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import cost, occurrences, outer_reductions, own_cost
-from opkiln.schedules.analysis.strides import period, stride
-from opkiln.schedules.cpu import folding
+from opkiln.schedules.analysis.strides import stride
+from opkiln.schedules.cpu import folding, unrolling
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.loops import Nest, flatten
 from opkiln.schedules.cpu.merging import merge_axes
-from opkiln.schedules.cpu.vectors import TURNED_SIDE, can_vectorise, cost_with, turning_axis
+from opkiln.schedules.cpu.vectors import can_vectorise, cost_with, turning_axis
 from opkiln.schedules.stores import Store
 
-_LONGEST_UNROLLED_PERIOD = 8
-_LARGEST_BODY = 900  # nodes, with all unrolled copies
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
 _CACHE_WAYS, _CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 _SLIGHT_WORK = 10_000  # operations
-_LIGHT, _COSTLY = 6, 8  # operations
-_HIDES_LATENCY = 4  # independent accumulators
+_LIGHT = 6  # operations
 
 
 @dataclass(frozen=True)
@@ -95,10 +91,19 @@ def plan(
         return _reducing_along_lanes(context, axes, writes, lane, config)
     assert vector is not None
     order = (*(axis for axis in axes if axis is not vector), vector)
-    turned = {turning_axis(e, vector, axes): TURNED_SIDE for e in find("fetch", *writes)}
+    turned = {turning_axis(e, vector, axes) for e in find("fetch", *writes)}
     writes = folds.rewrite_reductions(writes, folds.in_order)
-    required = {axis: copies for axis, copies in turned.items() if axis is not None}
-    unroll = _unrolling(context, order, writes, required, config, vector, lane.extent.data)
+    required = {axis: unrolling.turned_copies(axis, writes) for axis in turned if axis is not None}
+    unroll = unrolling.copies_by_axis(
+        context,
+        order,
+        writes,
+        required,
+        vector,
+        lane.extent.data,
+        rows=config.rows,
+        vectors=config.vectors,
+    )
     return Nest(order, tuple(writes), lane, vector, unroll)
 
 
@@ -163,10 +168,14 @@ def _reducing_along_lanes(
     # Rows of unknown length may be short, so several share the cost of starting their loops.
     is_unknown = any(axis and axis.extent.op != "const" for axis in along)
     is_light = sum(1 for e in walk(*writes) if own_cost(e)) <= _LIGHT
-    required = dict.fromkeys(axes[-1:] if is_unknown and is_light else (), _HIDES_LATENCY)
-    unroll = _unrolling(context, axes, writes, required, config, None, 1)
+    required = dict.fromkeys(axes[-1:] if is_unknown and is_light else (), unrolling.HIDES_LATENCY)
+    unroll = unrolling.copies_by_axis(
+        context, axes, writes, required, None, 1, rows=config.rows, vectors=0
+    )
     least = 2 if unroll.keys() & required.keys() else 1  # for the rows that are left over
-    accumulators = config.vectors or max(_HIDES_LATENCY // math.prod(unroll.values()), least)
+    accumulators = config.vectors or max(
+        unrolling.HIDES_LATENCY // math.prod(unroll.values()), least
+    )
 
     def carry_out(reduction: Reduction) -> Values:
         _, axis = _best_reduced_axis(reduction, lane.extent.data)
@@ -178,77 +187,3 @@ def _reducing_along_lanes(
         return folds.blocked(folds.inside(reduction, carry_out))
 
     return Nest(tuple(axes), tuple(folds.rewrite_reductions(writes, carry_out)), lane, None, unroll)
-
-
-def _unrolling(
-    context: Context,
-    axes: Sequence[Expr],
-    writes: Sequence[Expr],
-    required: dict[Expr, int],
-    config: NestConfig,
-    vector: Expr | None,
-    lanes: int,
-) -> dict[Expr, int]:
-    """Copies by axis: to settle stride phases, to share loads, and to keep accumulators busy."""
-    loops = outer_reductions(writes)
-    room = _LARGEST_BODY // sum(1 for _ in walk(*writes))
-    if loops:
-        totals = sum(Reduction.of(e).reducer.arity for e in loops)
-        room = min(room, (context.machine.vector_registers - 4) // totals)
-    free = [
-        a
-        for a in axes
-        if a is not vector and can_vectorise(a, axes, writes) and typical(a.extent) > 1
-    ]
-    unroll: dict[Expr, int] = {}
-
-    def take(axis: Expr, copies: int) -> None:
-        if axis not in unroll and 1 < copies * math.prod(unroll.values()) <= room and copies > 1:
-            unroll[axis] = copies
-
-    for axis in reversed(free):
-        if (step := period(writes, axis)) <= _LONGEST_UNROLLED_PERIOD:
-            take(axis, step)
-        take(axis, required.get(axis, 1))
-        if vector is not None and not loops and _shared_work(axis, vector, writes) >= _COSTLY:
-            take(axis, min(typical(axis.extent), 4))
-    # Whole, aligned vectors are as quick to load again as to keep.
-    is_sliding = vector is None or _shared_loads(vector, writes) > 0
-    savings = {axis: _shared_loads(axis, writes) for axis in reversed(free) if axis not in unroll}
-    for rank, axis in enumerate(sorted(savings, key=lambda a: -savings[a])[:2]):
-        extent, left = typical(axis.extent), room // math.prod(unroll.values())
-        if rank == 0 and config.rows:
-            take(axis, min(config.rows, extent))
-        elif savings[axis] >= 0.2 and (loops or (rank == 0 and is_sliding)):
-            take(
-                axis,
-                extent
-                if extent <= min(left, 5) and axis.extent.op == "const"
-                else min(left, 4 if loops else 2),
-            )
-    if vector is not None:
-        # Then each copy picks its lanes in the same pattern at every step.
-        if (step := math.lcm(period(writes, vector), lanes) // lanes) <= _LONGEST_UNROLLED_PERIOD:
-            take(vector, step)
-        wanted = config.vectors or (
-            math.ceil(2 * _HIDES_LATENCY / math.prod(unroll.values())) if loops else 1
-        )
-        fits = room // math.prod(unroll.values())
-        take(vector, min(wanted, fits, _HIDES_LATENCY, math.ceil(typical(vector.extent) / lanes)))
-    return unroll
-
-
-def _shared_work(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:
-    """The arithmetic that is the same at each step of `axis`, yet tied to the loop inside it."""
-    shared = (e for e in walk(*writes) if e.uses(vector) and not e.uses(axis))
-    return sum(own_cost(e) for e in shared if e.op != "fetch")
-
-
-def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:
-    """The share of the innermost loads that the next step along `axis` makes too."""
-    reads = [(e, len(within)) for e, within in occurrences(writes) if e.op == "fetch"]
-    depth = max((depth for _, depth in reads), default=0)
-    here = {(e.data, e.args[0]) for e, d in reads if d == depth and (depth or e.free)}
-    offsets = substitute_all([offset for _, offset in here], {axis: axis + 1})
-    following = {(tensor, offset) for (tensor, _), offset in zip(here, offsets, strict=True)}
-    return len(here & following) / len(here) if len(here) > (0 if depth else 4) else 0.0

@@ -156,6 +156,13 @@ class _Inliner:
         if not _long_reductions(reader):
             return True
         both = (stage, reader)
+        # A long reduction with few outputs must be alone in its stage to be divided among threads.
+        if any(
+            volume(Reduction.of(e).axes) > max(volume(s.axes), _LONG)
+            for s in both
+            for e in _long_reductions(s)
+        ):
+            return False
         return (
             not any(map(is_contraction, both))
             and len({scatters.has_scatter(s.axes, s.values) for s in both}) == 1

@@ -19,8 +19,8 @@ from opkiln.tools.bench import declarations
 DIRECT = opkiln.Policy(opkiln.Strategy.HEURISTIC, winograd=False)
 
 
-def gaussian(*shapes):
-    rng = np.random.default_rng(0)
+def gaussian(*shapes, seed=0):
+    rng = np.random.default_rng(seed)
     return [rng.standard_normal(shape).astype("float32") for shape in shapes]
 
 
@@ -28,7 +28,7 @@ def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan, policy=None):
     arrays = gaussian(*shapes)
     tensors = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
     output = torch_fn(*tensors)
-    (head,) = gaussian(output.shape)
+    (head,) = gaussian(output.shape, seed=1)
     expected = [output.detach(), *torch.autograd.grad(output, tensors, torch.tensor(head).double())]
     kernel = opkiln.build(
         opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape], policy=policy
@@ -221,6 +221,57 @@ def test_a_term_that_is_left_out_never_meets_an_infinite_weight():
     reached = np.zeros(x.shape, bool)
     reached[0, 7, :8, :8] = True
     assert_array_equal(~np.isfinite(kernel(x, w, dy)), reached)
+
+
+def test_every_long_sum_of_a_gradient_is_divided_among_threads():
+    def normalize(x):
+        mean = ops.mean(x, 0)
+        centred = te.compute(x.shape, lambda i, j: x[i, j] - mean[j])
+        variance = ops.mean(te.compute(x.shape, lambda i, j: centred[i, j] * centred[i, j]), 0)
+        return te.compute(x.shape, lambda i, j: centred[i, j] / te.sqrt(variance[j]))
+
+    plan = assert_trains_like(
+        normalize, lambda x: (x - x.mean(0)) / x.std(0, unbiased=False), [(9000, 24)]
+    ).explain()
+    assert not re.search(r"^  write .* reducing i0", plan, re.MULTILINE)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (19, 37), (40, 200)])
+def test_indices_that_wrap_around(any_machine, size):
+    h, w = size
+
+    def periodic(x):
+        wrapped = te.compute((h + 4, w + 6), lambda i, j: x[(i - 2) % h, (j - 3) % w])
+        return te.compute(size, lambda i, j: wrapped[i, j + 6] * x[(i + 5) % h, (w - j) % w])
+
+    assert_trains_like(
+        periodic, lambda x: x.roll((2, -3), (0, 1)) * x.flip(1).roll((-5, 1), (0, 1)), [size]
+    )
+
+
+def test_winograd_sees_through_a_reflected_border():
+    def convolve(x, w):
+        def mirror(i):
+            return te.min(te.abs(i - 1), 59 - i)
+
+        padded = te.compute((1, 32, 32, 32), lambda n, c, i, j: x[n, c, mirror(i), mirror(j)])
+        return ops.conv2d(padded, w)
+
+    assert_trains_like(
+        convolve,
+        lambda x, w: functional.conv2d(functional.pad(x, (1, 1, 1, 1), "reflect"), w),
+        [(1, 32, 30, 30), (32, 32, 3, 3)],
+        "Winograd F",
+    )
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (48, 35), (35, 48)])
+def test_a_transposition(any_machine, shape):
+    assert_trains_like(
+        lambda x: te.compute(shape[::-1], lambda i, j: x[j, i]),
+        lambda x: x.T,
+        [shape],
+    )
 
 
 def test_a_deep_product_is_summed_in_parts():

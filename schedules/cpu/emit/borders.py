@@ -5,13 +5,15 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, ZERO, Expr, Token, walk
 from opkiln.dsl.ir.numeric import typical
-from opkiln.dsl.ir.rewrite import replace, substitute
+from opkiln.dsl.ir.rewrite import replace
 
 # A run-time dimension is taken to be long enough to have an interior.
 _LONG = 4096
 _MOST_PEELED = 3
+_SHORTEST_PERIOD = 16
 
 
 @dataclass(frozen=True)
@@ -41,20 +43,18 @@ def interior(
     Conditions on the variables in `ignoring` are left to those variables' own loops.
     """
     starts, stops, settled = [ZERO], [axis.extent], {}
-    middle = {axis: typical(axis.extent, _LONG) // 2}
+    middle = typical(axis.extent, _LONG) // 2
     for e in walk(*effects):
         if not e.uses(axis) or e.reads or index.depends_on(e, ignoring):
             continue
-        for margin, outcome in _outcomes(e):
-            worst = index.extreme(margin, inner, upper=False)
-            test = TRUE if worst is None else logic.not_negative(worst)
-            slope = index.coefficient(test.args[0], axis) if test.op == "ge0" else None
-            if slope is None or slope.op != "const" or slope is ZERO:
-                continue
-            if typical(substitute(test.args[0], middle), _LONG) >= 0:
-                rest = test.args[0] - slope * axis
-                starts += [index.ceildiv(-rest, slope)] if slope.data > 0 else []
-                stops += [rest // -slope + 1] if slope.data < 0 else []
+        for margins, outcome in _outcomes(e):
+            tests = [_linear_test(margin, axis, inner) for margin in margins]
+            limits = [test for test in tests if test is not None]
+            if len(limits) == len(tests) and all(
+                typical(rest + slope * middle, _LONG) >= 0 for slope, rest in limits
+            ):
+                starts += [index.ceildiv(-rest, slope) for slope, rest in limits if slope > 0]
+                stops += [rest // -slope + 1 for slope, rest in limits if slope < 0]
                 settled[e] = outcome
                 break
     if not settled:
@@ -66,13 +66,31 @@ def interior(
     return Interior(start, stop, replace(effects, settled))
 
 
-def _outcomes(e: Expr) -> list[tuple[Expr, Expr]]:
-    """What `e` becomes where some margin is not negative."""
+def _linear_test(margin: Expr, axis: Expr, inner: Set[Token]) -> tuple[int, Expr] | None:
+    """`slope, rest` such that `margin` is not negative wherever `slope * axis + rest` is not."""
+    worst = index.extreme(margin, inner, upper=False)
+    test = TRUE if worst is None else logic.not_negative(worst)
+    slope = index.coefficient(test.args[0], axis) if test.op == "ge0" else None
+    if slope is None or slope.op != "const" or slope is ZERO:
+        return None
+    return slope.data, test.args[0] - slope * axis
+
+
+def _outcomes(e: Expr) -> list[tuple[list[Expr], Expr]]:
+    """What `e` becomes where some margins are not negative."""
     if e.op == "ge0":
-        return [(e.args[0], TRUE), (-e.args[0] - 1, FALSE)]
+        return [([e.args[0]], TRUE), ([-e.args[0] - 1], FALSE)]
     if e.op == "eq0":
-        return [(e.args[0] - 1, FALSE), (-e.args[0] - 1, FALSE)]
+        return [([e.args[0] - 1], FALSE), ([-e.args[0] - 1], FALSE)]
     if e.op in ("min", "max") and e.dtype == INDEX:
         a, b = e.args
-        return [(a - b, a if e.op == "max" else b), (b - a, b if e.op == "max" else a)]
+        return [([a - b], a if e.op == "max" else b), ([b - a], b if e.op == "max" else a)]
+    if e.op == "floordiv" and e.dtype == INDEX and e.args[1].op == "const":
+        (a, b), (low, high) = e.args, bounds(e)
+        if high - low <= 2 and b.data >= _SHORTEST_PERIOD:  # an index that wraps around
+            limits = {q: (a - b * q, b * (q + 1) - 1 - a) for q in range(int(low), int(high) + 1)}
+            return [
+                ([margin for margin in both if least(margin) < 0], index.integer(q))
+                for q, both in limits.items()
+            ]
     return []

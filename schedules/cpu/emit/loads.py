@@ -238,9 +238,23 @@ def _gathered(scope: Scope, e: Expr, access: Access) -> Value:
     if access.masked is TRUE and access.is_regular:
         each = [scope.bind(_scalar(scope, tensor, at, access.uniform)) for at in access.offsets()]
         return tir.shuffle(each, range(lanes))
+    if guard is TRUE:
+        # The lanes' own parts are taken out once, for all the reads that differ only in their base.
+        base, buffer = scope.value(access.base), scope.shared.buffers[tensor]
+        own = _each_lane(scope.home(access.varying), access.varying)
+        each = [scope.bind(tirx.BufferLoad(buffer, [tirx.Add(base, part)])) for part in own]
+        return tir.shuffle(each, range(lanes))
     positions = scope.value(select(guard, offset, ZERO), lanes)
     elements = tirx.BufferLoad(scope.shared.buffers[tensor], [positions])
     if guard is TRUE or _holds(tensor, 1):
         return elements
     has_any = scope.value(logic.below(0, index.product(tensor.shape)))
     return tirx.if_then_else(has_any, elements, tir.number(0, tir.memory_type(e.dtype), lanes))
+
+
+def _each_lane(scope: Scope, e: Expr) -> list[Value]:
+    if (e, "lanes") not in scope.known:
+        vector = scope.bind(scope.value(e))
+        picks = (tir.shuffle([vector], [lane]) for lane in range(scope.lanes(e)))
+        scope.known[e, "lanes"] = [scope.bind(tir.convert(pick, "int64")) for pick in picks]
+    return scope.known[e, "lanes"]

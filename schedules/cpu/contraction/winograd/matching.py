@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, constant_of, find, symbol, variable
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, constant_of, symbol, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import select
@@ -142,7 +142,7 @@ def _sliding(found: Convolution, row: Expr, tap: Expr) -> Convolution | None:
 
 def _steps(image: Expr, row: Expr, tap: Expr) -> tuple[int, int]:
     """How far each moves an index that both move, in lowest terms."""
-    for position in (position for e in find("load", image) for position in e.args):
+    for position in (e for e in walk(image) if e.dtype == INDEX):
         a, b = (constant_of(index.coefficient(position, axis) or axis) for axis in (row, tap))
         if a and b:
             return a // math.gcd(a, b), b // math.gcd(a, b)
