@@ -15,6 +15,7 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
 from opkiln.dsl.trace import DECLARING, as_outputs, call_declaring, name_of, trace
 from opkiln.tools import scalars
 from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_on_gpu, is_torch
+from opkiln.tools.captures import Captures
 from opkiln.tools.scalars import Slot
 from opkiln.tools.specializer import Dynamic, Specializer
 from opkiln.tools.template import Template, freeze, tensors_in, thaw
@@ -46,6 +47,7 @@ class Op:
         self._vjp: Callable[..., Any] | None = None
         self._specializers = functools.lru_cache(TEMPLATES_REMEMBERED)(self._specialize)
         self._scalar_slots: dict[Any, tuple[Slot, ...]] = {}
+        self._captures: Captures | None = None  # as they were when the kernels were declared
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
@@ -74,7 +76,6 @@ class Op:
         if not callable(vjp):
             raise ArgumentTypeError(f"defvjp got {vjp!r}; it takes a function")
         self._vjp = vjp
-        self._specializers.cache_clear()
         return vjp
 
     def __repr__(self) -> str:
@@ -124,6 +125,9 @@ def dynamic_of(fn: Callable[..., Any]) -> Dynamic:
 
 def specializer(op: Op, template: Template) -> Specializer:
     """The kernels of `op` for calls that differ from this one only in their tensors."""
+    if op._captures is None or op._captures.have_changed():
+        op._specializers.cache_clear()
+        op._captures = Captures(op)
     try:
         hash(template)
     except TypeError:  # an attribute such as a set; `build` still knows the declaration again
