@@ -80,6 +80,44 @@ def test_only_the_gradients_that_are_needed_are_computed():
     assert [[g.shape for g in result] for _, _, result in calls.seen] == [[weight.shape]]
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_unused_output_has_no_part_in_the_gradient(compiled):
+    @opkiln.op
+    def pair(x):
+        return te.compute(x.shape, lambda i: te.sqrt(x[i])), te.compute(x.shape, lambda i: 2 * x[i])
+
+    x = torch.tensor([0.0, 4.0], requires_grad=True)
+    for position, expected in [(1, [2.0, 2.0]), (0, [torch.inf, 0.25])]:
+
+        def loss(x, position=position):
+            return pair(x)[position].sum()
+
+        run = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss
+        assert torch.autograd.grad(run(x), x)[0].tolist() == expected
+
+
+def test_a_sparse_head():
+    def rows(table):
+        return functional.embedding(torch.tensor([1, 1, 3]), table, sparse=True)
+
+    ours, theirs = tensors((5, 7), (7,)), tensors((5, 7), (7,))
+    rows(gate(*ours)).sum().backward()
+    gate_in_torch(*theirs)[[1, 1, 3]].sum().backward()
+    assert_close([t.grad for t in ours], [t.grad for t in theirs])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_of_inputs_that_need_gradients():
+    inputs = tensors((5, 7), (7,))
+    assert_same_step(torch.jit.trace(lambda x, w: gate(x, w), inputs), gate_in_torch, inputs)
+
+
+def test_torch_func_is_refused():
+    x, weight = (tensor.detach() for tensor in tensors((5, 7), (7,)))
+    with pytest.raises(opkiln.Error, match=r"torch\.func; use backward"):
+        torch.func.grad(lambda x: gate(x, weight).sum())(x)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_has_no_graph_break(dynamic):
     def model(x, weight, gate, pool):

@@ -4,9 +4,10 @@ Its arguments are the tensors and a key, which stands for the op and its attribu
 pass is one more call of the same operator, so gradients of any order work.
 """
 
+import functools
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opkiln.dsl.errors import ArgumentTypeError, ExecutionError, UnsupportedError
-from opkiln.dsl.trace import name_of
+from opkiln.dsl.trace import as_outputs, name_of
 from opkiln.tools.arrays import NUMPY, dtype_name
 from opkiln.tools.gradients import grad
 from opkiln.tools.op import Op, describe, scalar_slots, specializer, split
@@ -25,6 +26,8 @@ from opkiln.tools.scalars import scalar_dtype
 from opkiln.tools.specializer import Specializer
 from opkiln.tools.template import Template, freeze
 
+_Positions = tuple[int, ...]
+
 
 @dataclass
 class _Record:
@@ -32,7 +35,7 @@ class _Record:
 
     key: str
     single: bool = False  # known once the function has run or been traced
-    gradients: dict[tuple[int, ...], Specializer] = field(default_factory=dict)  # by `wrt`
+    gradients: dict[tuple[_Positions, _Positions], Specializer] = field(default_factory=dict)
 
 
 _functions: weakref.WeakValueDictionary[str, Specializer] = weakref.WeakValueDictionary()
@@ -72,6 +75,12 @@ def call(
 def _call_eagerly(tensors: Sequence[torch.Tensor], key: str) -> Sequence[torch.Tensor]:
     """What the operator's autograd kernel does, less its costly handling of lists of tensors."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if torch._C._are_functorch_transforms_active():
+            raise UnsupportedError(
+                "an opkiln op cannot be differentiated by torch.func; use backward"
+            )
+        if torch.jit.is_tracing():  # a trace must hold the operator, and no Python function
+            return torch.ops.opkiln.call.default(tensors, key)
         return _Differentiable.apply(key, *tensors)
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.opkiln.call.default(tensors, key)
@@ -85,7 +94,7 @@ class _Differentiable(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *heads: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[Any, ...]:
         return None, *_gradients(ctx, heads, ctx.needs_input_grad[1:])
 
 
@@ -98,15 +107,23 @@ def _record(function: Specializer) -> _Record:
     return function.bridge
 
 
-def _gradient(function: Specializer, wrt: tuple[int, ...], count: int) -> Specializer:
-    """The function of the inputs and heads, `count` in all, that gives these gradients."""
+def _gradient(function: Specializer, wrt: _Positions, used: _Positions, count: int) -> Specializer:
+    """The gradients `wrt`, from the inputs and the heads of the outputs `used`: `count` in all."""
     gradients = _record(function).gradients
-    if wrt not in gradients:
+    if (wrt, used) not in gradients:
         template = freeze((tuple(np.empty(0) for _ in range(count)), {}), [])
-        gradients.setdefault(
-            wrt, specializer(grad(Op(function.fn, function.dynamic), wrt), template)
-        )
-    return gradients[wrt]
+        gradient = grad(Op(_selected(function.fn, used), function.dynamic), wrt)
+        gradients.setdefault((wrt, used), specializer(gradient, template))
+    return gradients[wrt, used]
+
+
+def _selected(fn: Callable[..., Any], positions: _Positions) -> Callable[..., Any]:
+    @functools.wraps(fn)
+    def selection(*tensors: Any) -> Any:
+        outputs = as_outputs(fn, fn(*tensors))
+        return tuple(outputs[position] for position in positions)
+
+    return selection
 
 
 def _specialized(part: Any) -> Any:
@@ -181,18 +198,24 @@ def _save(ctx: Any, inputs: tuple[Sequence[torch.Tensor], str], output: Any) -> 
     tensors, key = inputs
     ctx.save_for_backward(*tensors)
     ctx.function = _lookup(key)
+    # A head of zeros for an unused output would turn an infinite slope of it into NaN.
+    ctx.set_materialize_grads(False)
     ctx.floating = [tensor.is_floating_point() for tensor in output]
 
 
-def _backward(ctx: Any, heads: Sequence[torch.Tensor]) -> tuple[list[Any], None]:
+def _backward(ctx: Any, heads: Sequence[torch.Tensor | None]) -> tuple[list[Any], None]:
     return _gradients(ctx, heads, ctx.needs_input_grad[0]), None
 
 
-def _gradients(ctx: Any, heads: Sequence[torch.Tensor], needed: Sequence[bool]) -> list[Any]:
+def _gradients(ctx: Any, heads: Sequence[torch.Tensor | None], needed: Sequence[bool]) -> list[Any]:
+    used = {i: head for i, head in enumerate(heads) if head is not None and ctx.floating[i]}
+    if not used:
+        return [None] * len(needed)
     inputs = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
     wrt = tuple(position for position, is_needed in enumerate(needed) if is_needed)
-    tensors = [*inputs, *(h for h, f in zip(heads, ctx.floating, strict=True) if f)]
-    gradient = _gradient(ctx.function, wrt, len(tensors))
+    # An embedding may hand back a sparse head.
+    tensors = [*inputs, *(h if h.layout is torch.strided else h.to_dense() for h in used.values())]
+    gradient = _gradient(ctx.function, wrt, tuple(used), len(tensors))
     gradients = iter(_call_eagerly(tensors, _record(gradient).key))
     pairs = zip(inputs, needed, strict=True)
     # A scalar on the host may meet tensors on a GPU.
