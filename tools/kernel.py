@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from numpy import ndarray
 
@@ -165,6 +165,19 @@ class Kernel:
     def __repr__(self) -> str:
         inputs = ", ".join(f"{b.name}: {b.dtype}{list(b.shape)}" for b in self._inputs)
         return f"<opkiln.Kernel ({inputs}) -> {', '.join(b.dtype for b in self._outputs)}>"
+
+    def __copy__(self) -> Self:
+        """Like a function, it is shared by the copies of a model that holds it."""
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "a kernel cannot be pickled; build it in the other process, where the cache makes "
+            "that quick, or pass an opkiln.op"
+        )
 
     def _built(self, purpose: str) -> tuple[Target, Compiled]:
         if self._origin is None:

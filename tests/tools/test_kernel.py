@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -159,3 +162,11 @@ def test_a_scalar_takes_a_number_that_fits():
         kernel(x, 300)
     with pytest.raises(opkiln.Error, match=r"factor is 1\.5; the kernel was built for int8"):
         kernel(x, 1.5)
+
+
+def test_a_kernel_is_shared_by_copies_and_refuses_to_be_pickled():
+    kernel = opkiln.build(opkiln.ops.softmax, [(2, 3)])
+    assert copy.copy(kernel) is kernel
+    assert copy.deepcopy({"layer": kernel})["layer"] is kernel
+    with pytest.raises(opkiln.Error, match="build it in the other process"):
+        pickle.dumps(kernel)
