@@ -31,6 +31,7 @@ def test_export_with_a_constant_and_a_run_time_dimension(tmp_path, monkeypatch):
     [
         ("-c", "w.npy", "POSITION=FILE.npy"),
         ("-c", "1=missing.npy", "cannot read missing.npy"),
+        ("-c", f"1={__file__}", "as a .npy file: the magic string"),
         ("--target", "{kind", "is not JSON"),
     ],
 )

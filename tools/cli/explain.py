@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from opkiln.tools.cli.options import Attributes, Dtypes, Shapes, Target, parse_attrs, parse_shape
+from opkiln.tools.target_text import parse_target
 
 
 def explain(
@@ -15,7 +16,7 @@ def explain(
     attr: Attributes = None,
     target: Target = "llvm",
     source: Annotated[
-        str | None, Option(help="Print this kind of source instead, such as tir, asm or cuda.")
+        str | None, Option(help="Print this source instead: tir, ll or asm; for CUDA, cu or ptx.")
     ] = None,
 ) -> None:
     """Print how an operator is scheduled.
@@ -33,6 +34,6 @@ def explain(
         [parse_shape(shape) for shape in shapes],
         dtypes if dtypes[1:] else dtypes[0],
         attrs=attrs,
-        target=target,
+        target=parse_target(target),
     )
     print(kernel.explain() if source is None else kernel.source(source))

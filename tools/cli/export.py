@@ -1,13 +1,13 @@
 """`opkiln export`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.tools.cli.options import Attributes, Dtypes, Shapes, parse_attrs, parse_shape
+from opkiln.tools.cli.options import Attributes, Dtypes, Shapes, Target, parse_attrs, parse_shape
+from opkiln.tools.target_text import parse_target
 
 
 def export(
@@ -19,9 +19,7 @@ def export(
     constant: Annotated[
         list[str] | None, Option("--constant", "-c", help="POSITION=FILE.npy, to embed an input.")
     ] = None,
-    target: Annotated[
-        str, Option(help='llvm, or a TVM target in JSON: {"kind": "llvm", "mcpu": "haswell"}')
-    ] = "llvm",
+    target: Target = "llvm",
 ) -> None:
     """Write an operator as a C library: opkiln export softmax n,1000 -o libscores.so"""
     from opkiln.tools.build import build
@@ -36,7 +34,7 @@ def export(
         dtypes if dtypes[1:] else dtypes[0],
         attrs=attrs,
         constants=dict(map(_parse_constant, constant or [])),
-        target=_parse_target(target),
+        target=parse_target(target),
     )
     kernel.export(output)
     print(f"wrote {output} and {output.with_suffix('.h')}")
@@ -49,13 +47,7 @@ def _parse_constant(text: str) -> tuple[int, Any]:
     if not equals or not position.isdecimal():
         raise ArgumentError(f"the constant {text!r} must be written as POSITION=FILE.npy")
     try:
-        return int(position), np.load(file, allow_pickle=False)
+        with open(file, "rb") as stream:  # np.load would take any other file for a pickle
+            return int(position), np.lib.format.read_array(stream, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise ArgumentError(f"cannot read {file} as a .npy file: {error}") from error
-
-
-def _parse_target(text: str) -> Any:
-    try:
-        return json.loads(text) if text.lstrip().startswith("{") else text
-    except ValueError as error:
-        raise ArgumentError(f"the target {text!r} is not JSON: {error}") from None

@@ -19,7 +19,9 @@ Dtypes = Annotated[
 Attributes = Annotated[
     list[str] | None, Option("--attr", "-a", help="NAME=VALUE, such as stride=2 or axis=2,3.")
 ]
-Target = Annotated[str, Option(help="What to build for.")]
+Target = Annotated[
+    str, Option(help='llvm, cuda, cuda-emu, or JSON: {"kind": "llvm", "mcpu": "haswell"}')
+]
 
 
 def parse_shape(text: str) -> tuple[int | str, ...]:

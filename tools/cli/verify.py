@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from opkiln.tools.cli.options import Target
+from opkiln.tools.target_text import parse_target
+
 
 def verify(
     files: Annotated[
@@ -15,7 +18,7 @@ def verify(
         list[str] | None, Option("--name", "-k", help="Run cases whose name holds this pattern.")
     ] = None,
     level: Annotated[int | None, Option(min=0, help="Run cases of this level and below.")] = None,
-    target: Annotated[str, Option(help="What to build for.")] = "llvm",
+    target: Target = "llvm",
     seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
     junit: Annotated[Path | None, Option(dir_okay=False, help="Write JUnit XML here.")] = None,
     json: Annotated[Path | None, Option(dir_okay=False, help="Write JSON here.")] = None,
@@ -28,6 +31,10 @@ def verify(
     from opkiln.tools.harness import cases, cutting, display, results, worker
 
     chosen = cases.select(files or [], name or [], level)
+    if target != "llvm":  # the default needs no check, and so no TVM in this process
+        from opkiln.targets.registry import resolve
+
+        resolve(parse_target(target))
     if target == "cuda-emu":
         chosen = [cutting.cut_down(case) for case in chosen]
     for path in filter(None, (junit, json)):

@@ -19,6 +19,7 @@ from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.guards import launch
 from opkiln.tools.harness.results import Options, Result
 from opkiln.tools.harness.subject import Subject
+from opkiln.tools.target_text import parse_target
 
 Builder = Callable[..., Callable[..., Any]]
 
@@ -48,7 +49,7 @@ def _run(subject: Subject, options: Options, builder: Builder) -> Result:
                 subject.dtypes,
                 attrs=case.attrs,
                 constants=constants or None,
-                target=options.target,
+                target=parse_target(options.target),
             )
             build_times.append(time.perf_counter() - start)
         is_winograd = uses_winograd(kernel)

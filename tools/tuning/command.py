@@ -10,6 +10,7 @@ from typer import Argument, Option
 from opkiln.dsl.errors import Error
 from opkiln.tools.bench.command import check_destinations
 from opkiln.tools.cli.options import Target
+from opkiln.tools.target_text import parse_target
 
 rpc = typer.Typer(
     name="rpc", help="Lend machines to `opkiln tune` and `opkiln.tune`.", no_args_is_help=True
@@ -39,15 +40,17 @@ def tune(
     chosen = cases.select(files, name or [], level)
     check_destinations(json, plot)
 
+    from opkiln.targets.registry import resolve
     from opkiln.tools.tuning.cases import tune_case
     from opkiln.tools.tuning.report import Report
     from opkiln.tools.tuning.tune import budget_of
 
     budget_of(seconds)
+    resolve(parsed := parse_target(target))
     report, has_failed = Report(seconds, json), False
     for case in chosen:
         try:
-            print(report.add(case.name, tune_case(case, target, seconds, rpc)), flush=True)
+            print(report.add(case.name, tune_case(case, parsed, seconds, rpc)), flush=True)
         except Error as error:
             print(f"{case.name}: {error}", file=sys.stderr)
             has_failed = True
@@ -76,4 +79,4 @@ def server(
     from opkiln.tools.tuning.rpc.messages import parse_address
     from opkiln.tools.tuning.rpc.server import run_server
 
-    run_server(host, port, parse_address(tracker, "--tracker"), key, target)
+    run_server(host, port, parse_address(tracker, "--tracker"), key, parse_target(target))

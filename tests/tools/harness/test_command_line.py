@@ -120,6 +120,8 @@ def test_explain(opkiln):
         ("explain max_pool2d 1x8x1.5 -a kernel=3", "must be written as 8x64x56x56"),
         ("explain sum 3x4 -a axis", "NAME=VALUE"),
         ("explain sum 3x4 --target tpu", "target is 'tpu'"),
+        ("verify --target tpu", "target is 'tpu'"),
+        ("verify --target {kind", "is not JSON"),
         ("verify absent.toml", "absent.toml: No such file"),
     ],
 )
@@ -128,6 +130,16 @@ def test_bad_input_prints_one_message(opkiln, words, message):
     assert code == 2
     assert text.startswith("opkiln: ")
     assert message in text
+
+
+def test_commands_take_a_target_in_json(opkiln, tmp_path):
+    path = tmp_path / "sum.toml"
+    path.write_text('format = 1\n[[case]]\nname = "sum"\nop = "sum"\nshapes = [[3, 4]]\n')
+    target = ["--target", '{"kind": "llvm", "mcpu": "generic"}']
+    assert "vectors of 16 bytes" in opkiln("explain", "sum", "3x4", *target)[1]
+    assert opkiln("verify", str(path), *target)[0] == 0
+    assert opkiln("tune", str(path), "--seconds", "0.5", *target)[0] == 0
+    assert opkiln("tune", str(path), "--target", "tpu")[0] == 2
 
 
 def test_doctor_gives_the_fix_for_a_wrong_ffi(opkiln, monkeypatch):

@@ -6,7 +6,7 @@ import multiprocessing
 import signal
 import sys
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tvm_ffi
 from tvm.rpc.server import PopenRPCServerState
@@ -35,7 +35,7 @@ def run_tracker(host: str, port: int) -> None:
     tracker.thread.join()
 
 
-def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target: str) -> NoReturn:
+def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target: Any) -> NoReturn:
     """Listens on the first free port from `port`."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     multiprocessing.set_start_method("fork")  # each session inherits the functions below
@@ -56,7 +56,7 @@ def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target:
 class _Session:
     """Each client has a copy, in a process of its own. Candidates run in a child of that."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: Any) -> None:
         self._target = target
 
     def describe(self) -> str:
