@@ -8,6 +8,9 @@ from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, from_terms, node, terms
 from opkiln.dsl.ir.index import Index
 
+# An index from data is held to this. No tensor is longer, and a range check cannot overflow.
+FARTHEST = 2**48
+
 
 def not_negative(e: Expr) -> Expr:
     low, high = bounds(e)
@@ -19,12 +22,23 @@ def not_negative(e: Expr) -> Expr:
     quotients = [a for a in coefficients if a.op == "floordiv" and a.args[1].op == "const"]
     if len(quotients) == 1 and abs(coefficients[quotients[0]]) == 1:
         # Clearing the quotient leaves an affine condition, which loops can be split on.
-        sign = coefficients.pop(quotients[0])
+        sign = coefficients[quotients[0]]
         dividend, divisor = quotients[0].args[0], quotients[0].args[1].data
-        rest = from_terms(coefficients, constant)
-        slack = 0 if sign > 0 else divisor - 1
-        return not_negative(index.linear([(dividend, sign), (rest, divisor)], slack))
+        rest = from_terms({**coefficients, quotients[0]: 0}, constant)
+        if not _may_overflow(rest, divisor):
+            slack = 0 if sign > 0 else divisor - 1
+            return not_negative(index.linear([(dividend, sign), (rest, divisor)], slack))
     return node("ge0", "bool", (from_terms(coefficients, constant),))
+
+
+def _may_overflow(e: Expr, scale: int) -> bool:
+    """Whether `scale * e` may wrap around, through the data in it."""
+    sizes = (
+        abs(c) * min(max(map(abs, bounds(atom))), FARTHEST)
+        for atom, c in terms(e)[0].items()
+        if atom.reads
+    )
+    return scale * sum(sizes) >= 2**62
 
 
 def is_zero(e: Expr) -> Expr:

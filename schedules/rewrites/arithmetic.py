@@ -18,15 +18,12 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import INDEX, Expr, node
 from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
 
-# No tensor is longer, and an index that is held to this cannot overflow a range check.
-_FARTHEST = 2**48
-
 
 def within_reach(value: Expr) -> Expr:
     """An integer from data, made safe to compute positions with."""
     if value.dtype in ("int64", "uint64"):
-        value = apply("lesser", value, _FARTHEST)
-    return apply("greater", value, -_FARTHEST) if value.dtype == "int64" else value
+        value = apply("lesser", value, logic.FARTHEST)
+    return apply("greater", value, -logic.FARTHEST) if value.dtype == "int64" else value
 
 
 def bits_of(value: Expr) -> Expr:

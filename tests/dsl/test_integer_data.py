@@ -75,3 +75,21 @@ def test_ldexp_reaches_as_far_as_its_result():
     x, n = np.array([1e-10, 0, 1e30, 3], "float32"), np.array([130, 200, -160, 2], "int32")
     actual = run(lambda x, n: te.compute(x.shape, lambda i: tirx.ldexp(x[i], n[i])), x, n)
     assert_array_equal(actual, np.ldexp(x, n))
+
+
+@pytest.mark.parametrize("far", [2**48, 2**63 - 2, -(2**63)])
+def test_a_far_row_beside_a_long_quotient_is_out_of_range(far):
+    width = 2**16
+
+    def two_rows(table, first, guarded=False):
+        def cell(j):
+            row = first[0] + j // width
+            value = table[row, j % width]
+            return te.if_then_else(te.all(row >= 0, row < 3), value, 0.0) if guarded else value
+
+        return te.compute((2 * width,), cell)
+
+    table, first = np.ones((3, width), "float32"), np.array([far])
+    with pytest.raises(IndexError, match="axis 0 of table"):
+        run(two_rows, table, first)
+    assert not run(lambda table, first: two_rows(table, first, True), table, first).any()
