@@ -64,6 +64,8 @@ _TURNS = [
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
 _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
+_LG2_HIGH = 1233 / 4096  # likewise, for base 10
+_LG2_LOW = float(Decimal(2).log10() - Decimal(_LG2_HIGH))
 # The bits of the fraction, and the bias of the exponent.
 _FORMATS = {"float32": (23, 127), "float64": (52, 1023)}
 
@@ -170,6 +172,13 @@ def _log2(x: Expr) -> Expr:
     return _at_log_edges(x, _fma(_log_of_mantissa(mantissa), 1 / _LN2, exponent))
 
 
+def _log10(x: Expr) -> Expr:
+    """The exponent's part is exact, so a power of ten gives a whole number."""
+    mantissa, exponent = _split(x)
+    low = _fma(_log_of_mantissa(mantissa), math.log10(math.e), exponent * _LG2_LOW)
+    return _at_log_edges(x, _fma(exponent, _LG2_HIGH, low))
+
+
 def _log1p(x: Expr) -> Expr:
     u = x + 1
     lost = (x - (u - 1)) / u  # what rounding u cost
@@ -230,7 +239,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp2": _exp2,
     "log": _log,
     "log2": _log2,
-    "log10": lambda x: _log(x) * (1 / math.log(10)),
+    "log10": _log10,
     "log1p": _log1p,
     "sin": lambda x: select(apply("eq", x, 0), x, _sine(x, 0)),
     "cos": lambda x: _sine(x, 0.25),

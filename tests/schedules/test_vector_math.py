@@ -60,6 +60,14 @@ def test_in_float64(name):
     assert "call" not in kernel.source("asm")
 
 
+@pytest.mark.parametrize(("dtype", "reach"), [("float32", 37), ("float64", 307)])
+def test_log10_of_a_power_of_ten_is_whole(dtype, reach):
+    exponents = np.arange(-reach, reach + 2)
+    x = np.array([float(f"1e{n}") for n in exponents], dtype)
+    kernel = opkiln.build(lambda x: te.compute(x.shape, lambda i: te.log10(x[i])), [x.shape], dtype)
+    assert_array_equal(kernel(x), exponents)
+
+
 def test_power():
     rng = np.random.default_rng(0)
     x = np.exp(rng.uniform(-100, 88, 500_000) * rng.choice([1, 1e-2, 1e-5], 500_000)).astype("f4")
