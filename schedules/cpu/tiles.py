@@ -47,6 +47,16 @@ class Cut:
         """Of the box at `outer`."""
         return ONE if self.inner is ZERO else self.inner.extent
 
+    @property
+    def longest(self) -> Expr:
+        """Of all boxes. A bound on `length` alone would forget a `size` that is a formula."""
+        return index.minimum(*(index.upper_bound(e) or e for e in (self.length, self.size)))
+
+    @property
+    def most_boxes(self) -> Expr:
+        """Far tighter than a bound on the extent of `outer`, where `size` is a formula."""
+        return index.ceildiv(index.upper_bound(self.axis.extent) or self.axis.extent, self.size)
+
 
 def outer_axes(cuts: Sequence[Cut]) -> list[Expr]:
     return [cut.outer for cut in cuts if cut.outer is not ZERO]
@@ -138,8 +148,19 @@ def fitted_box(axes: Sequence[Expr], points: int, among: Sequence[Expr] | None =
     ]
 
 
+def bounded_box(axes: Sequence[Expr], points: int) -> list[Cut]:
+    """`fitted_box` for a sum, which must stay short: no run-time axis is trusted to be small."""
+    sizes: list[Expr | int | None] = [*box_sizes(axes, points)]
+    for place, axis in enumerate(axes):
+        longest = index.upper_bound(axis.extent)
+        if sizes[place] is None and longest is not None and longest.op != "const":
+            sizes[place] = index.maximum(index.ceildiv(longest, index.ceildiv(longest, points)), 1)
+    fitted = fitted_sizes(axes, sizes, integer(points), [1] * len(axes))
+    return [Cut.of(axis, size) for axis, size in zip(axes, fitted, strict=True)]
+
+
 def fitted_sizes(
-    axes: Sequence[Expr], sizes: Sequence[int | None], points: Expr, multiples: Sequence[int]
+    axes: Sequence[Expr], sizes: Sequence[Expr | int | None], points: Expr, multiples: Sequence[int]
 ) -> list[Expr | int | None]:
     """`sizes`, which guess at the run-time dimensions, with formulas where those matter.
 

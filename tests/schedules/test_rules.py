@@ -13,6 +13,7 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules import choices
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
 
@@ -249,6 +250,35 @@ def test_indices_that_wrap_around(any_machine, size):
     )
 
 
+@pytest.mark.parametrize("from_data", [False, True])
+def test_a_masked_channel_of_a_convolution_may_hold_nan(from_data):
+    def masked(x, w, keep):
+        c, k = te.reduce_axis((0, 64)), te.reduce_axis((0, 9))
+        where = keep[c] > 0 if from_data else c < 60
+        return te.compute(
+            (4, 64, 600), lambda n, o, t: te.sum(x[n, c, t + k] * w[o, c, k], [c, k], where=where)
+        )
+
+    x, w = gaussian((4, 64, 608), (64, 64, 9))
+    x[:, 60:] = w[:, 60:] = np.nan
+    keep = (np.arange(64) < 60).astype("float32")
+    due = functional.conv1d(*(torch.tensor(a[:, :60]).double() for a in (x, w)))
+    actual = opkiln.build(masked, [x.shape, w.shape, keep.shape])(x, w, keep)
+    assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+
+
+@pytest.mark.parametrize("batch", [1024, "n"])
+def test_winograd_keeps_its_bound_over_a_long_sum(batch):
+    shapes = [(batch, 16, 58, 58), (16, 16, 3, 3), (batch, 16, 56, 56)]
+    config = choices.dump({"0.algorithm.0": {"is_used": True}, "0.winograd.0": {"depth": 128}})
+    kernel = opkiln.build(opkiln.grad(ops.conv2d, 1), shapes, config=config)
+    x, w, head = (
+        np.full([1024 if n == batch else n for n in shape], value, "float32")
+        for shape, value in zip(shapes, (0.1, 1, 0.7), strict=True)
+    )
+    assert_allclose(kernel(x, w, head), 0.07 * 1024 * 56 * 56, rtol=1e-5)
+
+
 def test_winograd_sees_through_a_reflected_border():
     def convolve(x, w):
         def mirror(i):
@@ -439,3 +469,16 @@ def test_an_absurd_range_from_data_is_refused_before_it_is_walked():
 def test_a_long_scattered_sum_does_not_drift():
     values, at = np.full(2_000_000, 0.1, "float32"), np.zeros(2_000_000, "int32")
     assert_allclose(ops.scatter(values, at, (8,)), [200_000, *[0] * 7], rtol=1e-6)
+
+
+@pytest.mark.parametrize("policy", [None, DIRECT], ids=["winograd", "direct"])
+def test_a_sum_over_long_run_time_rows_is_blocked(policy):
+    shapes = [("n", 32, "h", "w"), (32, 32, 3, 3), ("n", 32, "oh", "ow")]
+    gradient = opkiln.grad(lambda x, w: ops.conv2d(x, w, padding=1), 1)
+    kernel = opkiln.build(gradient, shapes, policy=policy)
+    assert ("Winograd F(" in kernel.explain()) == (policy is None)
+    for n, h, w in [(1, 1, 40000), (1, 40000, 1), (20000, 1, 1), (1, 300, 500)]:
+        x, head = (np.full((n, 32, h, w), value, "float32") for value in (0.1, 0.7))
+        counts = n * np.outer([h - 1, h, h - 1], [w - 1, w, w - 1])
+        error = kernel(x, *gaussian(shapes[1]), head) - 0.07 * counts
+        assert abs(error).max() <= 1e-5 * 0.07 * n * h * w

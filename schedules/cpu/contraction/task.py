@@ -62,7 +62,7 @@ class _Task:
         self.batch = [tiles.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
         self.rows = tiles.fitted_box(contraction.rows, config.rows)
         self.columns = tiles.fitted_box(contraction.columns, config.columns, sides.run)
-        self.depth = tiles.fitted_box(sides.depth, config.depth)
+        self.depth = tiles.bounded_box(sides.depth, config.depth)
         tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
         self.axes = TileAxes.covering(tile, tiles.points(self.rows), tiles.points(self.columns))
         self.prefetches: list[Prefetch] = []
@@ -179,7 +179,7 @@ class _Task:
         panels = index.ceildiv(tiles.capacity(self.columns), axes.tile.columns)
         shape = [
             panels,
-            *(index.upper_bound(k.extent) or k.extent for k in depth),
+            *(cut.longest for cut in self.depth if cut.inner in depth),
             integer(axes.tile.columns),
         ]
         place = [axes.panel, *depth, axes.column]
@@ -195,7 +195,7 @@ class _Task:
             for a in tiles.outer_axes([*self.batch, *cuts])
             if any(e.uses(a) for e in (value, *place))
         ]
-        sizes = [index.upper_bound(axis.extent) or axis.extent for axis in outer]
+        sizes = [cut.most_boxes for cut in (*self.batch, *cuts) if cut.outer in outer]
         packed, place = Tensor("panels", (*sizes, *shape), operand.dtype), [*outer, *place]
         self.context.constants.update(
             [packed] if self.context.is_constant(value, *sizes, *shape) else []

@@ -6,8 +6,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr
 from opkiln.schedules.analysis import contractions
+from opkiln.schedules.analysis.contractions import Contraction, uses_any
 from opkiln.schedules.analysis.guards import unguard
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import registers
@@ -32,7 +34,9 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         return "it is no contraction"
     if not context.limits.winograd or context.is_frugal:
         return "the policy rules it out"
-    plain = (unguard(reading).contraction for reading in readings)
+    if all(map(_is_masked, readings)):
+        return "a NaN that its condition leaves out would reach every output"
+    plain = (unguard(reading).contraction for reading in readings if not _is_masked(reading))
     found = [each for c in plain if (each := match(c) or match(c.transposed()))]
     if not found or not context.is_whole(readings[0].store.values, readings[0].axes):
         return "it is no float32 sum of products over a sliding window"
@@ -60,3 +64,12 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
         "and a NaN spreads over its tile"
     )
     return Plan(context, convolution, config).statements()
+
+
+def _is_masked(contraction: Contraction) -> bool:
+    """Whether `where` may hide an element from all outputs. A border hides it only from some."""
+    reduction, sides = contraction.reduction, (*contraction.rows, *contraction.columns)
+    return any(
+        uses_any(condition, reduction.axes) and (condition.reads or not uses_any(condition, sides))
+        for condition in logic.conjuncts(reduction.where)
+    )

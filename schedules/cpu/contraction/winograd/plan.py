@@ -7,11 +7,12 @@ product with the transformed filters for each point of a patch, and transforms t
 import functools
 from collections.abc import Sequence
 
-from opkiln.dsl.ir import index
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import Expr, Tensor, integer, variable
 from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute
-from opkiln.dsl.ir.values import const, load
+from opkiln.dsl.ir.values import cast, const, load
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
@@ -20,10 +21,11 @@ from opkiln.schedules.cpu.contraction.winograd import transforms
 from opkiln.schedules.cpu.contraction.winograd.blocking import WinogradConfig
 from opkiln.schedules.cpu.contraction.winograd.matching import Convolution
 from opkiln.schedules.cpu.contraction.winograd.transforms import PATCH, Place
-from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, fetch, flatten, loops
+from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, When, fetch, flatten, loops
 from opkiln.schedules.stores import Store
 
 _LINE = 16  # elements of a cache line. The points' matrices lie one apart, in different sets.
+_RUN = 32  # blocks of channels that are added up in float32
 
 
 class Plan:
@@ -32,7 +34,7 @@ class Plan:
         self.lanes, self.slides = context.lanes("float32"), convolution.slides
         self.patches = tiles.fitted_box(convolution.patch_axes, config.patches)
         self.columns = tiles.cut_box(convolution.columns, config.columns)
-        self.channels = tiles.fitted_box(convolution.channels, config.depth)
+        self.channels = tiles.bounded_box(convolution.channels, config.depth)
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.lanes)
         self.axes = TileAxes.covering(tile, tiles.points(self.patches), tiles.points(self.columns))
         self.rows = self.patches[: len(convolution.rows)]
@@ -49,14 +51,31 @@ class Plan:
         multiply, finish = self._multiply(inputs, products), self._outputs(products)
         tasks = [*self.convolution.batch, *tiles.outer_axes(self.patches)]
         columns, steps = tiles.outer_axes(self.columns), tiles.outer_axes(self.channels)
-        body = loops(steps, [copy, transform, multiply])
-        if steps:
-            every = [variable("cell", size) for size in products.shape]
-            zeros = Store.single(products, every, const(0, "float32"))
-            body.insert(0, nest.plan(self.context, every, zeros))
+        body = self._summed(steps, [copy, transform, multiply], products)
         if steps or self.config.divides_columns:
             return loops([*tasks, *columns], [*body, *finish], parallel=True)
         return loops(tasks, [copy, transform, *loops(columns, [multiply, *finish])], parallel=True)
+
+    def _summed(
+        self, steps: Sequence[Expr], step: list[Statement], sums: Tensor
+    ) -> list[Statement]:
+        """Loops over a `step` that adds to `sums`. A long sum is carried over into float64."""
+
+        def fill(tensor: Tensor, *terms: Tensor) -> Nest:
+            every = [variable("cell", size) for size in sums.shape]
+            total = sum((cast(load(t, every), "float64") for t in terms), const(0, "float64"))
+            store = Store.single(tensor, every, cast(total, tensor.dtype))
+            return nest.plan(self.context, every, store)
+
+        if not steps:
+            return step
+        extents = [axis.extent for axis in steps]
+        if greatest(index.product(extents)) <= _RUN:
+            return [fill(sums), *loops(steps, step)]
+        wide = self.context.new_scratch("carried", sums.shape, "float64")
+        is_due = logic.is_zero((index.row_major(steps, extents) + 1) % _RUN)
+        carry = When(is_due, (fill(wide, wide, sums), fill(sums)), f"every {_RUN} steps")
+        return [fill(sums), fill(wide), *loops(steps, [*step, carry]), fill(sums, wide, sums)]
 
     def _planes(self, name: str, width: Expr) -> Tensor:
         shape = [integer(self.convolution.points), self.patch_room * width + _LINE]
