@@ -1,17 +1,27 @@
 """A reduction on a CPU: its axes in memory's order, or along the lanes of a vector."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.strides import by_stride, leading_offset
+from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
-from opkiln.schedules.folds import blocked, fused_sum, in_order, inside, knowing_order
+from opkiln.schedules.folds import (
+    LONGEST_UNROLLED_ROW,
+    blocked,
+    fused_sum,
+    in_order,
+    inside,
+    is_short,
+    knowing_order,
+)
 
 
 def tidy(reduction: Reduction) -> Reduction:
@@ -31,6 +41,25 @@ def merged(reduction: Reduction) -> Reduction:
         reducer = fused_sum(dtype)
     axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
     return Reduction(reducer, tuple(axes), tuple(sources), where)
+
+
+def by_columns(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Reduction:
+    """A large window that slides along the `vector` axis, taken column by column.
+
+    `in_order` writes the last axis out. Down a column, neighbouring rows of `axes` then load the
+    same vectors, where along a row each load would be new, and cross a cache line.
+    """
+    offset, taps = leading_offset(reduction), reduction.axes
+
+    def slides(tap: Expr, axis: Expr) -> bool:
+        return tap.extent.op == "const" and 0 < stride(offset, tap) == stride(offset, axis) < inf
+
+    downwards = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)]
+    if is_short(reduction) or not (reduction.reducer.reorderable and downwards):
+        return reduction
+    if not slides(taps[-1], vector) or downwards[-1].extent.data > LONGEST_UNROLLED_ROW:
+        return reduction
+    return replace(reduction, axes=(*(k for k in taps if k is not downwards[-1]), downwards[-1]))
 
 
 def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int) -> Values:

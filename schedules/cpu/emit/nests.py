@@ -193,7 +193,8 @@ class _Loops:
         scope.used_once = frozenset(
             e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
         )
-        prefetch(scope, find("fetch", *effects, skip=("reduce",)))
+        # Before the loads: LLVM keeps whatever is loaded ahead of a prefetch in a register.
+        prefetch(outside, find("fetch", *effects, skip=("reduce",)))
         for total, slot in self.accumulators.items():
             scope.bound[total.data] = scope.bind(slot.read())
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
