@@ -21,6 +21,7 @@ class Prefetch:
     beside: Tensor
     tensor: Tensor
     ahead: Expr
+    is_due_soon: bool = False  # then into the nearest cache, else into the second
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,17 @@ from opkiln.schedules.cpu import folding, unrolling
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.loops import Nest, flatten
 from opkiln.schedules.cpu.merging import merge_axes
-from opkiln.schedules.cpu.vectors import can_vectorise, cost_with, turning_axis
+from opkiln.schedules.cpu.vectors import (
+    CACHE_WAY,
+    CACHE_WAYS,
+    can_vectorise,
+    cost_with,
+    turning_axis,
+)
 from opkiln.schedules.stores import Store
 
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of an operation that expands into one
-_CACHE_WAYS, _CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 _SLIGHT_WORK = 10_000  # operations
 _LIGHT = 6  # operations
 
@@ -121,8 +126,8 @@ def _sums_far_rows(writes: Sequence[Expr]) -> bool:
     """So many and so far apart that a cache line is gone before its second half is wanted."""
     return any(
         e.op == "fetch"
-        and volume(within) > _CACHE_WAYS
-        and all(stride(e.args[0], k) % _CACHE_WAY == 0 for k in within)
+        and volume(within) > CACHE_WAYS
+        and all(stride(e.args[0], k) % CACHE_WAY == 0 for k in within)
         for e, within in occurrences(writes)
         if within and all(map(e.uses, within))
     )

@@ -31,7 +31,7 @@ def along_streams(context: Context, nest: Nest) -> Nest:
     fetches = [e for e in find("fetch", *nest.writes) if e.data in far]
     reads = {e.data: e.args[0] for e in fetches}
     hints = [
-        Prefetch(t, t, _further(nest, offset))
+        Prefetch(t, t, _further(nest, offset), is_due_soon=True)
         for t, offset in reads.items()
         if not offset.reads and not _is_stencil(nest, [e for e in fetches if e.data is t])
     ]

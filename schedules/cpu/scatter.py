@@ -16,6 +16,7 @@ from opkiln.schedules.analysis import scatters
 from opkiln.schedules.cpu import nest, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.loops import Nest, Statement, flatten, loops
+from opkiln.schedules.cpu.tiles import Cut
 from opkiln.schedules.cpu.vectors import can_vectorise
 from opkiln.schedules.stores import Store, with_fetches
 
@@ -41,12 +42,14 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     share = index.ceildiv(touched[0].extent, owners.extent)
     first = share * (ZERO if owners.extent is ONE else owners)
     owned = variable(touched[0].data.name, index.minimum(share, touched[0].extent - first))
-    moved = tiles.positions(cuts)
+    moved, finish = tiles.positions(cuts), []
+    if row is None and owners.extent is ONE and _is_worth_turning(context, cuts, scatter, touched):
+        store, finish = _turned(context, axes, store, cuts)
+        row = cuts[-1].inner
     inner = {cut.axis: cut.inner for cut in cuts} | {touched[0]: owned}
     start = store.with_values(scatter.start).at(moved | {touched[0]: first + owned})
-    body: list[Statement] = [
-        nest.plan(context, [a for a in (inner.get(a, a) for a in axes) if a is not ZERO], start)
-    ]
+    within = [a for a in (inner.get(a, a) for a in axes) if a is not ZERO]
+    body: list[Statement] = [nest.plan(context, start.in_memory_order(within), start)]
     for reduced, members in _by_range(scatter.terms):
         stores = []
         for term in members:
@@ -58,7 +61,34 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
                 context, tiles.inner_axes(cuts), substitute_all(reduced, moved), rest, row, stores
             )
         )
-    return loops([*tiles.outer_axes(cuts), owners], body, parallel=True)
+    return loops([*tiles.outer_axes(cuts), owners], [*body, *finish], parallel=True)
+
+
+def _is_worth_turning(
+    context: Context, cuts: Sequence[Cut], scatter: scatters.Scatter, touched: Sequence[Expr]
+) -> bool:
+    """Whether many elements each go to the same place in all planes of a task, as channels do."""
+    if context.is_frugal or not cuts or typical(cuts[-1].length) < _LEAST_VECTOR:
+        return False
+    places = [e for t in scatter.terms for e in (*t.positions.values(), *t.reduction.axes)]
+    elements = sum(volume(term.reduction.axes) for term in scatter.terms)
+    return elements >= volume(touched) and not any(e.uses(cuts[-1].axis) for e in places)
+
+
+def _turned(
+    context: Context, axes: Sequence[Expr], store: Store, cuts: Sequence[Cut]
+) -> tuple[Store, list[Statement]]:
+    """A store into scratch that has the last cut innermost, and the nest that copies it out."""
+    by_axis, last = {cut.axis: cut for cut in cuts}, cuts[-1].axis
+    order = [*(axis for axis in axes if axis is not last), last]
+    sizes = [by_axis[axis].size if axis in by_axis else axis.extent for axis in order]
+    shape = [index.upper_bound(size) or size for size in sizes]
+    place = tuple(axis - by_axis[axis].origin if axis in by_axis else axis for axis in order)
+    totals = tuple(context.new_scratch("totals", shape, t.dtype) for t in store.tensors)
+    copy = store.with_values([load(total, place) for total in totals]).at(tiles.positions(cuts))
+    within = [by_axis[axis].inner if axis in by_axis else axis for axis in axes]
+    finish = nest.plan(context, [axis for axis in within if axis is not ZERO], copy)
+    return Store(totals, place, store.values), [finish]
 
 
 def _by_range(

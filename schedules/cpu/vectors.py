@@ -13,6 +13,7 @@ _TRANSPOSED_LOAD = 2.5
 _FOLD_ACROSS_LANES = 8
 _UNKNOWN_ROW = 24  # to find the vectors and the tail of a row whose length is not known now
 TURNED_SIDE = 4
+CACHE_WAYS, CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 
 
 def can_vectorise(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
@@ -63,7 +64,8 @@ def _access_cost(e: Expr, vector: Expr, lanes: int, filled: float, axes: Sequenc
     if step in (0, 1):
         return 1
     if e.op == "write":
-        return 2 * filled
+        is_thrashing = filled >= CACHE_WAYS and step % CACHE_WAY == 0
+        return (8 if is_thrashing else 2) * filled
     if step * filled <= 4 * lanes:
         return 2 * math.ceil(step * filled / lanes) + 1
     return _TRANSPOSED_LOAD if turning_axis(e, vector, axes) else 1.5 * filled

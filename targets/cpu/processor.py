@@ -29,7 +29,13 @@ EXTENSIONS = {
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
-_X86_TUNING = ("+fast-variable-crosslane-shuffle", "+fast-variable-perlane-shuffle")
+_X86_TUNING = (
+    "+fast-variable-crosslane-shuffle",
+    "+fast-variable-perlane-shuffle",
+    # Else LLVM turns scalar loops into these, which are slower than the loops on most cores.
+    "+prefer-no-gather",
+    "+prefer-no-scatter",
+)
 _OPTIONS = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "keys", "tag")
 
 

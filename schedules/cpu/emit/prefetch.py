@@ -11,7 +11,8 @@ from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.program import ALIGNMENT
 
-_READ, _SECOND_CACHE, _DATA = 0, 2, 1
+_READ, _DATA = 0, 1
+_NEAREST_CACHE, _SECOND_CACHE = 3, 2
 
 
 def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
@@ -29,7 +30,8 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
                 element = tirx.BufferLoad(
                     scope.shared.buffers[hint.tensor], [scope.value(offset + hint.ahead)]
                 )
-                options = (tir.number(option, "int32") for option in (_READ, _SECOND_CACHE, _DATA))
+                cache = _NEAREST_CACHE if hint.is_due_soon else _SECOND_CACHE
+                options = (tir.number(option, "int32") for option in (_READ, cache, _DATA))
                 call = tirx.call_llvm_intrin(
                     "void", "llvm.prefetch", tirx.address_of(element), *options
                 )
