@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, node, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import load
 from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
-from opkiln.schedules.analysis.strides import period
+from opkiln.schedules.analysis.strides import flat_offset, period, stride
 from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import (
@@ -32,6 +32,7 @@ from opkiln.schedules.stores import Store
 _TILE_OPERATIONS = 1 << 19
 _LEAST_PARTIAL = 16  # elements folded into each partial result
 _STRETCH = 2.5
+_JAMMED = 4  # rows that share their loads
 _DIMENSION = 128
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
 _FAR_BYTES = 4 << 20  # more than stays near a core
@@ -46,7 +47,8 @@ class TileConfig:
 def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[Stage]:
     """Adds the group's step. Gives the stages that then finish its partial reductions."""
     heuristic = TileConfig(
-        context.machine.l2_bytes // (8 << 10), footprint(group.stages) > _FAR_BYTES
+        context.machine.l2_bytes // (8 << 10),
+        footprint(group.stages, prefetching.LONG) > _FAR_BYTES,
     )
     config = context.choices.pick(
         "tiles", heuristic, kilobytes=(8, 16, 32, 64, 128, 256, 512), prefetches=(False, True)
@@ -139,9 +141,23 @@ def _at_run_time(points: float, group: Group) -> Expr:
 
 
 def _multiple(shared: SharedAxis) -> int:
-    """What a tile's length must be a multiple of, to keep whole vectors and stride phases."""
+    """What a tile's length must be a multiple of, to keep vectors, phases and shared loads."""
     step = math.lcm(*(period(stage.values, axis) for stage, axis in shared.of_stage.items()))
-    return math.lcm(step if step <= 16 else 1, CONTIGUOUS_RUN if shared.is_innermost else 1)
+    is_jammed = any(_shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items())
+    run = CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
+    return math.lcm(step if step <= 16 else 1, run)
+
+
+def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
+    """Whether steps along `axis` run long loops over much the same elements, as filters do."""
+    return axis in stage.axes and any(
+        (step := stride(flat_offset(read), axis)) == 0
+        or any(step == stride(flat_offset(read), k) for k in reduction.axes)
+        for reduction in map(Reduction.of, outer_reductions(stage.values))
+        if not folds.is_short(reduction)
+        for read in find("load", *reduction.sources)
+        if all(map(read.uses, reduction.axes))
+    )
 
 
 def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:

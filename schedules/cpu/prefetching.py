@@ -15,6 +15,7 @@ from opkiln.schedules.cpu.grouping import SharedAxis
 from opkiln.schedules.cpu.loops import Nest, Prefetch, tensors_of
 from opkiln.schedules.cpu.tiles import Cut
 
+LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
 _AHEAD = 1024  # elements
 _STENCIL_READS = 3
 
@@ -22,7 +23,7 @@ _STENCIL_READS = 3
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
     """Those too large to stay in a core's own caches."""
     shared = (tensor for tensor in tensors_of(nests) if tensor not in context.scratch)
-    return [tensor for tensor in shared if size_in_bytes(tensor) > context.machine.l2_bytes]
+    return [tensor for tensor in shared if size_in_bytes(tensor, LONG) > context.machine.l2_bytes]
 
 
 def along_streams(context: Context, nest: Nest) -> Nest:

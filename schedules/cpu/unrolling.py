@@ -68,7 +68,7 @@ def copies_by_axis(
                 axis,
                 extent
                 if extent <= min(left, 5) and axis.extent.op == "const"
-                else min(left, 4 if loops else 2),
+                else _even(min(left, 4 if loops else 2), extent),
             )
     if vector is not None:
         # Then each copy picks its lanes in the same pattern at every step.
@@ -80,6 +80,11 @@ def copies_by_axis(
         fits = room // math.prod(unroll.values())
         take(vector, min(wanted, fits, HIDES_LATENCY, math.ceil(typical(vector.extent) / lanes)))
     return unroll
+
+
+def _even(most: int, extent: int) -> int:
+    """The fewest copies that take no more steps than `most` would."""
+    return math.ceil(extent / math.ceil(extent / most)) if most else 0
 
 
 def _shared_work(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:

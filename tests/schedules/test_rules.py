@@ -90,18 +90,18 @@ def test_a_users_pool_gets_the_plan_of_the_built_in_one():
     assert loops_of(mine) == loops_of(built_in)
 
 
-@pytest.fixture(params=[None, (64, 32), (16, 32)], ids=["this CPU", "like AVX-512", "like NEON"])
+@pytest.fixture(
+    params=[(32, 16), (64, 32), (16, 32)], ids=["like AVX2", "like AVX-512", "like NEON"]
+)
 def any_machine(request, monkeypatch):
-    """Plans for other register files, run here: LLVM splits or widens their vectors."""
-    if request.param:
-        here = processor.this_processor()
-        vector_bytes, registers = request.param
-        machine = dataclasses.replace(
-            here.machine, vector_bytes=vector_bytes, vector_registers=registers
-        )
-        monkeypatch.setattr(
-            processor, "_this_processor", lambda threads: dataclasses.replace(here, machine=machine)
-        )
+    """Plans for each register file, run here: LLVM splits or widens their vectors."""
+    here, (vector_bytes, registers) = processor.this_processor(), request.param
+    machine = dataclasses.replace(
+        here.machine, vector_bytes=vector_bytes, vector_registers=registers
+    )
+    monkeypatch.setattr(
+        processor, "_this_processor", lambda threads: dataclasses.replace(here, machine=machine)
+    )
 
 
 def test_winograd_with_ragged_edges(any_machine):
@@ -365,6 +365,28 @@ def test_all_pairwise_distances_are_never_stored():
     assert re.search(r"rule scatter for \S+ chosen", kernel.explain())
 
 
+@pytest.mark.parametrize(("batch", "channels"), [(2, 37), ("n", 16), (5, 9)])
+def test_channels_that_go_to_one_place_are_scattered_together(any_machine, batch, channels):
+    shapes = [(batch, channels, 9, 11), (batch, 7, 13, 2), (batch, channels, 7, 13)]
+    image, grid, head = gaussian(*([3 if n == "n" else n for n in shape] for shape in shapes))
+    leaf = torch.tensor(image, dtype=torch.float64, requires_grad=True)
+    sampled = functional.grid_sample(leaf, torch.tensor(grid).double(), align_corners=True)
+    sampled.backward(torch.tensor(head).double())
+    kernel = opkiln.build(opkiln.grad(declarations.grid_sample), shapes)
+    assert_allclose(kernel(image, grid, head), leaf.grad, atol=1e-5)
+    assert re.search(r"write totals for i < 7, j < 13, .*in vectors", kernel.explain())
+
+
+@pytest.mark.parametrize("size", [(23, 37), (3, 5), (8, 64)])
+def test_a_large_window_loops_along_its_rows(any_machine, size):
+    assert_trains_like(
+        lambda x, w: ops.conv2d(x, w, padding=(3, 4), groups=6),
+        lambda x, w: functional.conv2d(x, w, padding=(3, 4), groups=6),
+        [(2, 6, *size), (6, 1, 7, 9)],
+        *([r"write conv for .*reducing \w+ < 9\n"] if size[1] > 16 else []),
+    )
+
+
 def test_a_gathers_gradient_is_a_scatter():
     indices = np.array([[5, 0, 5], [999, 5, 2]])
     table, head = gaussian((1000, 19), (2, 3, 19))
@@ -416,8 +438,12 @@ def test_an_enormous_tensor_that_must_be_stored_is_named():
         (ops.matmul, [(192, 256), (256, 192)]),
         (convolutions(padding=2)[0], [(4, 32, 28, 28), (64, 32, 5, 5)]),
         (convolutions(padding=1, stride=2)[0], [(4, 64, 56, 56), (128, 64, 3, 3)]),
+        (
+            lambda x, w: ops.conv2d(x, w, stride=2, padding=1, layout="NHWC"),
+            [(8, 56, 56, 128), (128, 3, 3, 128)],
+        ),
     ],
-    ids=["matmul", "5x5", "strided"],
+    ids=["matmul", "5x5", "strided", "prefetched"],
 )
 def test_the_register_tile_fills_the_machine_and_never_spills(
     fn, shapes, target, multiply_add, least

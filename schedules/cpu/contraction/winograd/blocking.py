@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir.numeric import volume
+from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu import tiles
 from opkiln.schedules.cpu.context import Context
@@ -19,6 +20,8 @@ DEPTH_BLOCKS = (128, 256, 512)
 _TRANSFORM_CYCLES = 2  # for a vector, at one point and in one direction
 _COPY_CYCLES, _GATHER_CYCLES = 0.55, 1.5  # for an element
 _STREAM_CYCLES = 0.12  # for an element from beyond the second cache
+_SPILL_CYCLES = 0.5  # for an element that goes out to memory and back
+_MOST_WORKSPACE = 2  # times the operands and the result
 _MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
 
 
@@ -43,6 +46,8 @@ def best(
     # The transform back has less to add up the fewer its outputs.
     back = transform * outputs / math.prod(outputs_of(3) for _ in convolution.slides)
     copying, preparing = _copy_cycles(convolution), _filter_cycles(context, convolution, transform)
+    ends = (*convolution.image.reads, *convolution.filters.reads, *convolution.store.tensors)
+    room = _MOST_WORKSPACE * max(sum(map(size_in_bytes, ends)), 1)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
     for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
         tiles.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
@@ -52,6 +57,7 @@ def best(
         m, (n, blocks, _) = box.points, column_box
         tile = min(candidates, key=lambda t: t.cycles(m, n, k))
         held = 4 * m * (points + outputs) * (k + n)
+        padded = held * lanes * (math.ceil(k / lanes) + math.ceil(n / lanes)) / (k + n)
         spilled = max(1 - cache / held, 0) * held / 8
         entering = steps * m * (math.ceil(k / lanes) * transform + k * copying)
         products = steps * (points * (tile.cycles(m, n, k) + _STREAM_CYCLES * k * n) + spilled)
@@ -60,6 +66,7 @@ def best(
             task = entering + (1 if divides else blocks) * (products + leaving)
             task *= 1.3 if held > _MOST_HELD * cache else 1
             rounds = tiles.rounds([box, column_box] if divides else [box], batch, threads)
+            task *= max(threads * padded / room, 1) ** 0.5
             config = WinogradConfig(tile.rows, tile.vectors, patches, columns, depth, divides)
             options.append((task * rounds + preparing / threads, config))
     return min(options, key=lambda option: option[0])
@@ -78,5 +85,8 @@ def _filter_cycles(context: Context, convolution: Convolution, transform: float)
         return 0
     is_dense = stride(principal_offset(convolution.filters), convolution.columns[-1]) == 1
     taps = math.prod(slide.taps for slide in convolution.slides)
-    each = transform / context.lanes("float32") + taps * (0.2 if is_dense else 0.8)
-    return each * volume([*convolution.batch, *convolution.channels, *convolution.columns])
+    lanes, columns = context.lanes("float32"), volume(convolution.columns)
+    vectors, rows = math.ceil(columns / lanes), volume([*convolution.batch, *convolution.channels])
+    written = rows * vectors * lanes * convolution.points
+    cycles = rows * (vectors * transform + columns * taps * (0.2 if is_dense else 0.8))
+    return cycles + _SPILL_CYCLES * max(written - _MOST_HELD * context.machine.l2_bytes, 0)
