@@ -17,7 +17,8 @@ from opkiln.schedules.cpu.tiles import Cut
 
 LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
 _AHEAD = 1024  # elements
-_STENCIL_READS = 3
+_MANY_READS = 3
+_LINE_BYTES = 64
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
@@ -34,18 +35,23 @@ def along_streams(context: Context, nest: Nest) -> Nest:
     hints = [
         Prefetch(t, t, _further(nest, offset), is_due_soon=True)
         for t, offset in reads.items()
-        if not offset.reads and not _is_stencil(nest, [e for e in fetches if e.data is t])
+        if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
     return replace(nest, prefetches=tuple(hints))
 
 
-def _is_stencil(nest: Nest, fetches: Sequence[Expr]) -> bool:
-    """Its rows are plain streams, most of them read before, and its loads have no slot to spare."""
-    return (
-        len(fetches) >= _STENCIL_READS
-        and nest.vector is not None
-        and all(stride(e.args[0], nest.vector) == 1 for e in fetches)
-    )
+def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
+    """Whether these are plain streams, in a loop whose loads have no slot to spare.
+
+    A stencil reads most of its rows again. A long sum that takes a line with each load would make as
+    many requests as loads.
+    """
+    lane, offsets = nest.vector or nest.lane, {e.args[0] for e in fetches}
+    if lane is None or len(offsets) < _MANY_READS or any(stride(e, lane) != 1 for e in offsets):
+        return False
+    if nest.vector is None:
+        return context.machine.vector_bytes >= _LINE_BYTES
+    return any(offset + 1 in offsets for offset in offsets)
 
 
 def _further(nest: Nest, offset: Expr) -> Expr:

@@ -42,7 +42,7 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     share = index.ceildiv(touched[0].extent, owners.extent)
     first = share * (ZERO if owners.extent is ONE else owners)
     owned = variable(touched[0].data.name, index.minimum(share, touched[0].extent - first))
-    moved, finish = tiles.positions(cuts), []
+    moved, finish = tiles.positions(cuts), list[Statement]()
     if row is None and owners.extent is ONE and _is_worth_turning(context, cuts, scatter, touched):
         store, finish = _turned(context, axes, store, cuts)
         row = cuts[-1].inner
