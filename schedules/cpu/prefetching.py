@@ -43,8 +43,8 @@ def along_streams(context: Context, nest: Nest) -> Nest:
 def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
     """Whether these are plain streams, in a loop whose loads have no slot to spare.
 
-    A stencil reads most of its rows again. A long sum that takes a line with each load would make as
-    many requests as loads.
+    A stencil reads most of its rows again. A long sum that takes a line with each load would make
+    as many requests as loads.
     """
     lane, offsets = nest.vector or nest.lane, {e.args[0] for e in fetches}
     if lane is None or len(offsets) < _MANY_READS or any(stride(e, lane) != 1 for e in offsets):
