@@ -14,7 +14,7 @@ from opkiln.dsl.ir.rewrite import rebuild
 from opkiln.dsl.ir.values import apply, cast
 
 _MOST_UNROLLED_TERMS = 32
-LONGEST_UNROLLED_ROW = 11
+_LONGEST_UNROLLED_ROW = 11
 _MOST_UNROLLED_NODES = 500
 # A sum adds at most this many terms in a row, so its error does not grow with its length.
 _RUN = 128
@@ -87,7 +87,7 @@ def in_order(reduction: Reduction) -> Values:
         outer
         and reduction.reducer.reorderable
         and is_short(row)
-        and last.extent.data <= LONGEST_UNROLLED_ROW
+        and last.extent.data <= _LONGEST_UNROLLED_ROW
     ):
         # A window's row is written out, so that the masks at its ends are known.
         return blocked(reduction.over(outer, inside(row, in_order).unrolled()))

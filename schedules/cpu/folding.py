@@ -14,7 +14,6 @@ from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
 from opkiln.schedules.folds import (
-    LONGEST_UNROLLED_ROW,
     blocked,
     fused_sum,
     in_order,
@@ -43,23 +42,29 @@ def merged(reduction: Reduction) -> Reduction:
     return Reduction(reducer, tuple(axes), tuple(sources), where)
 
 
-def by_columns(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Reduction:
-    """A large window that slides along the `vector` axis, taken column by column.
+def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Values:
+    """With lanes along the output's axis `vector`. A large window goes column by column.
 
-    `in_order` writes the last axis out. Down a column, neighbouring rows of `axes` then load the
-    same vectors, where along a row each load would be new, and cross a cache line.
+    Down a column, jammed rows of `axes` load the same vectors. Along a row of the window each load
+    would be new, and cross a cache line.
     """
     offset, taps = leading_offset(reduction), reduction.axes
 
     def slides(tap: Expr, axis: Expr) -> bool:
         return tap.extent.op == "const" and 0 < stride(offset, tap) == stride(offset, axis) < inf
 
-    downwards = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)]
-    if is_short(reduction) or not (reduction.reducer.reorderable and downwards):
-        return reduction
-    if not slides(taps[-1], vector) or downwards[-1].extent.data > LONGEST_UNROLLED_ROW:
-        return reduction
-    return replace(reduction, axes=(*(k for k in taps if k is not downwards[-1]), downwards[-1]))
+    down = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)][-1:]
+    column = replace(reduction, axes=tuple(down))
+    is_window = down and reduction.reducer.reorderable and slides(taps[-1], vector)
+    if (
+        not is_window
+        or reduction.reducer.when_rising
+        or is_short(reduction)
+        or not is_short(column)
+    ):
+        return in_order(reduction)
+    others = [k for k in taps if k not in down]
+    return blocked(reduction.over(others, inside(column, in_order).unrolled()))
 
 
 def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int) -> Values:

@@ -97,9 +97,7 @@ def plan(
     assert vector is not None
     order = (*(axis for axis in axes if axis is not vector), vector)
     turned = {turning_axis(e, vector, axes) for e in find("fetch", *writes)}
-    writes = folds.rewrite_reductions(
-        writes, lambda r: folds.in_order(folding.by_columns(r, vector, axes))
-    )
+    writes = folds.rewrite_reductions(writes, lambda r: folding.across_outputs(r, vector, axes))
     required = {axis: unrolling.turned_copies(axis, writes) for axis in turned if axis is not None}
     unroll = unrolling.copies_by_axis(
         context,

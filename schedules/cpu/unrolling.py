@@ -15,6 +15,7 @@ from opkiln.schedules.cpu.vectors import TURNED_SIDE, can_vectorise
 HIDES_LATENCY = 4  # independent accumulators
 _LONGEST_UNROLLED_PERIOD = 8
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
+_LONGEST_WHOLE = 8
 _PER_ROW = 8  # registers
 _COSTLY = 8  # operations
 _LINE = 16  # elements of a cache line
@@ -65,7 +66,9 @@ def copies_by_axis(
         if rank == 0 and rows:
             take(axis, min(rows, extent))
         elif savings[axis] >= 0.2 and (loops or (rank == 0 and is_sliding)):
-            is_whole = extent <= min(left, 5) and axis.extent.op == "const"
+            is_whole = (
+                extent <= min(left, _LONGEST_WHOLE if loops else 5) and axis.extent.op == "const"
+            )
             spare = context.machine.vector_registers // _PER_ROW if savings[axis] > 0.5 else 2
             take(axis, extent if is_whole else _even(min(left, 4 if loops else spare), extent))
     if vector is not None:
