@@ -10,6 +10,9 @@ from opkiln.schedules.choices import Settings
 
 # Workspace offsets and scratch sizes are multiples of this.
 ALIGNMENT = 64
+# How many bytes ahead a packed buffer is prefetched. Past its end, an address with no page costs a
+# page walk each time, so the distance is short.
+PACKED_READ_AHEAD = 4096
 # What a status buffer holds when its check has passed.
 NO_FAULT = -(2**63)
 # The attribute of a function that says how many values it computes.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
@@ -14,6 +15,7 @@ from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import SharedAxis
 from opkiln.schedules.cpu.loops import Nest, Prefetch, tensors_of
 from opkiln.schedules.cpu.tiles import Cut
+from opkiln.schedules.program import PACKED_READ_AHEAD
 
 LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
 _AHEAD = 1024  # elements
@@ -63,6 +65,14 @@ def _further(nest: Nest, offset: Expr) -> Expr:
             return exact * math.ceil(_AHEAD / 2 / max(run, 16))
         run = max(run, step * typical(axis.extent))
     return index.integer(_AHEAD)
+
+
+def along_panels(context: Context, packed: Tensor) -> list[Prefetch]:
+    """A register tile reads its packed panels from first to last."""
+    if size_in_bytes(packed, LONG) <= context.machine.l1_bytes // 2:
+        return []
+    ahead = index.integer(PACKED_READ_AHEAD // itemsize(packed.dtype))
+    return [Prefetch(packed, packed, ahead, is_due_soon=True)]
 
 
 def across_tiles(

@@ -12,7 +12,7 @@ import numpy as np
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
 from opkiln.dsl.formula import evaluate
-from opkiln.schedules.program import ALIGNMENT, Interface, Step
+from opkiln.schedules.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
 from opkiln.targets import memory
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
@@ -131,9 +131,10 @@ def fixed_buffers(
     buffers = dict(constants)
     for i, buffer in enumerate(interface.buffers):
         if buffer.role == "packed":
-            count = math.prod(evaluate(extent, values) for extent in buffer.shape)
-            buffers[i] = memory.aligned_bytes(count * itemsize(buffer.dtype))
-            buffers[i].fill(0)  # so that its gaps carry nothing of this process into a library
+            size = itemsize(buffer.dtype) * math.prod(evaluate(e, values) for e in buffer.shape)
+            room = memory.aligned_bytes(size + PACKED_READ_AHEAD)
+            room.fill(0)  # so that its gaps carry nothing of this process into a library
+            buffers[i] = room[:size]
     if interface.setup:
         Launch(interface, interface.setup, code, buffers, (), values)([], None)
     return {i: array for i, array in buffers.items() if i in interface.used_buffers}

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -63,7 +64,7 @@ def run(
             for name in ("opkiln", *installed)
         }
         limits = roofline.measure()
-        call_seconds = processes["opkiln"].call(worker.call_overhead)
+        call_seconds = [processes["opkiln"].call(worker.call_overhead)]
         for row in rows:
             variants = _variants(row, row.figures if figures is None else figures)
             takers = [name for name in installed if row.peers and PEERS[name].takes(row)]
@@ -71,6 +72,7 @@ def run(
             _measure(row, result, processes, folder, threads, rounds)
             results.append(result)
             on_row(result)
+            call_seconds.append(processes["opkiln"].call(worker.call_overhead))
     packages = ["opkiln", "apache-tvm", "numpy", *(p for n in installed for p in PEERS[n].packages)]
     return Results(
         machine=processor.model,
@@ -78,7 +80,7 @@ def run(
         versions={package: metadata.version(package) for package in packages},
         missing_peers={name: PEERS[name].missing for name in peers if name not in installed},
         roofline=limits,
-        call_seconds=call_seconds,
+        call_seconds=statistics.median(call_seconds),
         rows=results,
         groups=summarize(results, goals()),
     )

@@ -28,7 +28,7 @@ from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.analysis.windows import region_of
-from opkiln.schedules.cpu import nest, tiles
+from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction import blocking, registers
 from opkiln.schedules.cpu.contraction.blocking import BlockConfig, Sides
@@ -205,6 +205,6 @@ class _Task:
         packing = self.context.loops_for(
             self.context, [*tiles.inner_axes([piece]), *order[1:]], store
         )
-        self.prefetches.append(Prefetch(packed, packed, index.product(shape[1:])))
+        self.prefetches += prefetching.along_panels(self.context, packed)
         self.context.add_step(loops([*outer, *tiles.outer_axes([piece])], packing, parallel=True))
         return fetch(packed, place)

@@ -16,7 +16,7 @@ _NEAREST_CACHE, _SECOND_CACHE = 3, 2
 
 
 def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
-    """Once for each cache line that `fetches` start in. An address beyond a tensor does no harm."""
+    """Once for each cache line that `fetches` start in. An address beyond a tensor cannot fault."""
     asked: dict[tuple[object, Expr], int] = {}
     for e in sorted(fetches, key=lambda e: (terms(e.args[0])[1], e.serial)):
         for hint in scope.shared.prefetches:

@@ -14,14 +14,14 @@ from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import cast, const, load
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
-from opkiln.schedules.cpu import nest, tiles
+from opkiln.schedules.cpu import nest, prefetching, tiles
 from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.contraction.registers import RegisterTile, TileAxes
 from opkiln.schedules.cpu.contraction.winograd import transforms
 from opkiln.schedules.cpu.contraction.winograd.blocking import WinogradConfig
 from opkiln.schedules.cpu.contraction.winograd.matching import Convolution
 from opkiln.schedules.cpu.contraction.winograd.transforms import PATCH, Place
-from opkiln.schedules.cpu.loops import Nest, Prefetch, Statement, When, fetch, flatten, loops
+from opkiln.schedules.cpu.loops import Nest, Statement, When, fetch, flatten, loops
 from opkiln.schedules.stores import Store
 
 _LINE = 16  # elements of a cache line. The points' matrices lie one apart, in different sets.
@@ -134,9 +134,8 @@ class Plan:
         total = reduce("add", term, [channel])
         if tiles.outer_axes(self.channels):
             total = fetch(products, place) + total
-        panel = tiles.capacity(self.channels) * axes.tile.columns
-        next_panel = Prefetch(filters.data, filters.data, panel)
-        return axes.nest(Store.single(products, place, total), [point], [next_panel])
+        ahead = prefetching.along_panels(self.context, filters.data)
+        return axes.nest(Store.single(products, place, total), [point], ahead)
 
     def _filters(self, point: Expr, channel: Expr) -> Expr:
         """Adds the step that transforms and packs the filters, and gives a read of them."""
