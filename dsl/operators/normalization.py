@@ -22,7 +22,10 @@ def softmax(x: te.Tensor, axis: Ints = -1) -> te.Tensor:
     peak = marks.stop_gradient(reduce(te.max, x, axes, False, "peak"))
     powers = te.compute(x.shape, lambda *i: te.exp(x(*i) - peak(*without(i, axes))), name="exp")
     total = reduce(te.sum, powers, axes, False, "total")
-    return te.compute(x.shape, lambda *i: powers(*i) / total(*without(i, axes)), name="softmax")
+    # One division for each row, not for each element.
+    return te.compute(
+        x.shape, lambda *i: powers(*i) * (1 / total(*without(i, axes))), name="softmax"
+    )
 
 
 def layer_norm(x: te.Tensor, gamma: te.Tensor, beta: te.Tensor, eps: float = 1e-5) -> te.Tensor:
