@@ -212,16 +212,18 @@ def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
 def walk(*roots: Expr, skip: tuple[str, ...] = ()) -> Iterator[Expr]:
     """Every node once, operands first. It enters no variable, nor any op in `skip`."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        e, is_ready = stack.pop()
-        if is_ready:
-            yield e
-        elif e not in seen:
-            seen.add(e)
-            stack.append((e, True))
-            if e.op != "var" and e.op not in skip:
-                stack.extend([(arg, False) for arg in reversed(e.args)])
+        for e in stack[-1][1]:
+            if e not in seen:
+                seen.add(e)
+                if e.args and e.op != "var" and e.op not in skip:
+                    stack.append((e, iter(e.args)))
+                    break
+                yield e
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                yield finished
 
 
 def find(op: str, *roots: Expr, skip: tuple[str, ...] = ()) -> list[Expr]:

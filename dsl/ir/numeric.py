@@ -79,6 +79,7 @@ def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, i
     return point
 
 
+@functools.lru_cache(1024)
 def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
     """A guess at the value of an index expression."""
     if e.op == "const":
