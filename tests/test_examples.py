@@ -1,5 +1,6 @@
 """The examples run as a user runs them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,7 +10,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def printed(name, *arguments):
-    return subprocess.check_output([sys.executable, EXAMPLES / name, *arguments], text=True)
+    # Threads that spin would take the core of the test that runs beside this one.
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.check_output(command, text=True, env=environment)
 
 
 def test_resnet18_matches_pytorch_in_python_and_in_c():
