@@ -13,7 +13,9 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.schedules import choices
+from opkiln.schedules.program import PACKED_READ_AHEAD
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
 
@@ -508,3 +510,39 @@ def test_a_sum_over_long_run_time_rows_is_blocked(policy):
         counts = n * np.outer([h - 1, h, h - 1], [w - 1, w, w - 1])
         error = kernel(x, *gaussian(shapes[1]), head) - 0.07 * counts
         assert abs(error).max() <= 1e-5 * 0.07 * n * h * w
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [
+        ("float32", "bfloat16"),
+        ("int32", "int16"),
+        ("int32", "int8"),
+        ("int16", "uint8"),
+        ("int64", "int32"),
+        ("int64", "int8"),
+    ],
+)
+def test_a_narrowed_last_element_leaves_its_neighbour_alone(source, dtype):
+    x = np.arange(1, 66).astype(source)
+    kernel = opkiln.build(
+        lambda x: te.compute(x.shape, lambda i: te.abs(x[i]).astype(dtype)), [x.shape], source
+    )
+    room = np.full(80, 99).astype(numpy_dtype(dtype))
+    kernel(x, out=room[:65])
+    assert room.tolist() == [*range(1, 66), *[99] * 15]
+
+
+def test_panels_are_prefetched_no_further_than_their_spare_room():
+    """An address with no page costs a page walk, at every step of the register tile."""
+    kernel = opkiln.build(
+        ops.conv2d,
+        [(8, 56, 56, 128), (128, 3, 3, 128)],
+        attrs={"stride": 2, "padding": 1, "layout": "NHWC"},
+        target={"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"},
+    )
+    bodies = re.split(r"^\.LBB", kernel.source("asm"), flags=re.MULTILINE)
+    hottest = max(bodies, key=lambda body: body.count("vfmadd"))
+    asked, base = re.search(r"prefetch\w+\s+(-?\d*)(\(.*\))", hottest).groups()
+    read = re.search(rf"vmovups\s+(-?\d*){re.escape(base)}", hottest)[1]
+    assert 0 < int(asked or 0) - int(read or 0) <= PACKED_READ_AHEAD + 256

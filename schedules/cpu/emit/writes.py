@@ -56,6 +56,7 @@ def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any
         return _first_lanes(scope, buffer, value, start, n)
     if access.masked is not TRUE or (has_fast_masks and len(valid) < lanes):
         position = tir.ramp(scope.value(start), lanes)
+        value = _fenced(value) if has_fast_masks else value
         return [tirx.Evaluate(tirx.op.masked_store(buffer, value, position, access.mask(scope)))]
     stores, lane = [], 0
     while lane < lanes:
@@ -68,6 +69,22 @@ def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any
             )
         lane += count
     return stores
+
+
+def _fenced(value: Value) -> Value:
+    """`value`, hidden from LLVM at no cost if it may have been narrowed from wider integers.
+
+    On AVX-512, LLVM 22 merges the narrowing into a masked store. If it then finds that one lane is
+    live, it stores that lane at the old width, over its neighbours.
+    """
+    dtype = value.ty.dtype
+    if "int" not in tir.element_type(value) or dtype.bits == 64:
+        return value
+    floats = tir.type_name("float32", dtype.lanes * dtype.bits // 32)
+    fenced = tirx.call_llvm_pure_intrin(
+        floats, "llvm.arithmetic.fence", tirx.reinterpret(floats, value)
+    )
+    return tirx.reinterpret(dtype, fenced)
 
 
 def _leading(access: Access) -> Expr | None:
