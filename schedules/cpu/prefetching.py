@@ -15,12 +15,11 @@ from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import SharedAxis
 from opkiln.schedules.cpu.loops import Nest, Prefetch, tensors_of
 from opkiln.schedules.cpu.tiles import Cut
-from opkiln.schedules.program import PACKED_READ_AHEAD
+from opkiln.schedules.program import ALIGNMENT, PACKED_READ_AHEAD
 
 LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
 _AHEAD = 1024  # elements
 _MANY_READS = 3
-_LINE_BYTES = 64
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
@@ -52,7 +51,7 @@ def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
     if lane is None or len(offsets) < _MANY_READS or any(stride(e, lane) != 1 for e in offsets):
         return False
     if nest.vector is None:
-        return context.machine.vector_bytes >= _LINE_BYTES
+        return context.machine.vector_bytes >= ALIGNMENT
     return any(offset + 1 in offsets for offset in offsets)
 
 
