@@ -15,6 +15,12 @@ Config = TypeVar("Config")
 Settings = dict[str, dict[str, Any]]
 
 
+class Space(Settings):
+    """The legal values of a plan's settings, and the rules that the plan is made by."""
+
+    rules: frozenset[str] = frozenset()
+
+
 class Choices:
     """Hands each rule its config: the heuristic's, with whatever `given` says instead.
 
@@ -26,7 +32,7 @@ class Choices:
     def __init__(self, given: str | None = None, *, strict: bool = True) -> None:
         self.given, self.strict = {} if given is None else parse(given), strict
         self.taken: Settings = {}
-        self.space: Settings = {}
+        self.space = Space()
         self.group = 0
         self._counts = Counter[tuple[int, str]]()
 
@@ -48,6 +54,14 @@ class Choices:
                 )
         self.taken[key] = fields
         return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
+
+    def adopt(self, rule: str) -> None:
+        """Record that `rule` took a stage."""
+        self.space.rules |= {rule}
+
+    def has_picked(self, rule: str) -> bool:
+        """Return whether `rule` has asked for a config in the current group."""
+        return self._counts[self.group, rule] > 0
 
     def explain(self, group: int) -> list[str]:
         return [

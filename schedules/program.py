@@ -6,7 +6,7 @@ from typing import Literal
 import tvm
 
 from opkiln.dsl.formula import Formula
-from opkiln.schedules.choices import Settings
+from opkiln.schedules.choices import Settings, Space
 
 # Workspace offsets and scratch sizes are multiples of this.
 ALIGNMENT = 64
@@ -83,3 +83,8 @@ class Program:
     explanation: str
     space: Settings  # the legal values of each setting in `config`, while the others stay
     reproducible: bool  # the same bits on every run, with any number of threads
+
+    @property
+    def rules(self) -> frozenset[str]:
+        """The rules that took a stage, out of the planner's `RULE_NAMES`."""
+        return self.space.rules if isinstance(self.space, Space) else frozenset()

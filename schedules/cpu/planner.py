@@ -29,6 +29,7 @@ RULES: dict[str, Rule] = {
     "contraction": direct.rule,
     "streaming": streaming.rule,
 }
+RULE_NAMES = (*RULES, "tiles")
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ def _by_special_rule(
             verdict = f"declined, as {outcome}" if isinstance(outcome, str) else "chosen"
             context.remarks.append(f"rule {name} for {label}: {verdict}")
         if not isinstance(outcome, str):
+            context.choices.adopt(name)
             return outcome
     return None
 
@@ -145,6 +147,7 @@ def _refusals(context: Context, stages: Sequence[Stage]) -> list[str]:
 
 
 def _add_group(context: Context, group: grouping.Group, read_later: Set[Tensor]) -> None:
+    context.choices.adopt("tiles")
     context.remarks.append(
         f"rule tiles for {', '.join(stage.label for stage in group.stages)}: chosen"
     )

@@ -19,6 +19,7 @@ RULES: dict[str, Rule] = {
     "contraction": contraction.rule,
     "windows": windows.rule,
 }
+RULE_NAMES = (*RULES, "tensor_cores", "passes", "rows", "map")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def plan(graph: Graph, context: Context) -> list[Group]:
         for stage in graph.stages
         for part in ([stage] if _is_special(stage) else passes.split(context, stage))
     ]
+    if len(pending) > len(graph.stages):
+        context.choices.adopt("passes")
     groups: list[Group] = []
     while pending:
         context.choices.group = len(groups)
@@ -55,9 +58,12 @@ def _next_group(graph: Graph, context: Context, pending: list[Stage]) -> Group:
     for name, rule in RULES.items():
         outcome = rule(context, stage)
         if not isinstance(outcome, str):
+            on_tensor_cores = name == "contraction" and context.choices.has_picked("tensor_cores")
+            context.choices.adopt("tensor_cores" if on_tensor_cores else name)
             return Group((stage,), (*remarks, f"rule {name}: chosen"), tuple(outcome))
         remarks.append(f"rule {name}: declined, as {outcome}")
     lanes = rows.lanes_for(stage)
+    context.choices.adopt("map" if isinstance(lanes, str) else "rows")
     if isinstance(lanes, str):
         remarks += [f"rule rows: declined, as {lanes}", "rule map: chosen"]
         return Group((stage,), tuple(remarks), tuple(maps.rule(context, stage)))

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.tools.handmade.sequence import rules_of
 from opkiln.tools.kernel import Kernel
 
 _RELATIVE_ERROR = 1e-5
 
 
 def uses_winograd(kernel: Any) -> bool:
-    # A rule that declines is named in lower case.
-    return isinstance(kernel, Kernel) and "Winograd F(" in kernel.explain()
+    return isinstance(kernel, Kernel) and "winograd" in rules_of(kernel)
 
 
 def winograd_error(expected: np.ndarray) -> float:

@@ -21,7 +21,7 @@ from opkiln.targets.cpu.processor import Processor
 from opkiln.targets.cpu.target import CpuTarget
 from opkiln.targets.image import Image
 from opkiln.targets.target import Compiled, Launch
-from opkiln.tools.kernel import Kernel
+from opkiln.tools.kernel import Kernel, program_of
 from opkiln.tools.order import Order
 from opkiln.tools.request import Request
 
@@ -33,6 +33,7 @@ class Part:
     workspace_bytes: Callable[[Mapping[str, int]], int]
     source: Callable[[str | None], str]
     explanation: str
+    rules: Callable[[], frozenset[str]] = frozenset
 
 
 def processor_of(order: Order, feature: str, config: str | None) -> Processor:
@@ -61,6 +62,7 @@ def part_by_rules(order: Order, graph: Graph) -> Part:
         executable.workspace_bytes,
         source,
         image.explanation,
+        lambda: program().rules,
     )
 
 
@@ -101,6 +103,14 @@ def kernel_in_parts(order: Order, graph: Graph, parts: Sequence[Part], feature: 
     compiled = Compiled(image, order.constants, order.single, origin.refuse)
     executable = _Executable(order, parts)
     return Kernel(image, order.constants, order.single, executable, (origin, compiled))
+
+
+def rules_of(kernel: Kernel) -> frozenset[str]:
+    """Return the rules that planned `kernel`, or any of its parts."""
+    target, _ = kernel._built("show its plan")
+    if isinstance(target, _Origin):
+        return frozenset().union(*(part.rules() for part in target.parts))
+    return program_of(kernel).rules
 
 
 def size_of(tensor: Tensor, dimensions: Mapping[str, int]) -> int:
