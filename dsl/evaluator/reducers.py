@@ -15,9 +15,9 @@ _DEVIATIONS = 8
 
 
 class Reducer:
-    def __init__(self, reduction: tirx.Reduce) -> None:
+    def __init__(self, reduction: tirx.Reduce, rounds: bool) -> None:
         combiner = reduction.combiner
-        self.combine = Tape([*combiner.lhs, *combiner.rhs], list(combiner.result))
+        self.combine = Tape([*combiner.lhs, *combiner.rhs], list(combiner.result), rounds)
         self._dtype = str(reduction.source[0].ty.dtype)
         self._kind = _plain_kind(combiner) if self._dtype in FLOATS else None
         self.identity = list(combiner.identity_element)
@@ -64,14 +64,15 @@ class Reducer:
         return [values.select(has_right, a, b) for a, b in zip(both, left, strict=True)]
 
     def _sum(self, context: Context, term: Value) -> Value:
-        total = term.data.sum(axis=1, keepdims=True)
-        if not context.bounded:
+        dtype = context.mode.working_type(self._dtype)
+        accumulator = dtype if context.mode.stepwise else "float64"
+        total = term.data.sum(axis=1, keepdims=True, dtype=accumulator).astype(np.float64)
+        if not context.mode.bounded:
             return Value(total)
         size = np.where(np.isfinite(term.data), np.abs(term.data), 0.0)
         run = np.sqrt(np.minimum(np.count_nonzero(size, axis=1, keepdims=True), _LONGEST_RUN))
         # Partial sums wander like the terms' norm, and drift like their total.
         partial = _norm(size) + np.where(np.isfinite(total), np.abs(total), 0.0)
-        dtype = values.working_type(self._dtype)
         error = values.rounding_error(size.sum(axis=1, keepdims=True), dtype)
         error = error + run * values.rounding_error(partial, dtype)
         if term.error is not None:

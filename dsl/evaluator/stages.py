@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from opkiln.dsl.evaluator import values
 from opkiln.dsl.evaluator.reducers import Reducer
 from opkiln.dsl.evaluator.tape import Context, Key, Tape, key_of
-from opkiln.dsl.evaluator.values import Estimate, Value
+from opkiln.dsl.evaluator.values import Estimate, Mode, Value
 
 _BLOCK_POINTS = 2**16
 _BLOCK_VALUES = 2**22  # over all the steps of a tape
@@ -29,6 +30,7 @@ class Evaluator:
 
     def __init__(self, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> None:
         self._inputs, self._outputs = list(inputs), [key_of(output) for output in outputs]
+        self._dtypes = [str(output.dtype) for output in outputs]
         self._stages = _in_order(outputs, {key_of(tensor) for tensor in inputs})
 
     @property
@@ -43,23 +45,38 @@ class Evaluator:
 
     def values(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[np.ndarray]:
         """The outputs. Without `rounding`, casts between floating types change nothing."""
-        return [value.data for value in self._run(arrays, bounded=False, rounding=rounding)]
+        return [value.data for value in self._run(arrays, Mode(declared=rounding))]
 
-    def estimates(self, arrays: Sequence[Any]) -> list[Estimate]:
-        """The outputs, with the error that arithmetic in their declared dtypes may have."""
-        return [
+    def stepwise(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Return the outputs with each step rounded to its dtype, or to float32 for a half type."""
+        results = self._run(arrays, Mode(stepwise=True))
+        with np.errstate(all="ignore"):
+            return list(map(values.converted, (value.data for value in results), self._dtypes))
+
+    def estimates(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[Estimate]:
+        """The outputs, with the error that arithmetic in their declared dtypes may have.
+
+        Without `rounding`, the error is that of this evaluation itself, away from any jump.
+        """
+        found = [
             Estimate(value.data, np.broadcast_to(value.slack, value.data.shape))
-            for value in self._run(arrays, bounded=True, rounding=True)
+            for value in self._run(arrays, Mode(bounded=True, declared=rounding))
         ]
+        if not rounding or not any(map(values.may_not_be_finite, found, self._dtypes)):
+            return found
+        try:
+            return list(map(values.with_stepwise, found, self.stepwise(arrays)))
+        except OutOfRangeError:  # rounding moved an index, and the error says so already
+            return found
 
-    def _run(self, arrays: Sequence[Any], *, bounded: bool, rounding: bool) -> list[Value]:
+    def _run(self, arrays: Sequence[Any], mode: Mode) -> list[Value]:
         tensors: dict[Key, Value] = {}
         dimensions: dict[Any, int] = {}
         for tensor, array in zip(self._inputs, arrays, strict=True):
             data = np.asarray(array, values.held_as(str(tensor.dtype)), order="C")
             _bind(tensor, data.shape, dimensions)
             tensors[key_of(tensor)] = Value(data)
-        context = Context(tensors, dimensions, bounded, rounding)
+        context = Context(tensors, dimensions, mode)
         last_use = {key: stage for stage in self._stages for key in stage.reads}
         with np.errstate(all="ignore"):
             for stage in self._stages:
@@ -84,9 +101,10 @@ class _Stage:
         self.dtypes = [str(expression.ty.dtype) for expression in op.body]
         axes = [axis.var for axis in op.axis]
         self._shape = Tape([], [axis.dom.extent for axis in op.axis])
-        self._reducer = Reducer(body) if isinstance(body, tirx.Reduce) else None
+        rounds = not marks.mark_of(op.output(0), marks.EXACT)
+        self._reducer = Reducer(body, rounds) if isinstance(body, tirx.Reduce) else None
         if self._reducer is None:
-            self._body = Tape(axes, list(op.body))
+            self._body = Tape(axes, list(op.body), rounds)
             self.tapes = [self._body]
         else:
             taps = [axis.var for axis in body.axis]
@@ -95,8 +113,8 @@ class _Stage:
                 Tape([*axes, *taps[:depth]], [axis.dom.min, axis.dom.extent])
                 for depth, axis in enumerate(body.axis)
             ]
-            self._start = Tape(axes, list(body.init or self._reducer.identity))
-            self._body = Tape([*axes, *taps], [body.condition, *body.source])
+            self._start = Tape(axes, list(body.init or self._reducer.identity), rounds)
+            self._body = Tape([*axes, *taps], [body.condition, *body.source], rounds)
             self.tapes = [*self._ranges, self._start, self._body, self._reducer.combine]
         self.reads = dict.fromkeys(key_of(tensor) for tape in self.tapes for tensor in tape.loads)
         self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
@@ -105,7 +123,7 @@ class _Stage:
         shape = tuple(max(int(extent.data), 0) for extent in self._shape.run(context, []))
         size = math.prod(shape)
         data = [np.empty((size, 1), values.held_as(dtype)) for dtype in self.dtypes]
-        errors = [np.zeros((size, 1)) if context.bounded else None for _ in self.dtypes]
+        errors = [np.zeros((size, 1)) if context.mode.bounded else None for _ in self.dtypes]
         for begin in range(0, size, self._points):
             end = min(begin + self._points, size)
             axes = _unravel(np.arange(begin, end)[:, None], shape)
@@ -166,7 +184,8 @@ class _Stage:
             for tape, offset in zip(self._ranges, _unravel(flat, box), strict=False):
                 first, extent = tape.run(context, [*axes, *taps])
                 taps.append(Value(first.data + offset, first.error, first.faults))
-                inside = values.compare(np.less, Value(offset, None, first.faults), extent)
+                position = Value(offset, None, first.faults)
+                inside = values.compare(np.less, context.mode, position, extent)
                 within = values.select(within, inside, Value(np.False_))
             mask = np.broadcast_to(within.data, (count, flat.size))
             yield taps, Value(mask, within.error, within.faults)

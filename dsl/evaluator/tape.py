@@ -1,5 +1,6 @@
 """Expressions of `te`, flattened into a list of NumPy steps that runs on a block of points."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.evaluator import values
 from opkiln.dsl.evaluator.functions import COMPARISONS, FUNCTIONS
-from opkiln.dsl.evaluator.values import Read, Value
+from opkiln.dsl.evaluator.values import Mode, Read, Value
 
 Key: TypeAlias = tuple[Any, int]
 
@@ -26,22 +27,33 @@ def key_of(tensor: te.Tensor) -> Key:
 class Context:
     tensors: Mapping[Key, Value]
     dimensions: Mapping[Any, int]
-    bounded: bool  # track errors
-    rounding: bool  # round at casts to a narrower floating type
+    mode: Mode
 
 
 Step: TypeAlias = Callable[..., Value]  # of the context and the operands' values
 
 
+class _Origin(enum.IntEnum):
+    """What a value is made from. It has the greatest origin among its operands."""
+
+    CONSTANT = enum.auto()
+    VARIABLE = enum.auto()
+    DATA = enum.auto()
+
+
 class Tape:
     """A function from values of `parameters` to the values of `expressions`."""
 
-    def __init__(self, parameters: Sequence[tirx.Var], expressions: Sequence[tirx.Expr]) -> None:
+    def __init__(
+        self, parameters: Sequence[tirx.Var], expressions: Sequence[tirx.Expr], rounds: bool = True
+    ) -> None:
+        """Unless the tape `rounds`, no cast to a half type does."""
         self.loads: list[te.Tensor] = []
         self.keeps_whole_numbers = True
         self._steps: list[tuple[Step, list[int]]] = []
         self._slots: dict[Any, int] = {variable: i for i, variable in enumerate(parameters)}
-        self._first = len(parameters)
+        self._first, self._rounds = len(parameters), rounds
+        self._origins = [_Origin.VARIABLE] * len(parameters)  # by slot
         self._results = [self._record(expression) for expression in expressions]
 
     def __len__(self) -> int:
@@ -74,8 +86,19 @@ class Tape:
                 pending += missing
                 continue
             self._slots[node] = self._first + len(self._steps)
-            self._steps.append((step, [self._slots[operand] for operand in operands]))
+            slots = [self._slots[operand] for operand in operands]
+            self._steps.append((step, slots))
+            self._origins.append(max([_origin(node), *(self._origins[slot] for slot in slots)]))
         return self._slots[root]
+
+    def _cast(self, node: tirx.Cast) -> Step:
+        source, dtype = str(node.value.ty.dtype), str(node.ty.dtype)
+        # Constants and counts stay exact, so that a mean of many halves can divide by one.
+        least = _Origin.VARIABLE if source in FLOATS else _Origin.DATA
+        # An operand with no slot yet is recorded first, and the cast is then translated again.
+        slot = self._slots.get(node.value)
+        rounds = self._rounds and slot is not None and self._origins[slot] >= least
+        return lambda c, a: values.cast(source, dtype, rounds, c.mode, a)
 
     def _translate(self, node: Any) -> tuple[Step, list[Any]]:
         if isinstance(node, tirx.IterVar):
@@ -87,8 +110,7 @@ class Tape:
         if isinstance(node, tirx.Var):
             return functools.partial(_dimension, node), []
         if isinstance(node, tirx.Cast):
-            source = str(node.value.ty.dtype)
-            return lambda c, a: values.cast(source, dtype, c.rounding, c.bounded, a), [node.value]
+            return self._cast(node), [node.value]
         name, operands = _operation(node)
         if name == "tensor_load":
             tensor, *index = operands
@@ -97,11 +119,11 @@ class Tape:
         if name in _LAZY:
             return _LAZY[name], operands
         if name in COMPARISONS:
-            return lambda _, a, b: values.compare(COMPARISONS[name], a, b), operands
+            return lambda c, a, b: values.compare(COMPARISONS[name], c.mode, a, b), operands
         if name in FUNCTIONS:
             is_exact = not FUNCTIONS[name].roundings or name in ("Add", "Sub", "Mul")
             self.keeps_whole_numbers &= is_exact or dtype not in FLOATS
-            return lambda c, *a: values.apply(FUNCTIONS[name], dtype, c.bounded, *a), operands
+            return lambda c, *a: values.apply(FUNCTIONS[name], dtype, c.mode, *a), operands
         raise UnsupportedError(f"the evaluator cannot compute {name}; give check a reference")
 
 
@@ -122,12 +144,18 @@ def _operation(node: Any) -> tuple[str, list[Any]]:
     return type(node).__name__, [getattr(node, name) for name in "ab" if hasattr(node, name)]
 
 
+def _origin(node: Any) -> _Origin:
+    if isinstance(node, ir.Call) and _operation(node)[0] == "tensor_load":
+        return _Origin.DATA
+    return _Origin.VARIABLE if isinstance(node, tirx.Var) else _Origin.CONSTANT
+
+
 def _constant(number: Any, dtype: str, context: Context) -> Value:
     if dtype not in FLOATS:
         return Value(np.asarray(number).astype(numpy_dtype(dtype)))
-    data = np.float64(number)
-    error = values.distance(data, data.astype(values.working_type(dtype))) if context.bounded else 0
-    return Value(data, error or None)
+    data, mode = np.float64(number), context.mode
+    error = values.distance(data, data.astype(mode.working_type(dtype))) if mode.bounded else 0
+    return Value(mode.rounded(data, dtype), error or None)
 
 
 def _dimension(variable: tirx.Var, context: Context) -> Value:

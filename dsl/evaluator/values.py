@@ -17,6 +17,25 @@ class Estimate(NamedTuple):
 
     values: np.ndarray
     error: np.ndarray  # infinite where rounding can change the result beyond recognition
+    # The result of each step in the declared dtype, if some element is in doubt or may overflow.
+    stepwise: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How a run does its arithmetic. Values are held in float64 in every mode."""
+
+    bounded: bool = False  # track errors
+    # Without it every floating type is float64, and an error is never taken to flip a branch.
+    declared: bool = True
+    stepwise: bool = False  # round each result, as a kernel does
+
+    def working_type(self, dtype: str) -> str:
+        return working_type(dtype) if self.declared else "float64"
+
+    def rounded(self, data: Any, dtype: str) -> Any:
+        """Return `data` as the result of a step in `dtype`."""
+        return converted(data, working_type(dtype)) if self.stepwise and dtype in FLOATS else data
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +68,11 @@ def working_type(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
+def converted(data: Any, dtype: str) -> Any:
+    """Return `data` converted to `dtype`. A half type is reached by way of float32."""
+    return data.astype(working_type(dtype)).astype(numpy_dtype(dtype)).astype(held_as(dtype))
+
+
 def rounding_error(data: Any, dtype: str, roundings: float = 1) -> Any:
     """How far `roundings` roundings to `dtype` can move `data`."""
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
@@ -67,6 +91,21 @@ def distance(a: Any, b: Any) -> Any:
         same = (a == b) | (np.isnan(a) & np.isnan(b))
         return np.where(same, 0.0, np.where(np.isnan(gap), np.inf, gap))
     return gap
+
+
+def may_not_be_finite(estimate: Estimate, dtype: str) -> bool:
+    """Return whether the bound of some element reaches beyond the finite numbers of `dtype`."""
+    if dtype not in FLOATS:
+        return False
+    largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+    with np.errstate(over="ignore"):
+        return not np.all(np.abs(estimate.values) + estimate.error < largest / 4)
+
+
+def with_stepwise(estimate: Estimate, stepwise: np.ndarray) -> Estimate:
+    """Return `estimate` with `stepwise`. Where that alone is finite, no bound holds."""
+    is_lost = np.isfinite(stepwise) & ~np.isfinite(estimate.values)
+    return Estimate(estimate.values, np.where(is_lost, np.inf, estimate.error), stepwise)
 
 
 def faults_of(*operands: Value) -> dict[Read, Any]:
@@ -105,41 +144,42 @@ def connect(decisive: bool, a: Value, b: Value) -> Value:
     return only_where(result, b_is_open)
 
 
-def compare(test: Callable[..., Any], a: Value, b: Value) -> Value:
+def compare(test: Callable[..., Any], mode: Mode, a: Value, b: Value) -> Value:
     error = None
-    if a.error is not None or b.error is not None:
+    if mode.declared and (a.error is not None or b.error is not None):
         slack = a.slack + b.slack
         error = _unless_zero(((slack > 0) & (distance(a.data, b.data) <= slack)).astype(float))
     return Value(test(a.data, b.data), error, faults_of(a, b))
 
 
-def apply(function: Function, dtype: str, bounded: bool, *operands: Value) -> Value:
+def apply(function: Function, dtype: str, mode: Mode, *operands: Value) -> Value:
     """`function` of `operands`. Its error is found by moving each operand to its two bounds."""
     arrays = [operand.data for operand in operands]
-    data = function.compute(*arrays)
-    if not bounded:
+    data = mode.rounded(function.compute(*arrays), dtype)
+    if not mode.bounded or not (mode.declared or dtype in FLOATS):
         return Value(data, None, faults_of(*operands))
     errors = [
         _sensitivity(function, arrays, position, operand.error, data)
+        if mode.declared or function.roundings
+        else np.broadcast_to(operand.error, np.shape(data))  # between its jumps, its slope is 1
         for position, operand in enumerate(operands)
         if operand.error is not None
     ]
     if dtype in FLOATS and function.roundings:
-        errors.append(rounding_error(data, working_type(dtype), function.roundings))
+        errors.append(rounding_error(data, mode.working_type(dtype), function.roundings))
     error = _unless_zero(functools.reduce(np.add, errors)) if errors else None
     return Value(data, error, faults_of(*operands))
 
 
-def cast(source: str, dtype: str, rounding: bool, bounded: bool, operand: Value) -> Value:
-    # Only a cast from one floating type to a narrower one rounds to a half type.
-    narrows = source in FLOATS and dtype in FLOATS and dtype not in (source, "float64")
-    if dtype in FLOATS and not narrows:
-        widen = Function(lambda a: a.astype(np.float64), 0 if source in FLOATS else 1)
-        return apply(widen, dtype, bounded, operand)
-    if narrows and not rounding:
-        return operand
-    convert = Function(lambda a: a.astype(numpy_dtype(dtype)).astype(held_as(dtype)), 0)
-    return apply(convert, dtype, bounded, operand)
+def cast(source: str, dtype: str, rounds: bool, mode: Mode, operand: Value) -> Value:
+    """Return `operand` in `dtype`. Unless the cast `rounds`, a half type stands for float32."""
+    stored = dtype if rounds else working_type(dtype)
+    if dtype in FLOATS:
+        narrows = stored in HALVES or (source, stored) == ("float64", "float32")
+        if not (narrows and mode.declared):
+            widen = Function(lambda a: a.astype(np.float64), 0 if source in FLOATS else 1)
+            return apply(widen, dtype, mode, operand)
+    return apply(Function(lambda a: converted(a, stored), 0), dtype, mode, operand)
 
 
 def _sensitivity(

@@ -10,6 +10,7 @@ from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
+from opkiln.dsl import marks
 from opkiln.dsl.evaluator import Evaluator, evaluate
 from opkiln.dsl.trace import trace
 
@@ -115,6 +116,48 @@ def test_only_an_explicit_cast_rounds():
     assert value(ops.sum, np.ones(2049, "float16")) == 2049
 
 
+def widened(body, attrs=None):
+    def fn(x):
+        half = te.compute(x.shape, lambda i: body(x, i), attrs=attrs)
+        return topi.cast(half, "float32")
+
+    return fn
+
+
+def test_a_cast_rounds_what_is_already_declared_as_a_half_unless_the_stage_is_exact():
+    def square(x, i):
+        return tirx.Cast("float16", x[i] * x[i])
+
+    h = np.array([300], "float16")
+    assert value(widened(square), h) == inf
+    assert value(widened(square, {marks.EXACT: True}), h) == 90_000
+
+
+@pytest.mark.parametrize(
+    ("operand", "due"),
+    [
+        (lambda x, i: x[i], 2048),
+        (lambda x, i: x[i] + i, 2048),
+        (lambda x, i: i + 2049, 2049),
+        (lambda x, i: (i + 2049).astype("float32"), 2048),
+        (lambda x, i: tirx.const(2049, "float32"), 2049),
+    ],
+    ids=["data", "data and an axis", "a count", "a floating value", "a constant"],
+)
+def test_a_cast_to_a_half_rounds_as_in_a_kernel(operand, due):
+    fn, x = widened(lambda x, i: tirx.Cast("float16", operand(x, i))), np.full(2, 2049, "int32")
+    assert value(fn, x)[0] == opkiln.op(fn)(x)[0] == due
+
+
+@pytest.mark.parametrize(("dtype", "due"), [("float16", 0), ("float32", 0), ("float64", 1)])
+def test_each_step_can_be_rounded_and_halves_compute_in_float32(dtype, due):
+    def absorbed(x):
+        return te.compute((2,), lambda i: x[0] * x[i] + x[2] - x[0] * x[i])
+
+    x = np.array([8192, 8, 1], dtype)
+    assert_array_equal(evaluator(absorbed, x).stepwise([x])[0], [due, 1])
+
+
 def test_deep_and_shared_expressions_take_linear_work():
     def doubled(x):
         def body(i, j):
@@ -149,7 +192,7 @@ def test_an_extern_stage_is_refused():
 
 def test_the_bound_covers_float32_arithmetic_and_little_more():
     x = np.random.default_rng(0).standard_normal((50, 300)).astype("float32")
-    ((values, error),) = evaluator(ops.softmax, x).estimates([x])
+    ((values, error, _),) = evaluator(ops.softmax, x).estimates([x])
     powers = np.exp(x - x.max(1, keepdims=True))
     assert (abs(powers / powers.sum(1, keepdims=True) - values) <= error).all()
     assert (error < 1e-5 * values).all()
@@ -157,5 +200,5 @@ def test_the_bound_covers_float32_arithmetic_and_little_more():
 
 def test_the_bound_grows_where_rounding_can_flip_a_branch():
     x = np.array([1 / 3, 0.5], "float32")
-    ((_, error),) = evaluator(lambda x: topi.floor(x * 3.0), x).estimates([x])
+    ((_, error, _),) = evaluator(lambda x: topi.floor(x * 3.0), x).estimates([x])
     assert_array_equal(error, [1, 0])

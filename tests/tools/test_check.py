@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tvm import te, topi
+from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
@@ -11,6 +11,7 @@ from opkiln.dsl import marks
 from opkiln.tools import gradients
 from opkiln.tools.check import checker
 from opkiln.tools.check.comparison import locate
+from opkiln.tools.check.winograd import uses_winograd
 
 
 def gem_pool(x, p=3.0):
@@ -176,3 +177,91 @@ def test_a_slope_through_an_infinite_stage_is_unchecked_and_not_wrong():
     report = opkiln.check(saturated, [(3,)])
     assert report.ok
     assert "stage peak holds an infinity" in str(report)
+
+
+def masked_softmax(x):
+    return ops.softmax(te.compute(x.shape, lambda *i: x(*i) * tirx.const(0.3, x.dtype)))
+
+
+def leg(a, b):
+    return te.compute(a.shape, lambda i: te.sqrt(a[i] * a[i] - b[i] * b[i]))
+
+
+SIDES = np.linspace(1, 2, 7)
+ILL_CONDITIONED = {
+    "one masked row": (masked_softmax, [np.array([[1, 2, 3], [-1e30] * 3], "float32")]),
+    "only masked rows": (masked_softmax, [np.full((2, 3), np.finfo("float32").min)]),
+    **{dtype: (leg, [SIDES.astype(dtype)] * 2) for dtype in ("float16", "float32", "float64")},
+}
+
+
+def plant(monkeypatch, results):
+    monkeypatch.setattr(checker, "build", lambda *args, **kwargs: lambda *arrays: results)
+
+
+@pytest.mark.parametrize("case", ILL_CONDITIONED)
+@pytest.mark.parametrize("planted", [np.nan, np.inf, None])
+def test_what_is_finite_step_by_step_must_be_finite(monkeypatch, case, planted):
+    fn, inputs = ILL_CONDITIONED[case]
+    x = inputs[0]
+    right = np.zeros_like(x) if fn is leg else torch.tensor(x).mul(0.3).softmax(1).numpy()
+    if planted is not None:
+        right.flat[-1] = planted
+    plant(monkeypatch, right)
+    report = opkiln.check(fn, inputs=inputs, wrt=())
+    assert report.verdict == ("passed" if planted is None else "FAILED"), report
+
+
+def test_a_reference_does_not_excuse_a_nan(monkeypatch):
+    plant(monkeypatch, np.full(7, np.nan, "float32"))
+    inputs = [SIDES.astype("float32")] * 2
+    report = opkiln.check(leg, inputs=inputs, wrt=(), reference=lambda a, b: a - b)
+    assert "nan, where the declaration is finite in its own dtype" in str(report)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 300), ("float32", 1e30)])
+def test_an_overflow_of_the_declaration_itself_is_no_failure(dtype, size):
+    report = opkiln.check(lambda x: x * x, inputs=[np.array([2, size], dtype)], wrt=())
+    assert report.ok
+    assert "1 of 2 elements are too ill-conditioned" in str(report)
+
+
+def test_a_report_that_checked_no_output_is_not_ok():
+    report = opkiln.check(lambda x: x * x, inputs=[np.full(3, 1e30, "float32")])
+    assert statuses(report)["values"] == "unchecked"
+    assert not report.ok and not report
+    assert "passed" not in str(report) and "INCONCLUSIVE" in str(report)
+
+
+def centred_sum(x):
+    return ops.sum(x - ops.mean(x, axis=1, keepdims=True), axis=1)
+
+
+def less_itself(x):
+    return ops.sum(x * x, axis=0) - ops.sum(topi.flip(x * x, 0), axis=0)
+
+
+def scaled_to_one(x):
+    return topi.log(ops.sum(ops.softmax(x), axis=1))
+
+
+@pytest.mark.parametrize("fn", [centred_sum, less_itself, scaled_to_one])
+@pytest.mark.parametrize("shape", [(3, 1), (2, 3), (2, 7)])
+def test_outputs_that_cancel_raise_no_alarm(fn, shape):
+    assert statuses(opkiln.check(fn, [shape]))["d/dx formula"] == "ok"
+
+
+def test_a_wrong_gradient_is_found_where_outputs_cancel(monkeypatch):
+    spoil_gradient(monkeypatch, lambda d, i, j: d + 1e-5)
+    assert statuses(opkiln.check(centred_sum, [(2, 7)]))["d/dx formula"] == "WRONG"
+
+
+def test_winograd_is_known_from_the_plan_and_not_from_its_text():
+    def disguised(x):
+        return te.compute(x.shape, lambda i: x[i] + 1, name="Winograd F(4x4, 3x3)")
+
+    assert not uses_winograd(opkiln.build(disguised, [(4,)]))
+    shapes = [(1, 64, 24, 24), (64, 64, 3, 3)]
+    assert uses_winograd(opkiln.build(ops.conv2d, shapes))
+    assert uses_winograd(opkiln.build(lambda x, w: topi.cumsum(ops.conv2d(x, w)), shapes))
+    assert not uses_winograd(opkiln.build(ops.conv2d, shapes, policy=opkiln.Policy(winograd=False)))

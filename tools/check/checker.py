@@ -10,10 +10,11 @@ from tvm import tirx
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
+from opkiln.dsl.evaluator.values import distance, rounding_error
 from opkiln.dsl.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
 from opkiln.tools.arrays import dtype_name, is_torch
 from opkiln.tools.build import build
-from opkiln.tools.check.comparison import compare, derived_tolerance
+from opkiln.tools.check.comparison import ANY_FINITE, compare, derived_tolerance
 from opkiln.tools.check.reference import as_tuple, call_reference, typical_error
 from opkiln.tools.check.report import Finding, Report
 from opkiln.tools.check.samples import concrete, gaussian, sample_inputs
@@ -22,6 +23,7 @@ from opkiln.tools.check.winograd import uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 
 _SEED = 0
+_STEPWISE_ROUNDINGS = 8
 
 
 def check(
@@ -51,13 +53,14 @@ def check(
         shapes = [array.shape for array in arrays] if shapes is None else shapes
     checked = check_shapes(shapes)
     subject = _Subject(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
-    findings = subject.check(arrays, wrt, reference)
+    values, gradients = subject.check(arrays, wrt, reference)
 
     words = [name_of(fn), repr(list(checked))]
     words.append(repr(_common(subject.dtypes)) if inputs is None else "inputs=inputs")
     words += [f"{name}={value!r}" for name, value in given.items() if value is not None]
     words += [f"reference={name_of(reference)}"] if reference else []
-    return Report(subject.title, tuple(findings), f"opkiln.check({', '.join(words)})")
+    replay = f"opkiln.check({', '.join(words)})"
+    return Report(subject.title, (*values, *gradients), replay, outputs=len(values))
 
 
 class _Subject:
@@ -84,7 +87,8 @@ class _Subject:
 
     def check(
         self, arrays: list[np.ndarray] | None, wrt: Any, reference: Callable[..., Any] | None
-    ) -> list[Finding]:
+    ) -> tuple[list[Finding], list[Finding]]:
+        """Return the findings on the outputs, and those on the gradients."""
         positions, outputs = self._positions(wrt), self.declaration.outputs
         kernel = build(self.fn, self.shapes, self.dtypes, attrs=self.attrs, target=self.target)
         try:
@@ -101,7 +105,7 @@ class _Subject:
         if reference is not None:
             due = call_reference(reference, arrays, self.attrs, len(outputs))
             estimates = [
-                Estimate(values, estimates[i].error)
+                estimates[i]._replace(values=values)
                 if estimates and estimates[i].values.shape == values.shape
                 else Estimate(values, typical_error(values, str(outputs[i].dtype)))
                 for i, values in enumerate(due)
@@ -109,10 +113,10 @@ class _Subject:
         subjects = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
         findings = list(map(functools.partial(_judge, kernel), subjects, results, estimates or ()))
         if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
-            return findings
+            return findings, []
         if evaluator is None:
-            return [*findings, Finding("gradient", "unchecked", "a stage is not a te.compute")]
-        return findings + self._check_gradients(positions, arrays, results)
+            return findings, [Finding("gradient", "unchecked", "a stage is not a te.compute")]
+        return findings, self._check_gradients(positions, arrays, results)
 
     def _check_gradients(
         self, wrt: tuple[int, ...], arrays: list[np.ndarray], results: Sequence[np.ndarray]
@@ -172,14 +176,25 @@ def _judge(kernel: Any, subject: str, actual: np.ndarray, estimate: Estimate) ->
     comparison = compare(actual, estimate.values, allowed)
     if not comparison.ok:
         return Finding(subject, "WRONG", comparison.message)
-    undecided = np.count_nonzero(np.isinf(allowed))
+    is_open = allowed >= np.float64(ANY_FINITE)
+    undecided = np.count_nonzero(is_open & ~_is_stepwise(actual, estimate))
     if undecided and undecided == actual.size:
         return Finding(subject, "unchecked", "rounding or overflow could give any result")
     detail = f"error {comparison.error:.2g}, allowed {comparison.allowed:.2g}"
     detail = detail if comparison.error else "exact"
+    if confirmed := np.count_nonzero(is_open) - undecided:
+        detail += f"; {confirmed:,} ill-conditioned elements match a step-by-step evaluation"
     if undecided:
         detail += f"; {undecided:,} of {actual.size:,} elements are too ill-conditioned to tell"
     return Finding(subject, "ok", detail)
+
+
+def _is_stepwise(actual: np.ndarray, estimate: Estimate) -> Any:
+    """Return where `actual` is the finite result of evaluating each step in its own dtype."""
+    if estimate.stepwise is None or actual.dtype.name not in FLOATS:
+        return np.False_
+    allowed = rounding_error(estimate.stepwise, actual.dtype.name, _STEPWISE_ROUNDINGS)
+    return np.isfinite(estimate.stepwise) & (distance(actual, estimate.stepwise) <= allowed)
 
 
 def _as_arrays(inputs: Any, dtypes: Any) -> list[np.ndarray]:

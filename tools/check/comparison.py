@@ -11,6 +11,8 @@ from opkiln.dsl.evaluator.values import distance, rounding_error
 
 # The evaluator's bound is of first order, and the evaluator rounds too.
 _SAFETY = 2
+# The tolerance of an element that may be any number, but no NaN or infinity.
+ANY_FINITE = float(np.finfo(np.float64).max)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def derived_tolerance(estimate: Estimate, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         size = np.abs(estimate.values) + estimate.error
         allowed = _SAFETY * (estimate.error + rounding_error(size, dtype))
-    return np.where(np.isnan(allowed), np.inf, allowed)
+    # However ill-conditioned, what is finite step by step is finite in a right kernel.
+    is_finite = estimate.stepwise is not None and np.isfinite(estimate.stepwise)
+    return np.where(allowed < ANY_FINITE, allowed, np.where(is_finite, ANY_FINITE, np.inf))
 
 
 def compare(actual: Any, expected: Any, allowed: Any, *, equal_nan: bool = True) -> Comparison:
@@ -59,6 +63,9 @@ def compare(actual: Any, expected: Any, allowed: Any, *, equal_nan: bool = True)
     if not equal_nan:
         error = np.where(np.isnan(expected.astype(np.float64)), np.inf, error)
     allowed = np.broadcast_to(allowed, error.shape)
+    if (is_open := allowed == np.float64(ANY_FINITE)).any():
+        error = np.where(is_open, np.where(np.isfinite(actual), 0.0, np.inf), error)
+        allowed = np.where(is_open, 0.0, allowed)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         used = np.fmax(error / allowed, 0.0)
     index = tuple(map(int, np.unravel_index(np.argmax(used), error.shape)))
@@ -68,10 +75,13 @@ def compare(actual: Any, expected: Any, allowed: Any, *, equal_nan: bool = True)
     if np.isinf(used[index]):
         largest = np.argmax(np.where(np.isinf(used), error, 0.0))
         index = tuple(map(int, np.unravel_index(largest, error.shape)))
+    due = f"{_show(expected[index])} is due (off by {error[index]:.3g}, "
+    due += f"allowed {allowed[index]:.3g})"
+    if is_open[index]:
+        due = "the declaration is finite in its own dtype"
     message = (
         f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements differ, {locate(wrong)}. "
-        f"The worst is at {list(index)}: {_show(actual[index])}, where {_show(expected[index])} "
-        f"is due (off by {error[index]:.3g}, allowed {allowed[index]:.3g})"
+        f"The worst is at {list(index)}: {_show(actual[index])}, where {due}"
     )
     return Comparison(False, float(error[index]), float(allowed[index]), message)
 

@@ -5,13 +5,14 @@ that lies across a kink, is halved until the elements to blame are found.
 """
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from opkiln.dsl.errors import OutOfRangeError
-from opkiln.dsl.evaluator import Evaluator
+from opkiln.dsl.evaluator import Estimate, Evaluator
 
 _STEP = 1e-6  # relative to an element's size
 _AGREEMENT = 1e-6  # relative to the sum's size
@@ -39,9 +40,21 @@ class Loss:
     arrays: Sequence[np.ndarray]
     heads: Sequence[np.ndarray]
 
+    @functools.cached_property
+    def outputs(self) -> list[Estimate]:
+        return self.forward.estimates(self.arrays, rounding=False)
+
+    @functools.cached_property
+    def noise(self) -> float:
+        """How far rounding may move the loss. Where terms cancel, it follows their size."""
+        total = 0.0
+        for (y, error, _), head in zip(self.outputs, self.heads, strict=True):
+            total += float(np.linalg.norm(_bounded(head * (_NOISE * np.abs(y) + error))))
+        return total
+
 
 def compare_with_differences(
-    loss: Loss, position: int, gradient: np.ndarray, rng: np.random.Generator
+    loss: Loss, position: int, gradient: Estimate, rng: np.random.Generator
 ) -> Differences:
     """Whether `gradient` is the slope of `loss` in its input at `position`."""
     prober = _Prober(loss, position, gradient, rng)
@@ -58,10 +71,10 @@ def compare_with_differences(
                 suspect = "it differs from finite differences along a random direction"
             pending += np.array_split(elements, 2)[::-1]
         elif verdict is _Verdict.DIFFERS:
-            index = np.unravel_index(elements[0], gradient.shape)
+            index = np.unravel_index(elements[0], gradient.values.shape)
             return Differences(
                 cleared,
-                f"at {[int(i) for i in index]} it is {gradient[index]:.9g}, "
+                f"at {[int(i) for i in index]} it is {gradient.values[index]:.9g}, "
                 f"where finite differences give {measured / prober.steps[elements[0]]:.9g}",
             )
     # Kinks can cancel within a set, so a suspect set stands only if its elements were not tried.
@@ -70,11 +83,12 @@ def compare_with_differences(
 
 class _Prober:
     def __init__(
-        self, loss: Loss, position: int, gradient: np.ndarray, rng: np.random.Generator
+        self, loss: Loss, position: int, gradient: Estimate, rng: np.random.Generator
     ) -> None:
-        self._loss, self._position, self._gradient = loss, position, gradient.ravel()
+        self._loss, self._position, self._gradient = loss, position, gradient.values.ravel()
+        self._gradient_error = _bounded(gradient.error).ravel()
         self._x = np.asarray(loss.arrays[position], np.float64)
-        self._base = loss.forward.values(loss.arrays, rounding=False)
+        self._base = [output.values for output in loss.outputs]
         flat = self._x.ravel()
         usable = np.isfinite(flat)
         size = np.where(usable, np.abs(flat), 0.0)
@@ -89,7 +103,7 @@ class _Prober:
     def probe(self, elements: np.ndarray) -> tuple[_Verdict, float]:
         """The verdict on a move of `elements`, and the change in the loss that it makes."""
         with np.errstate(all="ignore"):
-            (up, up_noise), (down, down_noise) = (self._change(elements, s) for s in (1, -1))
+            up, down = (self._change(elements, s) for s in (1, -1))
             parts = self._gradient[elements] * self.steps[elements]
             measured, bend = (up - down) / 2, abs(up + down)
             gap = abs(measured - parts.sum())
@@ -97,17 +111,18 @@ class _Prober:
                 return _Verdict.KINK, measured
             if not np.isfinite(gap):
                 return (_Verdict.KINK if bend > abs(measured) / 100 else _Verdict.DIFFERS), measured
-            if gap <= _AGREEMENT * np.linalg.norm(parts) + up_noise + down_noise:
+            doubt = self._gradient_error[elements] @ np.abs(self.steps[elements])
+            if gap <= _AGREEMENT * np.linalg.norm(parts) + 2 * (self._loss.noise + doubt):
                 return _Verdict.AGREES, measured
             if gap <= bend:
                 return _Verdict.KINK, measured
             # A smooth slope is the same over a shorter step; a jump or a steep curve is not.
-            shorter = (self._change(elements, 0.25)[0] - self._change(elements, -0.25)[0]) * 2
+            shorter = (self._change(elements, 0.25) - self._change(elements, -0.25)) * 2
             is_smooth = abs(shorter - measured) <= gap / 4
             return (_Verdict.DIFFERS if is_smooth else _Verdict.KINK), measured
 
-    def _change(self, elements: np.ndarray, scale: float) -> tuple[float, float]:
-        """How the loss changes with a move, and how much of that may be rounding."""
+    def _change(self, elements: np.ndarray, scale: float) -> float:
+        """Return how the loss changes with a move."""
         moved = self._x.flatten()
         moved[elements] += scale * self.steps[elements]
         arrays = list(self._loss.arrays)
@@ -115,10 +130,13 @@ class _Prober:
         try:
             outputs = self._loss.forward.values(arrays, rounding=False)
         except OutOfRangeError:
-            return float("nan"), 0.0
-        change = noise = 0.0
+            return float("nan")
+        change = 0.0
         for y, base, head in zip(outputs, self._base, self._loss.heads, strict=True):
-            finite = np.isfinite(base)
-            change += float(np.sum(head * (y - base), where=finite))
-            noise += _NOISE * float(np.linalg.norm(np.where(finite, head * base, 0.0)))
-        return change, noise
+            change += float(np.sum(head * (y - base), where=np.isfinite(base)))
+        return change
+
+
+def _bounded(error: np.ndarray) -> np.ndarray:
+    """Return `error` with 0 where it has no bound, as that would excuse any gradient."""
+    return np.where(np.isfinite(error), error, 0.0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["ok", "WRONG", "overridden", "unchecked"]
+Verdict = Literal["passed", "FAILED", "INCONCLUSIVE"]
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,19 @@ class Report:
     title: str
     findings: tuple[Finding, ...]
     replay: str
+    outputs: int = 1  # how many of the first findings are on the outputs
+
+    @property
+    def verdict(self) -> Verdict:
+        """The report's last word. It is INCONCLUSIVE if no output could be checked."""
+        statuses = [finding.status for finding in self.findings]
+        if "WRONG" in statuses:
+            return "FAILED"
+        return "passed" if "ok" in statuses[: self.outputs] else "INCONCLUSIVE"
 
     @property
     def ok(self) -> bool:
-        return all(finding.status != "WRONG" for finding in self.findings)
+        return self.verdict == "passed"
 
     def __bool__(self) -> bool:
         return self.ok
@@ -31,6 +41,6 @@ class Report:
     def __repr__(self) -> str:
         width = max(len(finding.subject) for finding in self.findings)
         status = max(len(finding.status) for finding in self.findings)
-        lines = [f"{self.title}: {'passed' if self.ok else 'FAILED'}"]
+        lines = [f"{self.title}: {self.verdict}"]
         lines += [f"  {f.subject:{width}}  {f.status:{status}}  {f.detail}" for f in self.findings]
         return "\n".join(lines if self.ok else [*lines, f"To reproduce: {self.replay}"])

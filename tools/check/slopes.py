@@ -34,7 +34,7 @@ def check_slopes(
         np.where(np.isfinite(y), head.astype(np.float64), 0.0)
         for y, head in zip(evaluator.values(point, rounding=False), heads, strict=True)
     ]
-    gradients = backward.values([*point, *heads], rounding=False)
+    gradients = backward.estimates([*point, *heads], rounding=False)
     loss = Loss(evaluator, point, heads)
 
     stopped = _marked(evaluator, marks.STOP_GRADIENT)
@@ -43,8 +43,10 @@ def check_slopes(
         subject = f"d/d{forward.inputs[position].op.name} formula"
         found = compare_with_differences(loss, position, gradient, rng)
         if not found.mismatch:
-            findings.append(_agreement(subject, found, gradient.size))
-        elif np.isnan(gradient).any() and (name := _infinite_stage(forward, evaluator, point)):
+            findings.append(_agreement(subject, found, gradient.values.size))
+        elif np.isnan(gradient.values).any() and (
+            name := _infinite_stage(forward, evaluator, point)
+        ):
             detail = f"stage {name} holds an infinity, so the chain rule meets 0 * inf"
             findings.append(Finding(subject, "unchecked", detail))
         elif _marked(evaluator, marks.CUSTOM_GRADIENT):

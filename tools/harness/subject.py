@@ -116,8 +116,12 @@ class Subject:
                 due.append((values, _from_table(values, *self._widened(row, position))))
             else:
                 found = estimates()
-                error = found[position].error if found else typical_error(values, dtype.name)
-                due.append((values, derived_tolerance(Estimate(values, error), dtype.name)))
+                estimate = (
+                    found[position]._replace(values=values)
+                    if found
+                    else Estimate(values, typical_error(values, dtype.name))
+                )
+                due.append((values, derived_tolerance(estimate, dtype.name)))
         return due
 
     def _widened(self, row: tuple[float, float], position: int) -> tuple[float, float]:
