@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
 
 STOP_GRADIENT = "opkiln.stop_gradient"
 CUSTOM_GRADIENT = "opkiln.custom_gradient"
@@ -11,8 +11,10 @@ REQUIREMENT = "opkiln.requirement"
 SCATTER = "opkiln.scatter"
 DERIVED_FROM = "opkiln.derived_from"
 NOTE = "opkiln.note"
-# The stage only gives a tensor its declared half type, and does not round it.
+# The stage only gives a tensor its declared type, and does not round it.
 EXACT = "opkiln.exact"
+# What Python's `bool` gives for the comparison of two tensors.
+TRUTH = "opkiln.truth"
 
 # From a head per output to a gradient, or None, per input.
 Pullback = Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]]
@@ -55,3 +57,17 @@ def with_gradient(
 def require(tensor: te.Tensor, condition: Any, message: str) -> te.Tensor:
     """`tensor`, in a kernel that refuses run-time dimensions for which `condition` is false."""
     return _marked(tensor, REQUIREMENT, [condition, message])
+
+
+def with_truth(tensor: te.Tensor, answer: bool) -> te.Tensor:
+    return _marked(tensor, TRUTH, answer)
+
+
+def declared_as(tensor: te.Tensor, dtype: str) -> te.Tensor:
+    """`tensor` under a narrower dtype, with all its digits."""
+    return te.compute(
+        tensor.shape,
+        lambda *i: tirx.Cast(dtype, tensor(*i)),
+        name=tensor.op.name,
+        attrs={EXACT: True},
+    )

@@ -1,11 +1,12 @@
 """Call a user's function on placeholders, to get the tensors that it declares."""
 
+import contextlib
 import inspect
 import math
 import numbers
+import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,16 +15,18 @@ from tvm import te, tirx
 
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from opkiln.dsl.quiet import silence_power
+from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.nodes import operations_in_order
+from opkiln.dsl.tracing.guards import Guards
+from opkiln.dsl.tracing.patches import patched
+from opkiln.dsl.tracing.state import DECLARING, TRACE, Trace
 
 Shape: TypeAlias = tuple[int | str, ...]
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**59  # so that a size in bytes fits an int64
-
-# Tells an op that has no inputs to compose rather than to run.
-DECLARING = ContextVar("declaring", default=False)
-silence_power(DECLARING)
+_REMARK = re.compile(r"\n# Metadata omitted.*? to show it\.")
+_MOST_ASSERTIONS = 32  # on run-time sizes, each of which takes a trace to find
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class Declaration:
     outputs: tuple[te.Tensor, ...]
     dimensions: dict[str, Any]  # int64 variables by name, in order of first appearance
     single: bool  # the function returned one tensor, not a sequence
+    guards: tuple[Expr, ...]  # the conditions on the dimensions under which it declares this
 
 
 def trace(
@@ -60,8 +64,54 @@ def trace(
             checked, check_dtypes(dtypes, len(checked)), names, strict=True
         )
     )
-    result = call_declaring(fn, inputs, attrs)
-    return Declaration(inputs, as_outputs(fn, result), dimensions, isinstance(result, te.Tensor))
+    state, result = _call_guarded(fn, inputs, attrs, Guards(dimensions))
+    outputs = as_outputs(fn, result)
+    for _ in operations_in_order(outputs):  # refuses what is too large, before it can be freed
+        pass
+    state.widenings.warn(name_of(fn), outputs)
+    guards = tuple(state.guards.conditions if state.guards else ())
+    return Declaration(inputs, outputs, dimensions, isinstance(result, te.Tensor), guards)
+
+
+def _call_guarded(
+    fn: Callable[..., Any], inputs: Sequence[te.Tensor], attrs: Mapping[str, Any], guards: Guards
+) -> tuple[Trace, Any]:
+    errors = []
+    for _ in range(_MOST_ASSERTIONS):
+        try:
+            with _tracing(inputs, guards) as state:
+                result = call_declaring(fn, inputs, attrs)
+        except Error as error:
+            errors.append(error)
+            if (other := guards.meeting_the_assertion(error)) is None:
+                raise
+            guards = other
+            continue
+        if guards.unanswered and guards.has_sizes:
+            raise guards.unanswered  # it was caught, so a kernel for these very sizes may differ
+        return state, result
+    raise errors[0]
+
+
+@contextlib.contextmanager
+def _tracing(inputs: Sequence[Any], guards: Guards | None) -> Iterator[Trace]:
+    has_float64 = any(isinstance(t, te.Tensor) and str(t.dtype) == "float64" for t in inputs)
+    outer = TRACE.set(state := Trace(guards, has_float64))
+    try:
+        with patched():
+            yield state
+    finally:
+        TRACE.reset(outer)
+
+
+@contextlib.contextmanager
+def declaring(fn: Callable[..., Any] | None) -> Iterator[None]:
+    """Say whose code runs for a while: the user's function `fn`, or for None, opkiln's own."""
+    outer = DECLARING.set(fn)
+    try:
+        yield
+    finally:
+        DECLARING.reset(outer)
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -71,9 +121,10 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     """`fn(*args, **attrs)`, with whatever it raises turned into an opkiln error."""
-    outer = DECLARING.set(True)
+    is_outermost = TRACE.get() is None
     try:
-        return fn(*args, **attrs)
+        with _tracing(args, None) if is_outermost else contextlib.nullcontext(), declaring(fn):
+            return fn(*args, **attrs)
     except (Error, MemoryError):
         raise
     except Exception as error:
@@ -81,15 +132,13 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
             frame.f_code is te.scan.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
         ):
             raise UnsupportedError(f"{name_of(fn)} uses {NO_SCAN}") from error
-        # TVM puts a C++ backtrace first and the cause last.
-        cause = (str(error).strip().splitlines() or [""])[-1]
+        # TVM puts a C++ backtrace first and the cause last, with a remark after each tensor.
+        cause = (_REMARK.sub("", str(error)).strip().splitlines() or [""])[-1]
         kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
         given = ", ".join(_describe(a) for a in args if isinstance(a, te.Tensor))
         raise kind(
             f"{name_of(fn)}({given}) could not be declared: {type(error).__name__}: {cause}"
         ) from error
-    finally:
-        DECLARING.reset(outer)
 
 
 def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:

@@ -28,7 +28,7 @@ def grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
         _, gradients = _differentiate(fn, positions, tensors, attrs)
         return gradients[0] if isinstance(wrt, numbers.Integral) else gradients
 
-    return _as_op(gradient, "grad", fn)
+    return _as_op(gradient, grad, fn, wrt)
 
 
 def value_and_grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
@@ -39,14 +39,16 @@ def value_and_grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
         outputs, gradients = _differentiate(fn, positions, tensors, attrs)
         return (*outputs, *gradients)
 
-    return _as_op(both, "value_and_grad", fn)
+    return _as_op(both, value_and_grad, fn, wrt)
 
 
-def _as_op(declaration: Callable[..., Any], prefix: str, fn: Callable[..., Any]) -> Op:
+def _as_op(declaration: Callable[..., Any], maker: Any, fn: Callable[..., Any], wrt: Any) -> Op:
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
-    declaration.__name__ = f"{prefix}({name_of(fn)})"
-    return Op(declaration, dynamic_of(fn))
+    declaration.__name__ = f"{maker.__name__}({name_of(fn)})"
+    derived = Op(declaration, dynamic_of(fn))
+    derived._recipe = maker, (fn, wrt)
+    return derived
 
 
 def _positions(wrt: Any) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,13 +13,21 @@ from tvm import te
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
-from opkiln.dsl.trace import DECLARING, as_outputs, call_declaring, name_of, trace
+from opkiln.dsl.trace import as_outputs, call_declaring, name_of, trace
+from opkiln.dsl.tracing.state import DECLARING
 from opkiln.tools import scalars
 from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_on_gpu, is_torch
-from opkiln.tools.captures import Captures
 from opkiln.tools.scalars import Slot
 from opkiln.tools.specializer import Dynamic, Specializer
-from opkiln.tools.template import Template, freeze, tensors_in, thaw
+from opkiln.tools.template import (
+    Scalar,
+    Template,
+    exactly,
+    freeze_call,
+    paths_to_objects,
+    tensors_in,
+    thaw,
+)
 
 TEMPLATES_REMEMBERED = 64
 
@@ -47,11 +56,11 @@ class Op:
         self._vjp: Callable[..., Any] | None = None
         self._specializers = functools.lru_cache(TEMPLATES_REMEMBERED)(self._specialize)
         self._scalar_slots: dict[Any, tuple[Slot, ...]] = {}
-        self._captures: Captures | None = None  # as they were when the kernels were declared
+        self._recipe: tuple[Any, ...] | None = None  # the call that made it of another op
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
-        template = freeze((args, kwargs), tensors)
+        template = freeze_call(args, kwargs, tensors)
         for tensor in tensors:
             if is_torch(tensor):
                 from opkiln.tools.pytorch.operator import call
@@ -85,7 +94,7 @@ class Op:
         """Pickle by name if the op has taken its function's, and without its kernels."""
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
             return self.__name__
-        return Op, (self._fn, self._dynamic), {"_vjp": self._vjp}
+        return *(self._recipe or (Op, (self._fn, self._dynamic))), {"_vjp": self._vjp}
 
     def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs = tensors_in((args, kwargs))
@@ -108,7 +117,9 @@ class Op:
         outputs = marks.with_gradient(inputs, as_outputs(self._fn, result), pullback)
         return outputs[0] if single else tuple(outputs)
 
-    def _specialize(self, template: Template) -> Specializer:
+    def _specialize(self, template: Template, *objects: Any) -> Specializer:
+        """`objects` only tell apart templates that Python holds equal."""
+
         def of_tensors(*tensors: te.Tensor) -> Any:
             return self._declare(*thaw(template, iter(tensors)))
 
@@ -116,7 +127,7 @@ class Op:
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
         of_tensors.__name__ = self.__name__
         of_tensors.__dict__["__signature__"] = inspect.Signature(parameters)
-        return Specializer(of_tensors, self._dynamic)
+        return Specializer(of_tensors, self._dynamic, paths_to_objects(template))
 
 
 def dynamic_of(fn: Callable[..., Any]) -> Dynamic:
@@ -125,14 +136,14 @@ def dynamic_of(fn: Callable[..., Any]) -> Dynamic:
 
 def specializer(op: Op, template: Template) -> Specializer:
     """The kernels of `op` for calls that differ from this one only in their tensors."""
-    if op._captures is None or op._captures.have_changed():
-        op._specializers.cache_clear()
-        op._captures = Captures(op)
     try:
-        hash(template)
+        found = op._specializers(template)
     except TypeError:  # an attribute such as a set; `build` still knows the declaration again
         return op._specialize(template)
-    return op._specializers(template)
+    if not found.paths_to_objects:
+        return found
+    objects = [functools.reduce(operator.getitem, p, template) for p in found.paths_to_objects]
+    return op._specializers(template, *map(exactly, objects))
 
 
 def describe(arrays: Sequence[Any]) -> tuple[Any, Any]:
@@ -171,10 +182,15 @@ def split(
 ) -> tuple[Template, list[Any]]:
     """A call's template and tensors, with the numbers in `slots` made tensors by `as_tensor`."""
     others = tensors_in((args, kwargs)) if slots else []
-    positional = [as_tensor(v, others) if i in slots else v for i, v in enumerate(args)]
-    named = {name: as_tensor(v, others) if name in slots else v for name, v in kwargs.items()}
+
+    def scalar(number: Any) -> Any:
+        tensor, declared = as_tensor(number, others), scalars.declared_dtype(number, others)
+        return tensor if dtype_name(tensor) == declared else Scalar(tensor, declared)
+
+    positional = [scalar(v) if i in slots else v for i, v in enumerate(args)]
+    named = {name: scalar(v) if name in slots else v for name, v in kwargs.items()}
     tensors: list[Any] = []
-    return freeze((tuple(positional), named), tensors), tensors
+    return freeze_call(positional, named, tensors), tensors
 
 
 def _checked_dynamic(dynamic: Any) -> dict[Any, tuple[str | None, ...]]:

@@ -32,7 +32,7 @@ def readings(fn: Callable[..., Any], arguments: Mapping[Slot, Any]) -> list[tupl
     return list(dict.fromkeys(candidates))
 
 
-def scalar_dtype(number: Any, tensors: Sequence[Any]) -> str:
+def declared_dtype(number: Any, tensors: Sequence[Any]) -> str:
     """As in NumPy and PyTorch, a float takes the type of the arrays that it meets."""
     if isinstance(number, (bool, np.bool_)):
         return "bool"
@@ -40,6 +40,13 @@ def scalar_dtype(number: Any, tensors: Sequence[Any]) -> str:
         return "int64"
     floats = [name for name in map(dtype_name, tensors) if name in FLOATS]
     return floats[0] if floats else "float32"
+
+
+def scalar_dtype(number: Any, tensors: Sequence[Any]) -> str:
+    """The type that carries it to the kernel: the widest that any of the arrays is computed in."""
+    if (declared := declared_dtype(number, tensors)) not in FLOATS:
+        return declared
+    return "float64" if "float64" in [dtype_name(tensor) for tensor in tensors] else "float32"
 
 
 def as_array(number: Any, tensors: Sequence[Any]) -> np.ndarray:

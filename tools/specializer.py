@@ -1,13 +1,16 @@
 """Choose a kernel for each shape that a function meets, with as few builds as will do."""
 
-import functools
+import contextlib
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error
-from opkiln.dsl.trace import Shape, name_of, trace
+from opkiln.dsl.trace import Declaration, Shape, name_of, trace
+from opkiln.dsl.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
+from opkiln.tools.captures import Captures, Reads
 from opkiln.tools.kernel import Kernel, Shapes, results_of
 from opkiln.tools.request import BUILDING
 from opkiln.tools.shapes import match
@@ -27,15 +30,49 @@ class Specializer:
     It is in no reference cycle, so its machine code is freed as soon as it is dropped.
     """
 
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], dynamic: Dynamic, paths_to_objects: Sequence[Any] = ()
+    ) -> None:
         self.fn = fn
         self.dynamic = dynamic
-        # From the inputs' shapes and dtypes.
-        self.kernel = functools.lru_cache(SHAPES_REMEMBERED)(_Chooser(fn, dynamic).choose)
-        self.gpu_kernel = functools.lru_cache(SHAPES_REMEMBERED)(
-            _Chooser(fn, dynamic, "cuda").choose
-        )
+        self.paths_to_objects = paths_to_objects  # in its template
         self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
+        self.version = 0  # how often something that the function reads has changed
+        self._forget()
+
+    def kernel(self, shapes: Shapes, dtypes: tuple[str, ...], target: str = "llvm") -> Kernel:
+        """The kernel for such inputs, and for what the function would read if it ran now."""
+        if self._captures.have_changed():
+            self.version += 1
+            self._forget()
+        key = shapes, dtypes, target
+        return self._kernels.get(key) or self._choose(*key)
+
+    def gpu_kernel(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
+        return self.kernel(shapes, dtypes, "cuda")
+
+    def _forget(self) -> None:
+        self._reads = Reads()
+        self._captures = Captures(None, self._reads)
+        self._kernels: dict[Any, Kernel] = {}
+        self._choosers = {t: _Chooser(self.fn, self.dynamic, t) for t in ("llvm", "cuda")}
+
+    def _choose(self, shapes: Shapes, dtypes: tuple[str, ...], target: str) -> Kernel:
+        sizes = tuple(tuple(map(int, shape)) for shape in shapes)
+        with BUILDING:
+            kernels, chooser = self._kernels, self._choosers[target]
+            # Tracing the very shapes gives their own errors, and what a general kernel must return.
+            with self._reads.recording():
+                declaration = trace(self.fn, sizes, dtypes)
+            self._captures = captures = Captures(self.fn, self._reads)
+            try:
+                kernel = chooser.choose(declaration, sizes, dtypes)
+            finally:
+                captures.forget_changed()
+            if len(kernels) >= SHAPES_REMEMBERED:
+                del kernels[next(iter(kernels))]
+            kernels[shapes, dtypes, target] = kernel
+        return kernel
 
 
 class _Chooser:
@@ -43,31 +80,38 @@ class _Chooser:
     run-time dimension, shared with the axes that have always had the same size as it.
     """
 
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic, target: str = "llvm") -> None:
+    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic, target: str) -> None:
         self.fn = fn
         self.dynamic = dynamic
-        self._build = functools.lru_cache(KERNELS_REMEMBERED)(
-            functools.partial(build, fn, target=target)
-        )
+        self.target = target
+        # Each with the shapes and dtypes that it was built for. Several may differ only in guards.
+        self._built: deque[tuple[Any, Kernel]] = deque(maxlen=KERNELS_REMEMBERED)
         self._histories: dict[Any, _History] = {}
         self._warned = False
 
-    def choose(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
-        shapes = tuple(tuple(map(int, shape)) for shape in shapes)
-        # Tracing the very shapes gives their own errors, and what a general kernel must return.
-        declaration = trace(self.fn, shapes, dtypes)
+    def choose(self, declaration: Declaration, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
         names = [tensor.op.name for tensor in declaration.inputs]
         expected = [(tuple(map(int, t.shape)), str(t.dtype)) for t in declaration.outputs]
         declared = self._declared_axes(names, shapes)
-        with BUILDING:
-            family = (dtypes, *map(len, shapes))
-            history = self._histories.setdefault(family, _History(shapes))
-            axes = history.varying(shapes, names, declared) | declared
+        history = self._histories.setdefault((dtypes, *map(len, shapes)), _History(shapes))
+        axes = history.varying(shapes, names, declared) | declared
+        with sizes_at_hand({name: shapes[i][j] for (i, j), name in axes.items()}):
             possible = self._declarable(shapes, dtypes, axes)
             kernel = self._general(shapes, dtypes, possible, expected) if possible else None
-            if axes and (kernel is None or possible != axes):
-                self._warn_of_many_builds()
-            return kernel or self._build(shapes, dtypes)
+        if axes and (kernel is None or possible != axes):
+            self._warn_of_many_builds()
+        return kernel or self._serving(shapes, shapes, dtypes)
+
+    def _serving(self, pattern: Sequence[Shape], shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
+        """A kernel for `pattern` whose guards `shapes` pass."""
+        for key, kernel in self._built:
+            if key == (pattern, dtypes):
+                with contextlib.suppress(ArgumentError):
+                    results_of(kernel, shapes)
+                    return kernel
+        kernel = build(self.fn, pattern, dtypes, target=self.target)
+        self._built.appendleft(((pattern, dtypes), kernel))
+        return kernel
 
     def _declared_axes(self, names: Sequence[str], shapes: Shapes) -> dict[Axis, str]:
         for position, pattern in self.dynamic.items():
@@ -105,17 +149,18 @@ class _Chooser:
     ) -> Kernel | None:
         """The kernel with these run-time axes, if there is one and it serves `shapes`."""
         try:
-            kernel = self._build(_pattern(shapes, axes), dtypes)
+            kernel = self._serving(_pattern(shapes, axes), shapes, dtypes)
             return kernel if results_of(kernel, shapes) == expected else None
         except Error:
             return None
 
     def _warn_of_many_builds(self) -> None:
-        if self._build.cache_info().misses >= BUILDS_BEFORE_WARNING and not self._warned:
+        if len(self._built) >= BUILDS_BEFORE_WARNING and not self._warned:
             self._warned = True
             warnings.warn(
                 f"{name_of(self.fn)} is built anew for each shape, as its declaration needs a size "
-                "as a number; avoid int(), range() and `if` on sizes that change",
+                "as a number; on sizes that change, use te's functions "
+                "in place of int(), range(), math and lookups",
                 RuntimeWarning,
                 stacklevel=2,
             )

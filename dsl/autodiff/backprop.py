@@ -37,6 +37,7 @@ def backpropagate(
         seed = _total(received[e])
         if e.op in ("load", "symbol"):
             yield seed
+            continue
         for operand, condition, gradient in shares(e, seed.gradient, (stored or {}).get(e, e)):
             if (where := logic.all_of([seed.where, condition])) is not FALSE:
                 received.setdefault(operand, []).append(Seed(operand, where, gradient))

@@ -9,15 +9,13 @@ import numpy as np
 
 from opkiln.dsl.autodiff.backprop import Seed, backpropagate
 from opkiln.dsl.dtypes import FLOATS
-from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, symbol, variable
-from opkiln.dsl.ir.numeric import is_evaluable
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme, reduce
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.dsl.ir.values import apply, cast, const, select
-from opkiln.dsl.reader.reducers import combined, is_associative, only_compares, probes
+from opkiln.dsl.ir.values import apply, cast, const, is_nan, select
+from opkiln.dsl.reader.reducers import combined, is_log_sum_exp, only_compares, probes
 
 # Makes a stage of some values, over the reduction's outputs and any further axes, and loads them.
 Store = Callable[..., Sequence[Expr]]
@@ -47,8 +45,8 @@ def seeds_of(
         return _selected(
             reduction, heads, store, functools.partial(_with_position, reducer, keeps_left)
         )
-    if reducer.kind == "custom" and not _is_log_sum_exp(reducer):
-        return _through_the_others(reduction, heads, store)
+    if reducer.kind == "custom" and not is_log_sum_exp(reducer):
+        return _through_the_fold(reduction, heads, store)
     source, head = reduction.sources[0], heads[0]
     if reducer.kind == "mul":
         head = head * _product_of_others(reduction, store)
@@ -132,45 +130,67 @@ def _product_of_others(reduction: Reduction, store: Store) -> Expr:
     )
 
 
-def _is_log_sum_exp(reducer: Reducer) -> bool:
-    if reducer.arity != 1 or not is_evaluable(reducer.results[0]):
-        return False
-    a, b = np.meshgrid(*[np.array([-60, -17.3, -2.1, -0.4, 0, 0.7, 3.9, 11.2, 60])] * 2)
-    actual = combined(reducer, reducer.results[0], [a], [b])
-    return np.allclose(actual, np.logaddexp(a, b), rtol=1e-12, atol=1e-12)
+def _through_the_fold(reduction: Reduction, heads: dict[int, Expr], store: Store) -> list[Seed]:
+    """By the chain rule along the fold, which needs no law of the reducer.
 
-
-def _through_the_others(reduction: Reduction, heads: dict[int, Expr], store: Store) -> list[Seed]:
-    """Differentiates `combine(combine(before, x), after)`, which any associative reducer equals."""
+    An element's gradient is the heads, times the Jacobians of all later steps, times its own.
+    """
     reducer, renamed = reduction.reducer, dict[Expr, Expr]()
-    if not is_associative(reducer):
-        raise UnsupportedError(
-            "the gradient of a reducer that is not associative cannot be derived; move what it "
-            "does to each element into the reduced expression, or give the operator a defvjp"
-        )
     for axis in reduction.axes:
         renamed[axis] = variable(axis.data.name, substitute_all([axis.extent], renamed)[0])
     others = reduction.at(renamed, list(renamed.values()))
     mine, theirs = _offset(reduction.axes), _offset(others.axes)
-    before, after = (
-        store(
-            replace(others, where=logic.all_of([others.where, side])).results(),
-            reduction.axes,
-            _SLOW,
+    earlier = replace(others, where=logic.all_of([others.where, logic.below(theirs, mine)]))
+    before = store(earlier.results(), reduction.axes, _SLOW)
+    step = dict(zip(reducer.left + reducer.right, (*before, *reduction.sources), strict=True))
+
+    def pulled_back(gradients: dict[int, Expr], operands: Sequence[Expr]) -> list[Seed]:
+        seeds = [Seed(reducer.results[i], TRUE, gradient) for i, gradient in gradients.items()]
+        return list(backpropagate(seeds, lambda e: any(map(e.uses, operands))))
+
+    floats = [i for i, operand in enumerate(reducer.left) if operand.dtype in FLOATS]
+    dtype = max(reducer.left[i].dtype for i in floats)
+    jacobian = []
+    for i in floats:
+        row = pulled_back({i: const(1, reducer.left[i].dtype)}, reducer.left)
+        slopes = {seed.node: cast(select(seed.where, seed.gradient, 0), dtype) for seed in row}
+        jacobian += [slopes.get(reducer.left[j], const(0, dtype)) for j in floats]
+    steps = store(substitute_all(jacobian, step), reduction.axes, _SLOW)
+    later = Reduction(
+        _matrix_product(len(floats), dtype),
+        others.axes,
+        tuple(substitute_all(steps, renamed)),
+        logic.all_of([others.where, logic.below(mine, theirs)]),
+    )
+    onward = store(later.results(), reduction.axes, _SLOW)
+    received = {}
+    for column, j in enumerate(floats):
+        terms = (
+            _times(cast(head, dtype), onward[floats.index(i) * len(floats) + column])
+            for i, head in heads.items()
         )
-        for side in (logic.below(theirs, mine), logic.below(mine, theirs))
-    )
-    stand_ins = [[symbol("s", operand.dtype) for operand in reducer.left] for _ in range(3)]
-    results = reducer.combine(reducer.combine(stand_ins[0], stand_ins[1]), stand_ins[2])
-    actual = dict(
-        zip(itertools.chain(*stand_ins), (*before, *reduction.sources, *after), strict=True)
-    )
-    seeds = [Seed(results[i], TRUE, head) for i, head in heads.items()]
+        received[j] = cast(functools.reduce(Expr.__add__, terms), reducer.left[j].dtype)
     return [
-        Seed(
-            *substitute_all(
-                [seed.node, logic.all_of([reduction.where, seed.where]), seed.gradient], actual
-            )
-        )
-        for seed in backpropagate(seeds, lambda e: any(map(e.uses, stand_ins[1])))
+        Seed(*substitute_all([s.node, logic.all_of([reduction.where, s.where]), s.gradient], step))
+        for s in pulled_back(received, reducer.right)
     ]
+
+
+@functools.cache
+def _matrix_product(size: int, dtype: str) -> Reducer:
+    """Over square matrices in row-major order. Each element multiplies from the left."""
+    cells = list(itertools.product(range(size), repeat=2))
+    total, step = ({cell: symbol(side, dtype) for cell in cells} for side in "ab")
+    results = tuple(
+        functools.reduce(Expr.__add__, (_times(step[i, k], total[k, j]) for k in range(size)))
+        for i, j in cells
+    )
+    identity = tuple(const(i == j, dtype) for i, j in cells)
+    left, right = tuple(total.values()), tuple(step.values())
+    return Reducer("custom", left, right, results, identity, reorderable=False)
+
+
+def _times(a: Expr, b: Expr) -> Expr:
+    """`a * b`, but 0 where a zero meets an infinite slope: a branch not taken gives nothing."""
+    has_zero = logic.any_of([apply("eq", a, 0), apply("eq", b, 0)])
+    return select(logic.all_of([is_nan(a * b), has_zero]), 0, a * b)

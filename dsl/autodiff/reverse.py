@@ -22,6 +22,8 @@ from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
 from opkiln.dsl.ir.values import apply, cast, is_nan, load, select, working_dtype
 from opkiln.dsl.reader.stages import StageReader
+from opkiln.dsl.trace import declaring
+from opkiln.dsl.tracing.state import TRACE
 
 Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
@@ -37,7 +39,8 @@ def differentiate(output: Tensors, inputs: Tensors, head: Tensors) -> list[te.Te
         raise ArgumentError(
             f"there are {len(outputs)} outputs and {len(heads)} heads; give one each"
         )
-    return _Pass(outputs, _as_list("inputs", inputs)).gradients(heads)
+    with declaring(None):
+        return _Pass(outputs, _as_list("inputs", inputs)).gradients(heads)
 
 
 def _as_list(name: str, tensors: Any) -> list[te.Tensor]:
@@ -64,13 +67,16 @@ class _Pass:
         self.outputs, self.inputs = outputs, inputs
         self.names: dict[Any, str] = {}
         self.variables: dict[str, Any] = {}
-        self.reader = StageReader(self._dimension_of)
+        trace = TRACE.get()
+        has_float64 = trace.has_float64 if trace else any(str(x.dtype) == "float64" for x in inputs)
+        self.reader = StageReader(self._dimension_of, has_float64=has_float64)
         self.reader.read([*inputs, *outputs])
         self.forward = list(self.reader.stages)
         self.writer = Writer(self.reader.origins, self.variables, outputs)
         self.adjoints: dict[Tensor, Adjoint] = {}
         self.totals: dict[Tensor, Tensor | None] = {}
         self.active = set(self.reader.read(inputs))
+        self.bits: set[Tensor | Expr] = set()  # integers made from the bits of an active value
         for stage in self.forward:
             custom = self._custom(stage)
             extern = self.reader.extern_of(stage)
@@ -80,6 +86,7 @@ class _Pass:
                 stage, marks.STOP_GRADIENT
             ):
                 self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
+            self._follow_bits(stage)
 
     def gradients(self, heads: list[te.Tensor]) -> list[te.Tensor]:
         for stage in self.forward:
@@ -106,6 +113,31 @@ class _Pass:
             self.writer.like(self._total(self.reader.tensor_of(x)), x, f"d_{x.op.name}")
             for x in self.inputs
         ]
+
+    def _follow_bits(self, stage: Stage) -> None:
+        """Note the values that hold an active value's bits, or a float made straight from those."""
+        if self.reader.mark(stage, marks.STOP_GRADIENT):
+            return
+        for e in walk(*stage.values):
+            is_opened = e.op == "reinterpret" and e.args[0].dtype in FLOATS
+            parts = [e.data] if e.op == "load" else [a for a in e.args if a.dtype not in FLOATS]
+            if (is_opened and not self.active.isdisjoint(e.reads)) or (
+                e.dtype != "bool" and not self.bits.isdisjoint(parts)
+            ):
+                self.bits.add(e)
+        for tensor, value in zip(stage.outputs, stage.values, strict=True):
+            if value in self.bits and tensor.dtype not in FLOATS:
+                self.bits.add(tensor)
+            elif tensor.dtype in FLOATS and not self.bits.isdisjoint(value.reads):
+                self.active.add(tensor)
+
+    def _is_active(self, e: Expr) -> bool:
+        if e in self.bits:
+            raise UnsupportedError(
+                "the gradient passes through reinterpret, whose bits have no derivative; put its "
+                "operand behind ops.stop_gradient, or give the operator a defvjp"
+            )
+        return not (self.active.isdisjoint(e.reads) and self.bits.isdisjoint(e.reads))
 
     def _dimension_of(self, var: Any) -> Expr:
         if str(var.ty.dtype) in FLOATS:
@@ -184,7 +216,7 @@ class _Pass:
                     self._adjoint(self.reader.tensor_of(x)).has_exact_zeros = True
 
     def _propagate(self, stage: Stage) -> None:
-        if all(self.active.isdisjoint(value.reads) for value in stage.values):
+        if self.active.isdisjoint(stage.reads) and self.bits.isdisjoint(stage.reads):
             return
         here = [ZERO if axis.extent is ONE else axis for axis in stage.axes]
         live = {i: self.adjoints[t] for i, t in enumerate(stage.outputs) if t in self.adjoints}
@@ -213,7 +245,7 @@ class _Pass:
         else:
             seeds = [Seed(stage.values[i], TRUE, head) for i, head in heads.items()]
         stored = dict(zip(stage.values, results, strict=True))
-        for seed in backpropagate(seeds, lambda e: not self.active.isdisjoint(e.reads), stored):
+        for seed in backpropagate(seeds, self._is_active, stored):
             if seed.node.data not in self.active:
                 continue
             gradient = seed.gradient

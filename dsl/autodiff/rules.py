@@ -1,9 +1,10 @@
-"""The derivative of every operation. What is not listed here has no gradient."""
+"""The derivative of every floating-point operation. One that is not listed is refused."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import TRUE, Expr
 from opkiln.dsl.ir.values import apply, cast, const, select
@@ -58,6 +59,31 @@ def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
     )
 
 
+def _atan2(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
+    """Scaled, so that the squares neither underflow nor overflow. 0 at the origin."""
+    scale = apply("max", apply("fabs", a), apply("fabs", b))
+    p, q = a / scale, b / scale
+    has_slope = logic.negate(logic.any_of([equal(scale, 0), equal(scale, math.inf)]))
+    slopes = q / (p * p + q * q) / scale, -p / (p * p + q * q) / scale
+    return (has_slope, g * slopes[0]), (has_slope, g * slopes[1])
+
+
+def _hypot(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Share, Share]:
+    """0 at the origin, as for `abs`."""
+    has_slope = logic.negate(equal(y, 0))
+    return (has_slope, g * (a / y)), (has_slope, g * (b / y))
+
+
+def _inverse_root(x: Expr, square: Expr) -> Expr:
+    """1 / sqrt(square), where `square` is x * x give or take 1, and so may overflow."""
+    is_large = less(2.0**40, apply("fabs", x))
+    return select(is_large, 1 / apply("fabs", x), rsqrt(square))
+
+
+def _constant_almost_everywhere(g: Expr, y: Expr, *operands: Expr) -> tuple[Share, ...]:
+    return (None,) * len(operands)
+
+
 # From the gradient g of the result y, and the operands, to each operand's share.
 RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
@@ -65,10 +91,14 @@ RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -(g / b * y)),
     "fmod": lambda g, y, a, b: (g, -g * trunc(a / b)),
+    "fma": lambda g, y, a, b, c: (g * b, g * a, g),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), _constant_almost_everywhere),
     "max": lambda g, y, a, b: _extreme("max", g, a, b),
     "min": lambda g, y, a, b: _extreme("min", g, a, b),
     "select": lambda g, y, c, a, b: (None, (c, g), (logic.negate(c), g)),
     "cast": lambda g, y, x: (cast(g, x.dtype) if x.dtype in ("float32", "float64") else g,),
+    # Of integers. The pass refuses bits that come from a value with a gradient.
+    "reinterpret": _constant_almost_everywhere,
     "rounded": lambda g, y, x: (g,),
     "fabs": lambda g, y, x: (g * _sign(x),),
     "copysign": lambda g, y, a, b: (g * _sign(a) * apply("copysign", const(1, b.dtype), b), None),
@@ -76,7 +106,7 @@ RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
     "pow": _power,
     "sqrt": lambda g, y, x: (g / (y * 2),),
     "rsqrt": lambda g, y, x: (g * (y * y * y * -0.5),),
-    "hypot": lambda g, y, a, b: (g * (a / y), g * (b / y)),
+    "hypot": _hypot,
     "exp": lambda g, y, x: (g * y,),
     "exp2": lambda g, y, x: (g * y * math.log(2),),
     "exp10": lambda g, y, x: (g * y * math.log(10),),
@@ -90,12 +120,12 @@ RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
     "asin": lambda g, y, x: (g * rsqrt((1 - x) * (1 + x)),),
     "acos": lambda g, y, x: (-g * rsqrt((1 - x) * (1 + x)),),
     "atan": lambda g, y, x: (g / (1 + x * x),),
-    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "atan2": _atan2,
     "sinh": lambda g, y, x: (g * cosh(x),),
     "cosh": lambda g, y, x: (g * sinh(x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
-    "asinh": lambda g, y, x: (g * rsqrt(x * x + 1),),
-    "acosh": lambda g, y, x: (g * rsqrt((x - 1) * (x + 1)),),
+    "asinh": lambda g, y, x: (g * _inverse_root(x, x * x + 1),),
+    "acosh": lambda g, y, x: (g * _inverse_root(x, (x - 1) * (x + 1)),),
     "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
     "sigmoid": lambda g, y, x: (g * (y * (1 - y)),),
     "erf": lambda g, y, x: (g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))),),
@@ -105,7 +135,10 @@ RULES: dict[str, Callable[..., tuple[Share, ...]]] = {
 def shares(e: Expr, gradient: Expr, result: Expr) -> list[tuple[Expr, Expr, Expr]]:
     """(operand, condition, value) for each operand of `e` that has a gradient."""
     if e.op not in RULES:
-        return []
+        raise UnsupportedError(
+            f"the gradient passes through {e.op}, which has no derivative here; put its operand "
+            "behind ops.stop_gradient, or give the operator a defvjp"
+        )
     return [
         (operand, *(share if isinstance(share, tuple) else (TRUE, share)))
         for operand, share in zip(e.args, RULES[e.op](gradient, result, *e.args), strict=True)

@@ -11,6 +11,7 @@ from opkiln.dsl import marks
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
 from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.nodes import compute_op
 from opkiln.dsl.reader.expressions import BINARY, BIT_COUNTS, MATH
 
 _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
@@ -44,7 +45,7 @@ class Writer:
         else:
             body = self._expressions(stage.values, variables)
         attrs = {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(stage.notes)}
-        operation = te._ffi_api.ComputeOp(stage.outputs[0].name, "", attrs, axes, body)
+        operation = compute_op(stage.outputs[0].name, "", attrs, axes, body)
         self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
 
     def like(self, tensor: Tensor | None, model: te.Tensor, name: str) -> te.Tensor:

@@ -30,6 +30,8 @@ def show(e: Expr, depth: int = _DEPTH) -> str:
         return _show_sum(e, depth)
     if e.op in _INFIX:
         return f" {_INFIX[e.op]} ".join(_operand(arg, depth) for arg in e.args)
+    if e.op == "not" and e.args[0].op == "eq0":
+        return f"{show(e.args[0].args[0], depth - 1)} != 0"
     args = [show(arg, depth - 1) for arg in e.args]
     if e.op in ("ge0", "eq0"):
         return f"{args[0]} {'>=' if e.op == 'ge0' else '=='} 0"
@@ -48,6 +50,10 @@ def _operand(e: Expr, depth: int) -> str:
 
 def _show_sum(e: Expr, depth: int) -> str:
     coefficients, constant = terms(e)
+    for quotient in (atom for atom in coefficients if atom.op == "floordiv"):
+        dividend, divisor = quotient.args
+        if divisor.op == "const" and terms(e) == ({dividend: 1, quotient: -divisor.data}, 0):
+            return f"{_operand(dividend, depth)} % {divisor.data}"
     parts = [
         (c, _operand(atom, depth) if abs(c) == 1 else f"{abs(c)} * {_operand(atom, depth)}")
         for atom, c in coefficients.items()

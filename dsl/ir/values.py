@@ -101,6 +101,8 @@ def cast(value: Expr, dtype: str) -> Expr:
         source = value.args[0]
         if source.dtype == dtype or value.dtype not in FLOATS:
             return cast(source, dtype)
+    if (value.op, value.dtype, dtype) == ("cast", "float64", "float32"):
+        return cast(value.args[0], dtype)
     return node("cast", dtype, (value,))
 
 

@@ -1,7 +1,8 @@
 """From a traced declaration to its checked stage graph."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkiln.dsl import marks
 from opkiln.dsl.depth import room_to_recurse
@@ -9,14 +10,16 @@ from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension
-from opkiln.dsl.ir.show import show_shape
+from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.reader.externs import Extern, cut, needed
 from opkiln.dsl.reader.ranges import checks_of
 from opkiln.dsl.reader.stages import StageReader, copy_of
-from opkiln.dsl.trace import Declaration
+
+if TYPE_CHECKING:
+    from opkiln.dsl.trace import Declaration
 
 
-def read_graph(declaration: Declaration) -> Graph:
+def read_graph(declaration: "Declaration") -> Graph:
     """The stages that `declaration` needs. Each output is written by a copy of its own."""
     graph, pieces = read_pieces(declaration)
     for piece in pieces:
@@ -26,7 +29,7 @@ def read_graph(declaration: Declaration) -> Graph:
 
 
 @room_to_recurse()
-def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
+def read_pieces(declaration: "Declaration") -> tuple[Graph, list[Graph | Extern]]:
     """The whole graph, which has gaps where `te.extern` stages are, and what to run in turn."""
     names = {var: name for name, var in declaration.dimensions.items()}
 
@@ -39,7 +42,8 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
             )
         return dimension(names[var])
 
-    reader = StageReader(dimension_of)
+    has_float64 = any(str(tensor.dtype) == "float64" for tensor in declaration.inputs)
+    reader = StageReader(dimension_of, has_float64=has_float64)
     inputs = tuple(reader.read(declaration.inputs))
     copies = [
         copy_of(source, str(declared.dtype))
@@ -71,7 +75,7 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
             *feeds,
             *copies,
         ),
-        _requirements(reader),
+        _requirements(reader, declaration.guards),
         {stage.outputs[0]: message for stage, message in checks},
     )
     stages, used = needed(graph, externs)
@@ -90,9 +94,13 @@ def _noted(stage: Stage, reader: StageReader) -> Stage:
     return replace(stage, notes=(str(note),)) if note else stage
 
 
-def _requirements(reader: StageReader) -> tuple[tuple[Expr, str], ...]:
+def _requirements(reader: StageReader, guards: Sequence[Expr]) -> tuple[tuple[Expr, str], ...]:
     stated = [reader.mark(stage, marks.REQUIREMENT) for stage in reader.stages]
-    messages: dict[Expr, str] = {}
+    messages = {
+        guard: f"this kernel is for sizes where {show(guard)}, as its declaration asks about that "
+        "in Python; for other sizes, build it with those as numbers, or use opkiln.op"
+        for guard in guards
+    }
     for condition, message in filter(None, stated):
         messages.setdefault(
             reader.expression_reader("a requirement").value(condition), str(message)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import ir, te, tirx
+from tvm import te
 
-from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS
 from opkiln.dsl.dtypes import FLOATS, HALVES, SUPPORTED
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import index, logic
@@ -23,13 +22,14 @@ from opkiln.dsl.ir.values import (
     select,
     working_dtype,
 )
+from opkiln.dsl.nodes import dtype_of, operands
 
 # The intrinsics that are operations of the same name here.
 MATH = (
     *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid", "erf"),
-    *("fabs", "floor", "ceil", "trunc", "round", "fmod", "copysign", "nextafter"),
+    *("fabs", "floor", "ceil", "trunc", "round", "fmod", "copysign", "nextafter", "fma"),
 )
 BIT_COUNTS = ("popcount", "clz")
 BINARY = {
@@ -67,48 +67,12 @@ _LARGEST_PRODUCT_POWER = 8
 _LARGEST_POSITION = 2**40
 
 
-def dtype_of(e: Any) -> str:
-    return str(e.ty.dtype)
-
-
-def operands(e: Any) -> list[Any]:
-    """The expressions directly inside a TVM expression."""
-    if isinstance(e, ir.Call):
-        return [arg for arg in e.args if not isinstance(arg, te.Tensor)]
-    if isinstance(e, tirx.Reduce):
-        ranges = [part for axis in e.axis for part in (axis.dom.min, axis.dom.extent)]
-        return [*e.source, *e.init, e.condition, *ranges]
-    kind = type(e).__name__
-    if kind == "Select":
-        return [e.condition, e.true_value, e.false_value]
-    if kind in ("Cast", "Let"):
-        return [e.value, e.body] if kind == "Let" else [e.value]
-    return [getattr(e, name) for name in "ab" if hasattr(type(e), name)]
-
-
-def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
-    """The tensors that a stage's expressions load from, once it is known not to be too large."""
-    found = []
-    seen: dict[int, Any] = {}
-    stack = [(root, 1) for root in reversed(roots)]
-    while stack:
-        e, depth = stack.pop()
-        if seen.setdefault(e.__chandle__(), e) is not e:
-            continue
-        if depth > MAX_DEPTH or len(seen) > MAX_OPERATIONS:
-            raise UnsupportedError(
-                f"the expression of stage {stage} is too large: at most {MAX_OPERATIONS} "
-                f"operations nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in "
-                "several stages"
-            )
-        if isinstance(e, ir.Call) and e.args and isinstance(e.args[0], te.Tensor):
-            found.append(e.args[0])
-        stack += [(operand, depth + 1) for operand in reversed(operands(e))]
-    return found
-
-
 class ExpressionReader:
-    """Reads the expressions of one stage."""
+    """Reads the expressions of one stage.
+
+    te makes float32 of whatever comes from Python's floats and integers alone. If the declaration
+    `has_float64` inputs, such a value is read as float64, and rounded where it meets a float32.
+    """
 
     def __init__(
         self,
@@ -117,16 +81,28 @@ class ExpressionReader:
         free_variable: Callable[[Any], Expr],
         *,
         rounds: bool = True,
+        has_float64: bool = False,
     ) -> None:
         self.stage, self.tensor_of, self.free_variable = stage, tensor_of, free_variable
-        self.rounds = rounds  # whether a cast down to a half type does
+        self.rounds = rounds  # whether a cast down to a narrower type does
+        self.has_float64 = has_float64
         self.variables: dict[Any, Expr] = {}
         self._read_before: dict[int, tuple[Any, Expr]] = {}
         self._placed_before: dict[int, tuple[Any, Expr]] = {}
 
     def value(self, e: Any) -> Expr:
         """`e` in the working dtype of its own."""
-        return cast(self._read(e), working_dtype(self._dtype(e)))
+        return cast(self.exact(e), working_dtype(self._dtype(e)))
+
+    def exact(self, e: Any) -> Expr:
+        """`e` in the widest form that it has: perhaps an index, or float64 for a float32."""
+        if e.__chandle__() not in self._read_before:
+            self._read_before[e.__chandle__()] = (e, self._convert(e))
+        return self._read_before[e.__chandle__()][1]
+
+    def stored(self, e: Any) -> Expr:
+        """`e` as the value of a stage, which keeps a float's digits for the stages after it."""
+        return self.exact(e) if dtype_of(e) in FLOATS else self.value(e)
 
     def position(self, e: Any) -> Expr:
         """`e` as an index. Arithmetic on data becomes index arithmetic where that is the same."""
@@ -135,7 +111,7 @@ class ExpressionReader:
         return self._placed_before[e.__chandle__()][1]
 
     def _position(self, e: Any) -> Expr:
-        plain, kind = self._read(e), type(e).__name__
+        plain, kind = self.exact(e), type(e).__name__
         if plain.dtype in FLOATS:
             raise self._refusal("uses a floating-point number as an index; cast it to an integer")
         if plain.dtype in _POSITION_DTYPES:
@@ -151,11 +127,15 @@ class ExpressionReader:
                     return result
         return cast(plain, INDEX)
 
-    def _read(self, e: Any) -> Expr:
-        """Like `value`, but arithmetic on axes alone stays an index."""
-        if e.__chandle__() not in self._read_before:
-            self._read_before[e.__chandle__()] = (e, self._convert(e))
-        return self._read_before[e.__chandle__()][1]
+    def _alike(self, *parts: Any) -> list[Expr]:
+        """Operands in one dtype: the first's, or float64 if they all have it."""
+        if all(self.exact(part).dtype == "float64" for part in parts):
+            return [self.exact(part) for part in parts]
+        return [cast(self.exact(part), working_dtype(self._dtype(parts[0]))) for part in parts]
+
+    def _number_dtype(self, dtype: str) -> str:
+        """The dtype to compute in, for a constant or an integer that te has made `dtype`."""
+        return "float64" if dtype == "float32" and self.has_float64 else working_dtype(dtype)
 
     def _convert(self, e: Any) -> Expr:
         kind = type(e).__name__
@@ -169,7 +149,7 @@ class ExpressionReader:
             return self._binary(e, BINARY[kind])
         if kind in ("IntImm", "FloatImm"):
             dtype = self._dtype(e)
-            return const(e.value, INDEX if dtype in _POSITION_DTYPES else working_dtype(dtype))
+            return const(e.value, INDEX if dtype in _POSITION_DTYPES else self._number_dtype(dtype))
         if kind in ("And", "Or"):
             return (logic.all_of if kind == "And" else logic.any_of)(
                 [self.value(e.a), self.value(e.b)]
@@ -182,8 +162,8 @@ class ExpressionReader:
         if kind == "Cast":
             return self._cast(e.value, self._dtype(e))
         if kind == "Let":
-            self.variables[e.var] = self._read(e.value)
-            return self._read(e.body)
+            self.variables[e.var] = self.exact(e.value)
+            return self.exact(e.body)
         if kind == "Reduce":
             raise self._refusal("has a reduction inside an expression; give it a stage of its own")
         raise self._refusal(f"uses a {kind} node; write it with scalar te arithmetic")
@@ -195,10 +175,12 @@ class ExpressionReader:
             if dtype not in FLOATS
             else {"truncmod": "fmod"}.get(op, op)
         )
-        a, b = self._read(e.a), self._read(e.b)
+        if dtype in FLOATS and op.startswith("floor"):
+            raise self._refusal(f"applies {type(e).__name__} to floats; use te.floor(a / b)")
+        a, b = self.exact(e.a), self.exact(e.b)
         if a.dtype == b.dtype == INDEX and (result := _on_indices(op, a, b)) is not None:
             return result
-        a, b = cast(a, working_dtype(dtype)), cast(b, working_dtype(dtype))
+        a, b = self._alike(e.a, e.b)
         if dtype != "bool":
             return apply(op, a, b)
         if op not in _ON_TRUTHS:
@@ -206,30 +188,41 @@ class ExpressionReader:
         return _ON_TRUTHS[op](a, b)
 
     def _compare(self, e: Any, compare: Callable[[Expr, Expr], Expr]) -> Expr:
-        sides = self._read(e.a), self._read(e.b)
+        sides = self.exact(e.a), self.exact(e.b)
         if all(abs(constant_of(side) or 0) <= _LARGEST_POSITION for side in sides) and any(
             side.dtype == INDEX for side in sides
         ):
             return compare(self.position(e.a), self.position(e.b))
-        a, b = self.value(e.a), self.value(e.b)
+        a, b = self._alike(e.a, e.b)
         return compare(cast(a, "int32"), cast(b, "int32")) if a.dtype == "bool" else compare(a, b)
 
     def _select(self, e: Any) -> Expr:
         condition, a, b = operands(e)
-        read = self._read if self._read(a).dtype == self._read(b).dtype else self.value
+        read = self.exact if self.exact(a).dtype == self.exact(b).dtype else self.value
         return select(self.value(condition), read(a), read(b))
 
     def _cast(self, operand: Any, dtype: str) -> Expr:
-        source = self._read(operand)
+        source = self.exact(operand)
         if source.dtype == INDEX and dtype in _POSITION_DTYPES:
             return source
-        result = cast(source, working_dtype(dtype))
+        if source.op == "const" and dtype_of(operand) == dtype:
+            return source
+        if dtype == "float64" and not (self.has_float64 or source.reads or source.free):
+            source = self._in_float64(operand)  # such as 1.0 / n, beside a value that was widened
+        is_number = dtype_of(operand) not in FLOATS or (
+            source.dtype == "float64" and not self.rounds
+        )
+        result = cast(source, self._number_dtype(dtype) if is_number else working_dtype(dtype))
         # A count stays exact, so that a mean of many halves can divide by it.
         is_data = source.reads or (source.dtype in FLOATS and source.op != "const")
-        narrows = is_data and dtype_of(operand) != dtype
-        if dtype in HALVES and narrows and self.rounds:
+        if dtype in HALVES and is_data and self.rounds and not _is_rounded(result, dtype):
             return node("rounded", result.dtype, (result,), dtype)
         return result
+
+    def _in_float64(self, e: Any) -> Expr:
+        reader = ExpressionReader(self.stage, self.tensor_of, self.free_variable, has_float64=True)
+        reader.variables = self.variables
+        return reader.exact(e)
 
     def _call(self, e: Any) -> Expr:
         name = getattr(e.op, "name", "a function").rpartition(".")[2]
@@ -238,7 +231,7 @@ class ExpressionReader:
         if name == "if_then_else":
             return self._select(e)
         if name == "likely":
-            return self._read(e.args[0])
+            return self.exact(e.args[0])
         if name == "reinterpret":
             return self._reinterpret(e.args[0], self._dtype(e))
         if name not in (*MATH, *BIT_COUNTS, *_COMPOSED):
@@ -246,14 +239,18 @@ class ExpressionReader:
                 f"calls {name}, which is not supported; write it with te's arithmetic and "
                 f"{', '.join(MATH)}"
             )
-        args = [self.value(arg) for arg in e.args]
         if name in _COMPOSED:
-            return _COMPOSED[name](*args)
-        if name in MATH and args[0].dtype not in FLOATS:
+            return _COMPOSED[name](*map(self.stored, e.args))
+        args = self._alike(*e.args)
+        if name in BIT_COUNTS:
+            return cast(apply(name, *args), dtype_of(e))
+        if args[0].dtype not in FLOATS:
             raise self._refusal(f"applies {name} to {args[0].dtype}; cast it to a floating type")
-        result = apply(name, args[0], *(cast(arg, args[0].dtype) for arg in args[1:]))
-        return cast(
-            _as_products(*args) or result if name == "pow" else result, working_dtype(dtype_of(e))
+        result = (_as_products(*args) if name == "pow" else None) or apply(name, *args)
+        return (
+            result
+            if dtype_of(e) == dtype_of(e.args[0])
+            else cast(result, working_dtype(dtype_of(e)))
         )
 
     def _reinterpret(self, operand: Any, dtype: str) -> Expr:
@@ -267,6 +264,10 @@ class ExpressionReader:
 
     def _refusal(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"stage {self.stage} {what}")
+
+
+def _is_rounded(e: Expr, half: str) -> bool:
+    return (e.op == "rounded" and e.data == half) or (e.op == "cast" and e.args[0].dtype == half)
 
 
 def _never_wraps(op: str, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
@@ -326,6 +327,5 @@ _COMPOSED: dict[str, Callable[..., Expr]] = {
     "isfinite": _is_finite,
     "isinf": lambda x: logic.all_of([logic.negate(_is_finite(x)), logic.negate(is_nan(x))]),
     "nearbyint": lambda x: apply("round", x),
-    "fma": lambda a, b, c: a * b + c,
     "ldexp": _ldexp,
 }

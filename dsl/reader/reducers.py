@@ -1,7 +1,10 @@
-"""What a `te.comm_reducer` does, found from its combiner and never from its name."""
+"""The laws of a `te.comm_reducer`, each shown from its combiner and never assumed.
+
+TVM takes every reducer to be associative and commutative. Here one is folded in order, from its
+identity, unless a law allows more.
+"""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,14 +13,16 @@ import numpy as np
 
 from opkiln.dsl.dtypes import FLOATS, HALVES
 from opkiln.dsl.errors import UnsupportedError
-from opkiln.dsl.ir.expr import Expr, symbol, tokens, walk
+from opkiln.dsl.ir.expr import FALSE, Expr, symbol, tokens, walk
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
 from opkiln.dsl.ir.reductions import Reducer, builtin
-from opkiln.dsl.ir.values import working_dtype
-from opkiln.dsl.reader.expressions import ExpressionReader, dtype_of
+from opkiln.dsl.ir.values import const, select, working_dtype
+from opkiln.dsl.nodes import dtype_of
+from opkiln.dsl.reader.expressions import ExpressionReader
 
 # A combiner made of these sees only how its operands are ordered.
 _ORDER_ONLY = ("symbol", "select", "lt", "le", "eq", "not", "and", "or", "min", "max")
+_ANALYTIC = ("const", "add", "sub", "mul", "div", "exp", "log", "log1p")
 _LARGEST_PROBED_ARITY = 2
 
 
@@ -62,12 +67,14 @@ def is_neutral(start: Expr, kind: str, declared_dtype: str) -> bool:
 
 def probes(reducer: Reducer, count: int, *, with_nan: bool = True) -> list[list[np.ndarray]]:
     """`count` operand tuples of arrays, which between them stand in every order to each other."""
+    # Values of one dtype may be compared with each other, so each needs a level of its own.
+    dtypes = [operand.dtype for operand in reducer.left]
+    ranks = [range(max(3, count * dtypes.count(dtype))) for dtype in dtypes]
     levels = [
-        [0.0, 1.0, 2.0, *[np.nan] * with_nan] if operand.dtype in FLOATS else [0, 1, 2]
-        for operand in reducer.left
+        np.array([*rank, *[np.nan] * (with_nan and dtype in FLOATS)], dtype)
+        for rank, dtype in zip(ranks, dtypes, strict=True)
     ]
-    rows = list(itertools.product(*levels * count))
-    columns = [np.array(column) for column in zip(*rows, strict=True)]
+    columns = [grid.ravel() for grid in np.meshgrid(*levels * count)]
     return [columns[i * reducer.arity : (i + 1) * reducer.arity] for i in range(count)]
 
 
@@ -77,23 +84,51 @@ def combined(reducer: Reducer, e: Expr, a: Sequence[Any], b: Sequence[Any]) -> n
     return np.asarray(evaluate(e, dict(zip(symbols, [*a, *b], strict=True))))
 
 
-def is_associative(reducer: Reducer) -> bool:
-    """As TVM takes every reducer to be. Tried on falling positive tuples, which most allow."""
-    if not all(map(is_evaluable, reducer.results)):
-        return True
-    draws = -np.sort(-np.random.default_rng(0).uniform(0.5, 9, (3, reducer.arity, 32)), axis=1)
-    a, b, c = (
-        [
-            v if s.dtype in FLOATS else v.astype(int) + 1
-            for v, s in zip(d, reducer.left, strict=True)
-        ]
-        for d in draws
+def from_start(reducer: Reducer) -> Reducer:
+    """The reducer over (*element, *start, True) that folds from `start` in place of the identity.
+
+    Its last value tells whether it has met an element.
+    """
+    dtypes = [*(operand.dtype for operand in reducer.left * 2), "bool"]
+    left, right = (tuple(symbol(side, dtype) for dtype in dtypes) for side in "ab")
+    count = reducer.arity
+    so_far = [select(left[-1], left[i], right[count + i]) for i in range(count)]
+    results = (*reducer.combine(so_far, right[:count]), *left[count:-1], right[-1])
+    return Reducer(
+        "custom", left, right, results, (*reducer.identity * 2, FALSE), reorderable=False
     )
-    return np.allclose(
-        _fold(reducer, _fold(reducer, a, b), c),
-        _fold(reducer, a, _fold(reducer, b, c)),
-        equal_nan=True,
-    )
+
+
+def is_log_sum_exp(reducer: Reducer) -> bool:
+    """Whether the combiner is log(exp(a) + exp(b)), however it guards against overflow.
+
+    It may branch only on the order of a and b and on infinities. On each side of a == b it is then
+    analytic, and so equal to that function everywhere if it is at scattered points.
+    """
+    (a, *others), b, result = reducer.left, reducer.right[0], reducer.results[0]
+    if others or a.dtype not in FLOATS or not is_evaluable(result):
+        return False
+    ordered = {a, b}  # values that are a, b, their size or an infinity, as the order decides
+    gaps = {const(0, a.dtype)}  # likewise for 0 and the difference of the two
+    for e in walk(result):
+        parts = {part for part in e.args if part.dtype != "bool"}
+        sizes = {part.args[0] if part.op == "fabs" else part for part in parts}
+        is_infinity = e.op == "const" and np.isinf(e.data)
+        if is_infinity or (e.op in ("select", "min", "max") and parts <= ordered):
+            ordered.add(e)
+        elif e.op == "sub" and parts <= ordered:
+            gaps.add(e)
+        elif e.op == "fabs" and not parts <= ordered | gaps:
+            return False
+        elif e.op in ("lt", "le", "eq", "min", "max"):
+            is_infinity_test = sizes <= ordered and any(part.op == "const" for part in parts)
+            if not (parts <= ordered or parts <= gaps or is_infinity_test):
+                return False
+        elif e.op not in (*_ANALYTIC, *_ORDER_ONLY, "fabs"):
+            return False
+    x, y = np.meshgrid(*[np.array([-60, -17.3, -2.1, -0.4, 0, 0.7, 3.9, 11.2, 60])] * 2)
+    actual = combined(reducer, result, [x], [y])
+    return np.allclose(actual, np.logaddexp(x, y), rtol=1e-12, atol=1e-12)
 
 
 def _fold(reducer: Reducer, a: Sequence[Any], b: Sequence[Any]) -> list[np.ndarray]:
@@ -109,7 +144,8 @@ def only_compares(reducer: Reducer) -> bool:
 def _selects_in_any_order(reducer: Reducer) -> bool:
     """Whether the reducer picks one of its elements, the same one however they are grouped.
 
-    TVM takes every reducer to be commutative, but the usual argmax is not, on ties or NaN.
+    It only compares, so trying every order of three elements is a proof. The usual argmax fails
+    it, on ties or NaN.
     """
     if not only_compares(reducer) or not all(map(is_evaluable, reducer.identity)):
         return False
@@ -117,4 +153,6 @@ def _selects_in_any_order(reducer: Reducer) -> bool:
     fold = functools.partial(_fold, reducer)
     a, b, c = probes(reducer, 3)
     laws = [(fold(a, b), fold(b, a)), (fold(fold(a, b), c), fold(a, fold(b, c))), (fold(a, a), a)]
-    return all(np.array_equal(x, y, equal_nan=True) for x, y in laws)
+    return all(
+        np.array_equal(x, y, equal_nan=True) for law in laws for x, y in zip(*law, strict=True)
+    )

@@ -1,28 +1,39 @@
 """From `te` operations to stages. Each stage is a plain map, or the results of one reduction."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.depth import MAX_STAGES
-from opkiln.dsl.errors import NO_SCAN, UnsupportedError
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, variable
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
-from opkiln.dsl.ir.values import cast, load, working_dtype
-from opkiln.dsl.reader.expressions import ExpressionReader, dtype_of, tensors_read
+from opkiln.dsl.ir.values import cast, load, select, working_dtype
+from opkiln.dsl.nodes import dtype_of, operations_in_order, tensors_read
+from opkiln.dsl.reader.expressions import ExpressionReader
 from opkiln.dsl.reader.externs import Extern
-from opkiln.dsl.reader.reducers import builtin_kind, is_associative, is_neutral, read_reducer
+from opkiln.dsl.reader.reducers import (
+    builtin_kind,
+    from_start,
+    is_log_sum_exp,
+    is_neutral,
+    read_reducer,
+)
+
+# From the totals of a reduction to its results.
+_Finish = Callable[[Sequence[Expr]], Sequence[Expr]]
 
 
 class StageReader:
     """Reads tensors and all that they depend on. Intermediates get their working dtype."""
 
-    def __init__(self, dimension_of: Callable[[Any], Expr]) -> None:
-        self.dimension_of = dimension_of
+    def __init__(self, dimension_of: Callable[[Any], Expr], *, has_float64: bool) -> None:
+        self.dimension_of, self.has_float64 = dimension_of, has_float64
         self.stages: list[Stage] = []
         self.placeholders: list[Tensor] = []
         self.origins: dict[Tensor, te.Tensor] = {}
@@ -45,26 +56,15 @@ class StageReader:
 
     def read(self, tensors: Iterable[te.Tensor]) -> list[Tensor]:
         tensors = list(tensors)
-        stack = [(tensor.op, False) for tensor in reversed(tensors)]
-        while stack:
-            operation, is_ready = stack.pop()
-            if operation in self._tensors:
-                continue
-            if is_ready:
-                self._tensors[operation] = made = self._read_operation(operation)
-                self.origins.update({t: operation.output(i) for i, t in enumerate(made)})
-            else:
-                stack.append((operation, True))
-                stack += [(tensor.op, False) for tensor in reversed(_predecessors(operation))]
-            if len(self._tensors) > MAX_STAGES or len(stack) > 4 * MAX_STAGES:
-                raise UnsupportedError(
-                    f"the declaration has over {MAX_STAGES} stages, the most allowed; "
-                    "build it as several kernels"
-                )
+        for operation in operations_in_order(tensors, self._tensors):
+            self._tensors[operation] = made = self._read_operation(operation)
+            self.origins.update({t: operation.output(i) for i, t in enumerate(made)})
         return [self.tensor_of(tensor) for tensor in tensors]
 
     def expression_reader(self, name: str, *, rounds: bool = True) -> ExpressionReader:
-        return ExpressionReader(name, self.tensor_of, self.dimension_of, rounds=rounds)
+        return ExpressionReader(
+            name, self.tensor_of, self.dimension_of, rounds=rounds, has_float64=self.has_float64
+        )
 
     def _read_operation(self, operation: Any) -> Sequence[Tensor]:
         first = operation.output(0)
@@ -93,16 +93,12 @@ class StageReader:
             return outputs
 
         if not isinstance(operation.body[0], tirx.Reduce):
-            return add_stage([reader.value(body) for body in operation.body])
+            return add_stage([reader.stored(body) for body in operation.body])
         here = [reader.variables[axis.var] for axis in operation.axis]
         results: list[Tensor] = []
-        for reduction, starts in _read_reductions(operation.body[0], reader):
+        for reduction, finish in _read_reductions(operation.body[0], reader):
             totals = add_stage(reduction.results())
-            if starts:
-                totals = add_stage(
-                    reduction.reducer.combine(starts, [load(t, here) for t in totals])
-                )
-            results += totals
+            results += add_stage(finish([load(t, here) for t in totals])) if finish else totals
         return [results[body.value_index] for body in operation.body]
 
     def _read_extern(self, operation: Any, reader: ExpressionReader) -> Sequence[Tensor]:
@@ -126,28 +122,8 @@ def copy_of(source: Tensor, dtype: str) -> Stage:
     )
 
 
-def _predecessors(operation: Any) -> list[te.Tensor]:
-    if isinstance(operation, te.PlaceholderOp):
-        return []
-    if isinstance(operation, te.ScanOp):
-        raise UnsupportedError(f"stage {operation.name} is {NO_SCAN}")
-    if isinstance(operation, te.ExternOp):
-        return list(operation.inputs)
-    if not isinstance(operation, te.ComputeOp):
-        raise UnsupportedError(
-            f"stage {operation.name} is a {type(operation).__name__}; use te.compute"
-        )
-    first = operation.output(0)
-    custom = marks.mark_of(first, marks.CUSTOM_GRADIENT)
-    return [
-        *(marks.mark_of(first, marks.DERIVED_FROM) or ()),
-        *(custom[0].inputs if custom else ()),
-        *tensors_read(operation.name, list(operation.body)),
-    ]
-
-
-def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reduction, list[Expr]]]:
-    """The independent reductions in a `Reduce`, each with the values to start from, if any."""
+def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reduction, _Finish | None]]:
+    """The independent reductions in a `Reduce`, each with what brings in its `init`."""
     axes = []
     for axis in body.axis:
         extent = index.maximum(reader.position(axis.dom.extent), 0)
@@ -160,21 +136,30 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
     reducer: Reducer = read_reducer(body.combiner, reader)
     kinds = [builtin_kind(reducer, i) for i in range(reducer.arity)]
     if None in kinds:
-        if starts and not is_associative(reducer):
-            raise UnsupportedError(
-                f"stage {reader.stage} gives init= to a reducer that is not associative; "
-                "make the starting value the reducer's identity"
-            )
-        return [(Reduction(reducer, tuple(axes), tuple(sources), where), starts)]
-    parts = []
+        return [_started(Reduction(reducer, tuple(axes), tuple(sources), where), starts)]
+    parts: list[tuple[Reduction, _Finish | None]] = []
     for i, kind in enumerate(map(str, kinds)):
         declared, own_start = dtype_of(body.source[i]), reducer.identity[i]
         start = starts[i : i + 1] or ([] if is_neutral(own_start, kind, declared) else [own_start])
-        plain = builtin(kind, working_dtype(declared))
-        source, counts = sources[i], where
+        source, counts = reader.stored(body.source[i]), where
+        plain = builtin(kind, source.dtype)
         if (
             source.op == "select" and source.args[2] is plain.identity[0]
         ):  # `where=` by another name
             source, counts = source.args[1], logic.all_of([where, source.args[0]])
-        parts.append((Reduction(plain, tuple(axes), (source,), counts), start))
+        finish = functools.partial(plain.combine, [cast(s, source.dtype) for s in start])
+        parts.append((Reduction(plain, tuple(axes), (source,), counts), finish if start else None))
     return parts
+
+
+def _started(reduction: Reduction, starts: Sequence[Expr]) -> tuple[Reduction, _Finish | None]:
+    """A reduction by the user's own reducer, which folds from `starts` if there are any."""
+    reducer = reduction.reducer
+    if all(start.op == "const" for start in starts):
+        reducer = replace(reducer, identity=tuple(starts) or reducer.identity)
+        return replace(reduction, reducer=reducer), None
+    if is_log_sum_exp(reducer) and is_neutral(reducer.identity[0], "max", starts[0].dtype):
+        return reduction, functools.partial(reducer.combine, starts)
+    sources = (*reduction.sources, *starts, TRUE)
+    carried = replace(reduction, reducer=from_start(reducer), sources=sources)
+    return carried, lambda totals: [select(totals[-1], totals[i], s) for i, s in enumerate(starts)]

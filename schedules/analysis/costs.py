@@ -14,7 +14,7 @@ _COSTS = {
     **dict.fromkeys(("fabs", "floor", "ceil", "trunc", "round", "copysign"), 1),
     **dict.fromkeys(("const", "var", "symbol", "dim", "result", "reduce", "write"), 0),
     **dict.fromkeys(("div", "sqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 6),
-    **dict.fromkeys(("min", "max"), 2),
+    **dict.fromkeys(("min", "max", "fma"), 2),
     "exp": 14,
     "rsqrt": 12,
     "pow": 50,

@@ -71,7 +71,7 @@ _FORMATS = {"float32": (23, 127), "float64": (52, 1023)}
 
 
 def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
-    return apply("fma", a, b, c)
+    return apply("muladd", a, b, c)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

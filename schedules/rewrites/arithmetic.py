@@ -2,7 +2,7 @@
 
 The operations that come out and do not occur in a stage graph:
 
-    fma(a, b, c)        a * b + c, rounded once or twice
+    muladd(a, b, c)     a * b + c, rounded once if the machine can, else twice
     greater(a, b)       a if a > b else b, so b if either is NaN; `lesser` likewise
     divide, remainder   of integers, towards zero, by a divisor that cannot trap
     shift_left, shift_right     by less than the width
@@ -114,7 +114,7 @@ def _accumulate(e: Expr) -> Expr:
     """The addition of a sum reduction, the one place where a product is not rounded first."""
     for total, term in (e.args, e.args[::-1]):
         if term.op == "mul" and e.dtype in FLOATS:
-            return apply("fma", *term.args, total)
+            return apply("muladd", *term.args, total)
     return e.args[0] + e.args[1]
 
 

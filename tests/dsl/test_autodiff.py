@@ -17,14 +17,15 @@ from tests.target import assert_checks, run
 STEPS = ("floor", "ceil", "trunc", "round")
 TWO_OPERANDS = {"pow": te.power, "atan2": tirx.atan2, "hypot": tirx.hypot, "fmod": te.fmod}
 TWO_OPERANDS |= {"copysign": tirx.copysign, "nextafter": tirx.nextafter}
+TWO_OPERANDS |= {"fma": lambda a, b: tirx.op.fma(a, b, a)}
 
 
 def axes(*extents):
     return [te.reduce_axis((0, extent)) for extent in extents]
 
 
-def test_every_intrinsic_has_a_rule_or_is_a_step():
-    assert set(MATH) - set(RULES) == set(STEPS)
+def test_every_intrinsic_has_a_rule():
+    assert set(MATH) <= set(RULES)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -252,11 +253,11 @@ def test_a_tie_inside_a_reducer_goes_to_the_first():
     assert_array_equal(run(opkiln.grad(largest_size), x, np.ones(1, "float32")), [[0, -1, 0, 0]])
 
 
-def test_a_reducer_that_is_not_associative_runs_in_order_and_has_no_gradient():
+def test_a_reducer_that_is_not_associative_runs_in_order():
     decaying = folded(lambda a, b: a * 0.5 + b, lambda t: tirx.const(0, t), lambda v: v)
     assert_array_equal(run(decaying, np.array([[1, 2, 3, 4]], "float32")), [6.125])
-    with pytest.raises(opkiln.Error, match="not associative"):
-        opkiln.build(opkiln.grad(decaying), [(1, 4), (1,)])
+    ones = np.ones((1, 4), "float32")
+    assert_array_equal(run(opkiln.grad(decaying), ones, ones[:, 0]), [[0.125, 0.25, 0.5, 1]])
 
 
 def test_a_branch_that_is_not_taken_stops_at_a_sum_and_at_a_defvjp():

@@ -170,7 +170,8 @@ def test_deep_and_shared_expressions_take_linear_work():
 
         return te.compute(x.shape, body)
 
-    assert_allclose(value(doubled, X), X * (2**12 + 1500))
+    x = te.placeholder(X.shape, "float64")  # a trace would refuse this depth
+    assert_allclose(Evaluator([x], [doubled(x)]).values([X])[0], X * (2**12 + 1500))
 
 
 def test_memory_does_not_follow_the_number_of_terms():

@@ -47,6 +47,20 @@ def test_an_op_runs_and_composes_and_looks_like_its_function():
     assert pickle.loads(pickle.dumps(ops.max_pool2d)) is ops.max_pool2d
 
 
+def test_gradients_pickle():
+    x = ramp(2, 3)
+    for op, count in [(opkiln.grad(ops.softmax), 2), (opkiln.value_and_grad(product, (0, 1)), 3)]:
+        for derived, arrays in [(op, [x] * count), (opkiln.grad(opkiln.grad(shift)), [x] * 3)]:
+            assert np.array_equal(pickle.loads(pickle.dumps(derived))(*arrays), derived(*arrays))
+
+
+def test_sizes_that_answer_alike_share_a_kernel(builds):
+    negate_if_even = opkiln.op(lambda x: x * (-1 if x.shape[0] % 2 == 0 else 1))
+    for length in range(2, 20):
+        assert np.array_equal(negate_if_even(ramp(length)), ramp(length) * -((-1) ** length))
+    assert len(builds) == 3
+
+
 def test_tensors_may_be_named_or_nested():
     combine = opkiln.op(lambda pair, *, last: product(product(*pair), last))
     assert np.array_equal(combine([ramp(3), ramp(3)], last=ramp(3) + 1), [0, 2, 12])

@@ -15,6 +15,7 @@ from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, constant_of, find, walk
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.values import select
+from opkiln.schedules.tir import fenced, may_be_fused
 
 _DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
 
@@ -87,11 +88,20 @@ def _refuse_traps(graph: Graph, stages: Sequence[Stage]) -> None:
 
 
 class _CarefulWriter(Writer):
+    summed: Sequence[Expr] = ()  # the terms of the stage's sum, which may be fused into it
+
+    def write(self, stage: Stage) -> None:
+        reduction = Reduction.of(stage.values[0]) if stage.values[0].op == "result" else None
+        self.summed = reduction.sources if reduction and reduction.reducer.kind == "add" else ()
+        super().write(stage)
+
     def _node(self, e: Expr, args: list[Any]) -> Any:
         if e.dtype in FLOATS and e.op in ("max", "min"):  # TVM's own forgets a NaN
             return tirx.call_llvm_pure_intrin(e.dtype, f"llvm.{e.op}imum", *args)
         if e.dtype in FLOATS and e.op == "sub":  # TVM folds x - x and (x + y) - y
             return tirx.Add(args[0], tirx.Mul(args[1], tirx.const(-1, e.dtype)))
+        if may_be_fused(e) and e not in self.summed:
+            return fenced(super()._node(e, args))
         if e.op == "tanh":  # TVM's own is 0 near 0
             return tirx.call_pure_extern(
                 e.dtype, "tanhf" if e.dtype == "float32" else "tanh", *args

@@ -11,12 +11,13 @@ from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.rewrites import arithmetic
-from opkiln.schedules.tir import NODES, Value
+from opkiln.schedules.tir import NODES, Value, fenced, may_be_fused
 
 _NODES = {**NODES, "greater": tirx.Max, "lesser": tirx.Min}
 _INTRINSICS = {
     **{name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
-    "fma": "llvm.fmuladd",
+    "fma": "llvm.fma",
+    "muladd": "llvm.fmuladd",
     "round": "llvm.nearbyint",
     "popcount": "llvm.ctpop",
     "clz": "llvm.ctlz",
@@ -44,6 +45,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return tirx.Select(*args)
     if e.op in wrapping.OPERATIONS and "int" in e.dtype:
         return wrapping.wrapping(scope, e.op, args[0], args[1], e.dtype)
+    if may_be_fused(e):
+        return fenced(_NODES[e.op](*args))
     if e.op in _NODES:
         return functools.reduce(_NODES[e.op], args)
     if e.op == "not":

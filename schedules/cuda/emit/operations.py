@@ -50,7 +50,7 @@ def operation(scope: Scope, e: Expr) -> Value:
         return call(dtype, f"opkiln_bits<{_C_TYPES[dtype]}>", *args)
     if e.op in ("shuffle", "popcount", "clz"):
         return call(dtype, f"opkiln_{e.op}", *args)
-    name = "nearbyint" if e.op == "round" else e.op
+    name = {"round": "nearbyint", "muladd": "fma"}.get(e.op, e.op)
     return call(dtype, name + "f" * (e.dtype == "float32"), *args)
 
 

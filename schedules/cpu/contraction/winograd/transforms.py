@@ -20,7 +20,7 @@ def outputs_of(taps: int) -> int:
 
 
 def _fma(x: Expr, scale: float, y: Expr) -> Expr:
-    return apply("fma", x, scale, y)
+    return apply("muladd", x, scale, y)
 
 
 def of_input(d: Sequence[Expr]) -> list[Expr]:

@@ -1,0 +1,154 @@
+"""Looking into `te`'s expressions and operations, and the limits on their size."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from opkiln.dsl import marks
+from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
+from opkiln.dsl.errors import NO_SCAN, UnsupportedError
+
+_COMPUTE_OP = te._ffi_api.ComputeOp
+(_BODY,) = te.ComputeOp.__tvm_ffi_type_info__.fields
+
+
+def dtype_of(e: Any) -> str:
+    return str(e.ty.dtype)
+
+
+def loaded_tensor(e: Any) -> te.Tensor | None:
+    """The tensor that `e` is an element of, if it is a load."""
+    first = e.args[0] if isinstance(e, ir.Call) and e.args else None
+    return first if isinstance(first, te.Tensor) else None
+
+
+def operands(e: Any) -> list[Any]:
+    """The expressions directly inside a TVM expression."""
+    if isinstance(e, ir.Call):
+        return [arg for arg in e.args if not isinstance(arg, te.Tensor)]
+    if isinstance(e, tirx.Reduce):
+        ranges = [part for axis in e.axis for part in (axis.dom.min, axis.dom.extent)]
+        return [*e.source, *e.init, e.condition, *ranges]
+    kind = type(e).__name__
+    if kind == "Select":
+        return [e.condition, e.true_value, e.false_value]
+    if kind in ("Cast", "Let"):
+        return [e.value, e.body] if kind == "Let" else [e.value]
+    return [getattr(e, name) for name in "ab" if hasattr(type(e), name)]
+
+
+def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
+    """The tensors that a stage's expressions load from. Refuses a stage that is too large."""
+    found = []
+    # Each node with its height, which is known once its operands have been visited.
+    heights: dict[int, tuple[Any, int]] = {}
+    stack: list[tuple[Any, list[Any] | None]] = [(root, None) for root in reversed(roots)]
+    while stack:
+        e, inner = stack.pop()
+        if inner is not None:
+            height = 1 + max([heights[part.__chandle__()][1] for part in inner], default=0)
+            heights[e.__chandle__()] = e, height
+            if height > MAX_DEPTH:
+                _refuse_expression(stage, roots)
+        elif e.__chandle__() not in heights:
+            heights[e.__chandle__()] = e, 0
+            if len(heights) > MAX_OPERATIONS:
+                _refuse_expression(stage, roots)
+            if (tensor := loaded_tensor(e)) is not None:
+                found.append(tensor)
+            stack.append((e, inner := operands(e)))
+            stack += [(part, None) for part in reversed(inner)]
+    return found
+
+
+def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterator[Any]:
+    """The operations that `tensors` need, producers first, without entering those in `done`."""
+    seen, earlier = set(), len(done)
+    stack = [(tensor.op, False) for tensor in reversed(tensors)]
+    while stack:
+        operation, is_ready = stack.pop()
+        if is_ready:
+            yield operation
+        elif operation not in seen and operation not in done:
+            seen.add(operation)
+            if earlier + len(seen) > MAX_STAGES:
+                refuse_stages(tensors)
+            stack.append((operation, True))
+            stack += [(tensor.op, False) for tensor in reversed(_predecessors(operation))]
+
+
+def compute_op(name: str, tag: str, attrs: Any, axes: Sequence[Any], body: Sequence[Any]) -> Any:
+    """A `te.ComputeOp`, made without TVM's check for misplaced reductions.
+
+    That check walks a shared value once for each use, which takes exponential time. The reader
+    refuses the same things.
+    """
+    if not all(map(ir.is_prim_expr, body)):
+        return _COMPUTE_OP(name, tag, attrs, axes, body)
+    operation = _COMPUTE_OP(name, tag, attrs, axes, _blank(body))
+    _BODY.setter(operation, body)
+    return operation
+
+
+def refuse_stages(chain: Any) -> NoReturn:
+    _never_free(chain)
+    raise UnsupportedError(
+        f"the declaration has over {MAX_STAGES} stages, the most allowed; "
+        "build it as several kernels"
+    )
+
+
+def _refuse_expression(stage: str, roots: list[Any]) -> NoReturn:
+    _never_free(roots)
+    raise UnsupportedError(
+        f"the expression of stage {stage} is too large: at most {MAX_OPERATIONS} operations "
+        f"nested {MAX_DEPTH} deep are allowed; write it as a reduction, or in several stages"
+    )
+
+
+def _never_free(chain: Any) -> None:
+    """TVM's destructors recurse, so freeing a very long chain would overflow the stack."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(chain))
+
+
+def _blank(body: Sequence[Any]) -> Sequence[Any]:
+    """Expressions with the dtypes and reduction axes of `body`, and nothing to walk."""
+    first = body[0]
+    if not any(isinstance(e, tirx.Reduce) for e in body):
+        return [tirx.Var("blank", e.ty) for e in body]
+    if not all(_is_same_reduction(e, first) for e in body):
+        return body  # for TVM to compare
+    sources = tvm_ffi.Array([tirx.Var("blank", source.ty) for source in first.source])
+    always, init = tirx.const(True, "bool"), tvm_ffi.Array([])
+    return [
+        tirx.Reduce(first.combiner, sources, first.axis, always, e.value_index, init) for e in body
+    ]
+
+
+def _is_same_reduction(a: Any, b: Any) -> bool:
+    return all(isinstance(e, tirx.Reduce) for e in (a, b)) and all(
+        getattr(a, part).same_as(getattr(b, part)) for part in ("combiner", "source", "condition")
+    )
+
+
+def _predecessors(operation: Any) -> list[te.Tensor]:
+    if isinstance(operation, te.PlaceholderOp):
+        return []
+    if isinstance(operation, te.ScanOp):
+        raise UnsupportedError(f"stage {operation.name} is {NO_SCAN}")
+    if isinstance(operation, te.ExternOp):
+        return list(operation.inputs)
+    if not isinstance(operation, te.ComputeOp):
+        raise UnsupportedError(
+            f"stage {operation.name} is a {type(operation).__name__}; use te.compute"
+        )
+    first = operation.output(0)
+    custom = marks.mark_of(first, marks.CUSTOM_GRADIENT)
+    return [
+        *(marks.mark_of(first, marks.DERIVED_FROM) or ()),
+        *(custom[0].inputs if custom else ()),
+        *tensors_read(operation.name, list(operation.body)),
+    ]

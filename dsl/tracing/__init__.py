@@ -1,0 +1,1 @@
+"""What ordinary Python means while a declaration runs. `patches` lists every change to TVM."""

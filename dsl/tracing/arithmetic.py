@@ -1,0 +1,176 @@
+"""Arithmetic on sizes and Python's numbers, where TVM would refuse it or lose precision.
+
+Each function takes TVM's own function first.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import ir, te, tirx, topi
+
+from opkiln.dsl.dtypes import FLOATS, HALVES
+from opkiln.dsl.nodes import dtype_of
+from opkiln.dsl.reader.expressions import MATH
+from opkiln.dsl.tracing.questions import Original, as_expression, is_scalar, number
+from opkiln.dsl.tracing.state import DECLARING, caller, current
+
+_LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32")}
+
+
+def operation(fold: Callable[..., float] | None = None, *, skip: int = 0) -> Callable[..., Any]:
+    """A wrapper for one of TVM's functions of two operands, which follow `skip` other arguments."""
+
+    def wrapper(original: Original, *args: Any) -> Any:
+        a, b = args[skip : skip + 2]
+        if not (is_scalar(a) and is_scalar(b)):
+            return original(*args)
+        result = original(*args[:skip], _fitted(a, b), _fitted(b, a), *args[skip + 2 :])
+        if dtype_of(result) != "float32":
+            return result
+        if not (_is_number(a) and _is_number(b)):
+            _note_widening(result, a, b)
+            return result
+        return _as_number(result, fold(_value(a), _value(b)) if fold and _are_fixed(a, b) else None)
+
+    return wrapper
+
+
+def tensor_operation(original: Original, tensor: te.Tensor, other: Any) -> Any:
+    """An operator of a whole tensor."""
+    result = original(tensor, _fitted(other, tensor) if is_scalar(other) else other)
+    if isinstance(result, te.Tensor) and str(result.dtype) == "float32":
+        _note_widening(result.op.body[0], tensor, other)
+    return result
+
+
+def true_division(original: Original, a: Any, b: Any) -> Any:
+    """`/` of two integers, which TVM refuses."""
+    if is_scalar(b) and all(_dtype(side).startswith("int") for side in (a, b)):
+        a = a * 1.0
+    return original(a, b)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`. As in Python, whole numbers give a whole number where they can."""
+    if not (is_scalar(base) and is_scalar(exponent)):
+        return NotImplemented
+    if _dtype(base) not in FLOATS and _dtype(exponent) not in FLOATS and number_of(exponent) >= 0:
+        one = tirx.const(1, "int64")
+        return functools.reduce(operator.mul, [base] * number_of(exponent), one)
+    if _are_fixed(base, exponent) and _is_number(base) and _is_number(exponent):
+        value = math.pow(_value(base), _value(exponent))
+        return _as_number(tirx.const(value, "float32"), value)
+    return te.power(base if _dtype(base) in FLOATS else base * 1.0, exponent)
+
+
+def number_of(value: Any) -> Any:
+    return value if isinstance(value, int | float | np.generic) else number(value)
+
+
+def quiet_power(original: Original, x: Any, y: Any, span: Any = None) -> Any:
+    """TVM's C++ warns on stderr for `te.power(x, 3.0)`, but not for an exponent in a cast."""
+    if isinstance(y, int | float | tirx.IntImm | tirx.FloatImm) and is_scalar(x):
+        if not isinstance(y, ir.Expr):
+            y = tirx.const(y, _dtype(x)) if _dtype(x) in FLOATS and _is_symbol(x) else tirx.const(y)
+        y = tirx.Cast(y.ty.dtype, y)
+    return original(x, y, span)
+
+
+def intrinsic(original: Original, dtype: Any, name: Any, *args: Any, **options: Any) -> Any:
+    """A math function of an integer, such as `te.sqrt(n)`, gives a float."""
+    is_math = isinstance(name, str) and name.rpartition(".")[2] in MATH
+    if not is_math or not all(is_scalar(arg) and _is_number(arg) for arg in args):
+        return original(dtype, name, *args, **options)
+    floats = [as_expression(arg).astype("float32") for arg in args]
+    return _as_number(original("float32", name, *floats, **options), None)
+
+
+def explicit_cast(original: Original, dtype: Any, e: Any, span: Any = None) -> Any:
+    result = original(dtype, e, span)
+    if ir.is_prim_expr(e) and result.same_as(e):
+        current().widenings.forget(result)
+    return result
+
+
+def log_add_exp(original: Original, a: Any, b: Any, span: Any = None) -> Any:
+    """TVM's is log(exp(a) + exp(b)), which overflows. This form has the right slopes at a tie."""
+    a, b = (side if _dtype(side) in FLOATS or _is_symbol(side) else float(side) for side in (a, b))
+    if _dtype(a) not in FLOATS and _dtype(b) not in FLOATS:
+        a = a * 1.0
+    high, low = te.if_then_else(a > b, a, b), te.if_then_else(a > b, b, a)
+    is_infinite = te.abs(high).equal(tirx.const(math.inf, dtype_of(high)))
+    return te.if_then_else(
+        te.all(is_infinite, high.equal(low)), high, high + tirx.log1p(te.exp(low - high))
+    )
+
+
+def log_add_exp_of_tensors(original: Original, a: Any, b: Any) -> Any:
+    if not isinstance(total := topi.add(a, b), te.Tensor):
+        return te.logaddexp(a, b)
+    sides = [topi.broadcast_to(s, total.shape) if isinstance(s, te.Tensor) else s for s in (a, b)]
+
+    def element(*i: Any) -> Any:
+        return te.logaddexp(*(s(*i) if isinstance(s, te.Tensor) else s for s in sides))
+
+    return te.compute(total.shape, element, name="T_log_add_exp")
+
+
+def _is_symbol(value: Any) -> bool:
+    return not isinstance(value, int | float | np.generic)
+
+
+def _dtype(value: Any) -> str:
+    """The dtype that TVM gives an operand."""
+    if not _is_symbol(value):
+        return "float32" if isinstance(value, float | np.floating) else "int32"
+    return str(value.expr_ty().dtype)
+
+
+def _is_number(value: Any) -> bool:
+    """Whether it is an integer, or a float that nobody has given a dtype."""
+    if not _is_symbol(value) or _dtype(value) not in FLOATS:
+        return True
+    return ir.is_prim_expr(value) and value.__chandle__() in current().numbers
+
+
+def _are_fixed(*values: Any) -> bool:
+    return all(not _is_symbol(v) or isinstance(v, tirx.IntImm | tirx.FloatImm) for v in values)
+
+
+def _value(constant: Any) -> float:
+    return float(number_of(constant))
+
+
+def _as_number(result: Any, exact: float | None) -> Any:
+    """`result`, noted as made of numbers. A constant keeps the digits that TVM's folding drops."""
+    trace = current()
+    fits = exact is not None and abs(exact) <= _LARGEST["float32"]
+    # In float32 it must stay what a kernel computes from the same size at run time.
+    if fits and (trace.has_float64 or np.float32(exact) == np.float32(result.value)):
+        result = tirx.const(exact, "float32")
+    trace.numbers[result.__chandle__()] = result, exact
+    return result
+
+
+def _fitted(value: Any, other: Any) -> Any:
+    """`value` in a form that TVM takes, if it is too large for the type that TVM would give it."""
+    if isinstance(value, float) and _LARGEST["float32"] < abs(value) < math.inf:
+        is_allowed = _dtype(other) == "float64" or (_is_number(other) and current().has_float64)
+        return tirx.const(value, "float64") if is_allowed else value
+    if isinstance(value, int | tirx.IntImm) and _dtype(other) == "float16":
+        whole = int(value)
+        if abs(whole) > _LARGEST["float16"]:
+            return tirx.Cast("float16", tirx.const(whole, "int64"))
+    return value
+
+
+def _note_widening(result: Any, a: Any, b: Any) -> None:
+    for half, other in ((a, b), (b, a)):
+        if _dtype(half) in HALVES:
+            is_by_number = not isinstance(other, te.Tensor) and _is_number(other)
+            place = caller(through_tvm=True) if is_by_number else None
+            current().widenings.note(result, _dtype(half), DECLARING.get(), place)

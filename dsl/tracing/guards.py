@@ -1,0 +1,126 @@
+"""Answers to Python's questions about run-time sizes, each kept as a condition for every call."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import CodeType
+from typing import Any, NoReturn
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.dsl.errors import ArgumentTypeError, Error
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import INDEX, Expr, dimension, find, walk
+from opkiln.dsl.ir.numeric import evaluate, is_evaluable
+from opkiln.dsl.ir.show import show
+from opkiln.dsl.reader.expressions import ExpressionReader
+
+# More come only from a loop that counts up to a size, and that needs a number.
+_MOST_GUARDS = 256
+# The general case: sizes that are large, unlike each other, and no multiples of 2, 3, 5, 7 or 11.
+_GENERAL_STEP = 2310
+_FIRST_GENERAL = 5 * _GENERAL_STEP + 1
+
+_AT_HAND = ContextVar[Mapping[str, int] | None]("sizes at hand", default=None)
+
+
+class NoAnswer(ArgumentTypeError):
+    """Python needs the truth or the value of something that is known only when a kernel runs."""
+
+
+@contextlib.contextmanager
+def sizes_at_hand(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Answer questions about these run-time dimensions from these sizes, for a while."""
+    outer = _AT_HAND.set(sizes)
+    try:
+        yield
+    finally:
+        _AT_HAND.reset(outer)
+
+
+class Guards:
+    def __init__(self, variables: Mapping[str, Any], assumed: Mapping[str, int] | None = None):
+        """`variables` has te's variable for each dimension."""
+        self._variables = variables
+        self._names = {variable.__chandle__(): name for name, variable in variables.items()}
+        at_hand = _AT_HAND.get() or {}
+        self.has_sizes = all(name in at_hand for name in variables)
+        general = {name: _FIRST_GENERAL + i * _GENERAL_STEP for i, name in enumerate(variables)}
+        self._sizes: dict[Any, int] = dict(at_hand if self.has_sizes else assumed or general)
+        # Each condition that a call must meet, with the code that asked about it.
+        self.conditions: dict[Expr, CodeType] = {}
+        self.unanswered: NoAnswer | None = None
+
+    def read(self, e: Any) -> Expr:
+        """A TVM expression of sizes and constants as ours. Refuses an index or a value."""
+        return ExpressionReader("a size", _refuse, self._dimension, has_float64=True).exact(e)
+
+    def truth(self, condition: Expr, asker: CodeType) -> bool:
+        if not find("dim", condition):
+            return bool(self.number(condition))
+        is_formula = all(e.dtype in (INDEX, "bool") for e in walk(condition))
+        if not is_formula or len(self.conditions) >= _MOST_GUARDS:
+            self._refuse_number(condition)
+        answer = bool(evaluate(condition, self._sizes))
+        self.conditions.setdefault(condition if answer else logic.negate(condition), asker)
+        return answer
+
+    def number(self, e: Expr) -> Any:
+        if find("dim", e) or not is_evaluable(e):
+            self._refuse_number(e)
+        return np.asarray(evaluate(e, {})).item()
+
+    def meeting_the_assertion(self, error: Error) -> "Guards | None":
+        """Guards that answer the latest question the other way, if its answer raised `error`.
+
+        So `assert n % 8 == 0` becomes a condition for each call, though it is no general case.
+        """
+        if self.has_sizes or not self.conditions or isinstance(error, NoAnswer):
+            return None
+        *earlier, latest = self.conditions
+        *_, (raiser, _) = traceback.walk_tb((error.__cause__ or error).__traceback__)
+        if raiser.f_code is not self.conditions[latest]:
+            return None
+        wanted = logic.all_of([*earlier, logic.negate(latest)])
+        for name in (e.data for e in find("dim", latest)):
+            candidates = self._candidates(wanted)
+            meets = evaluate(wanted, {**self._sizes, name: candidates})
+            if np.any(meets):
+                size = int(candidates[np.argmax(meets)])
+                return Guards(self._variables, {**self._sizes, name: size})
+        return None
+
+    def _candidates(self, condition: Expr) -> np.ndarray:
+        """Sizes that may meet `condition`: those near its numbers, and all that are not large."""
+        numbers = [e.data[1] for e in find("sum", condition)] + list(self._sizes.values())
+        near = [abs(n) * scale + step for n in numbers for scale in (1, 2, 3, 4) for step in (0, 1)]
+        return np.array([*range(2**16, -1, -1), *near])
+
+    def _dimension(self, variable: tirx.Var) -> Expr:
+        if variable.__chandle__() not in self._names:
+            _refuse(variable)
+        return dimension(self._names[variable.__chandle__()])
+
+    def _refuse_number(self, e: Expr) -> NoReturn:
+        self.unanswered = NoAnswer(
+            f"Python needs {show(e)} as a number, but it is known only when the kernel runs; give "
+            "the size as a number, or use te's functions on it, such as te.sqrt and te.if_then_else"
+        )
+        raise self.unanswered
+
+
+class NotASize(NoAnswer):
+    """The expression holds an index or a value."""
+
+
+def _refuse(symbol: Any) -> NoReturn:
+    what = f"the index or value {symbol.name}"
+    if not isinstance(symbol, tirx.Var):
+        what = f"a value of {symbol.op.name}"
+    raise NotASize(
+        f"Python's `if`, `and`, `or`, `not`, `in`, min, max, int or a lookup was applied to {what}"
+        ", which differs from element to element; use te.if_then_else(condition, a, b), and "
+        "te.all, te.any, te.min or te.max"
+    )

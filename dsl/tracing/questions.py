@@ -1,0 +1,136 @@
+"""Python's `bool`, `int`, `float`, `hash` and `==` of the things in a declaration.
+
+Each function takes TVM's own method first, for the cases that keep TVM's meaning.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import ir, te, tirx, topi
+
+from opkiln.dsl import marks
+from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
+from opkiln.dsl.ir.values import cast
+from opkiln.dsl.nodes import dtype_of
+from opkiln.dsl.tracing.guards import Guards, NoAnswer, NotASize
+from opkiln.dsl.tracing.state import caller, current, is_library
+
+Original = Callable[..., Any]
+
+
+def is_scalar(value: Any) -> bool:
+    is_number = isinstance(value, int | float | np.number | np.bool_)
+    return (
+        is_number or isinstance(value, te.TensorSlice | tirx.expr.ExprOp) or ir.is_prim_expr(value)
+    )
+
+
+def as_expression(value: Any) -> Any:
+    return tirx.convert(value)
+
+
+def truth(original: Original, e: Any) -> bool:
+    guards, asker = current().guards, caller()
+    if is_library(asker) and not (guards and guards.has_sizes):
+        return original(e)
+    try:
+        own = guards or Guards({})
+        return own.truth(cast(own.read(as_expression(e)), "bool"), asker.f_code)
+    except NotASize:
+        # With no guards there is no telling a size from an index, and TVM builds the result.
+        if is_library(asker) or guards is None:
+            return original(e)
+        raise
+
+
+def truth_of_comparison(original: Original, comparison: Any) -> bool:
+    """The truth of `a == b` or `a != b`, which TVM takes for a test of identity."""
+    a, b = comparison.a, comparison.b
+    if not (is_scalar(a) and is_scalar(b)):
+        return original(comparison)
+    is_same = isinstance(a, ir.Expr | tirx.IterVar) and a.same_as(b)
+    if is_same and dtype_of(as_expression(a)) not in FLOATS:
+        return original(comparison)
+    return truth(original, comparison)
+
+
+def equality(original: Original, size: Any, other: Any) -> Any:
+    """`==` or `!=` of a fixed size, which TVM refuses with anything that is no number."""
+    return original(size, other) if is_scalar(other) else NotImplemented
+
+
+def number(e: Any) -> Any:
+    """The value of `e` as a Python number."""
+    if isinstance(e, tirx.IntImm):
+        return e.value
+    trace, e = current(), as_expression(e)
+    if (exact := trace.numbers.get(e.__chandle__(), (e, None))[1]) is not None:
+        return exact
+    guards = trace.guards or Guards({})
+    return guards.number(guards.read(e))
+
+
+def conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def method(original: Original, e: Any, *more: Any) -> Any:
+        is_fixed = isinstance(e, tirx.IntImm | tirx.FloatImm)
+        if is_library(caller()) and not is_fixed:
+            return original(e, *more)
+        return convert(number(e), *more)
+
+    return method
+
+
+def hash_of(original: Original, e: Any) -> int:
+    """A key of a dict or a set stands for its value, as `==` is asked only of equal hashes."""
+    if not ir.is_prim_expr(e) or current().guards is None or is_library(caller()):
+        return original(e)
+    return hash(number(e))
+
+
+def comparison_of_tensors(name: str) -> Callable[..., Any]:
+    """The method that compares element by element, for one of TOPI's comparisons."""
+
+    def method(original: Original, tensor: te.Tensor, other: Any) -> Any:
+        if is_library(caller()) or not (isinstance(other, te.Tensor) or is_scalar(other)):
+            return original(tensor, other)
+        if isinstance(other, float) and str(tensor.dtype) in HALVES:
+            with np.errstate(over="ignore"):
+                other = float(numpy_dtype(str(tensor.dtype)).type(other))
+        if not isinstance(other, te.Tensor) or name not in ("equal", "not_equal"):
+            return getattr(topi, name)(tensor, other)
+        # `tensor in tensors` still asks which tensor it is.
+        answer = (operator.truth if name == "equal" else operator.not_)(tensor.same_as(other))
+        try:
+            result = getattr(topi, name)(tensor, other)
+        except RuntimeError:
+            return _Unbroadcastable(answer)
+        is_one_value = all(isinstance(n, tirx.IntImm) and n.value == 1 for n in result.shape)
+        return (
+            result
+            if is_one_value and not tensor.same_as(other)
+            else marks.with_truth(result, answer)
+        )
+
+    return method
+
+
+def truth_of_tensor(original: Original, tensor: te.Tensor) -> bool:
+    if (answer := marks.mark_of(tensor, marks.TRUTH)) is not None:
+        return bool(answer)
+    raise NoAnswer(
+        f"Python's `if`, `and`, `or` or `not` was applied to the tensor {tensor.op.name}, whose "
+        "values are known only when the kernel runs; use te.if_then_else(condition, a, b) in a "
+        "te.compute, or `is None` to ask whether a tensor was given"
+    )
+
+
+class _Unbroadcastable:
+    """The comparison of two tensors whose shapes do not broadcast. It has a truth and no values."""
+
+    def __init__(self, answer: bool) -> None:
+        self._answer = answer
+
+    def __bool__(self) -> bool:
+        return self._answer

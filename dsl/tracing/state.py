@@ -1,0 +1,49 @@
+"""What is known about the declaration that is being traced on this thread."""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from opkiln.dsl.tracing.guards import Guards
+from opkiln.dsl.tracing.widening import Widenings
+
+
+@dataclass
+class Trace:
+    guards: Guards | None  # None if an op is called on tensors that opkiln did not make
+    has_float64: bool  # among the inputs
+    widenings: Widenings = field(default_factory=Widenings)
+    # By handle, each float32 expression made of Python's numbers and integers alone, and if it is
+    # a constant, the value that Python would have computed.
+    numbers: dict[int, tuple[Any, float | None]] = field(default_factory=dict)
+    stages: int = 0  # how many have been made, used or not
+
+
+TRACE = ContextVar[Trace | None]("trace", default=None)
+# The user's function that is running. None while opkiln's own passes are.
+DECLARING = ContextVar[Callable[..., Any] | None]("declaring", default=None)
+
+_PLUMBING = ("opkiln.dsl.tracing.", "tvm.ir.", "tvm.tirx.", "tvm.te.", "collections.abc")
+
+
+def current() -> Trace:
+    trace = TRACE.get()
+    assert trace is not None
+    return trace
+
+
+def caller(*, through_tvm: bool = False) -> FrameType:
+    """The frame whose Python operator is being carried out."""
+    skipped = _PLUMBING if through_tvm else (_PLUMBING[0], _PLUMBING[-1])
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
+        frame = frame.f_back
+    return frame
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether the code is TVM's or opkiln's own, which knows that `==` on symbols is identity."""
+    return frame.f_globals.get("__name__", "").startswith(("tvm.", "tvm_ffi.", "opkiln.dsl."))
