@@ -34,8 +34,10 @@ def test_every_link_leads_to_a_file():
 
 def test_every_public_name_and_command_is_documented():
     reference, operators = ((DOCS / page).read_text() for page in ("reference.md", "operators.md"))
-    for name in (*opkiln.__all__, *kernel_exec.__all__):
+    for name in opkiln.__all__:
         assert re.search(rf"`(opkiln\.)?{name}\b", reference), name
+    for name in kernel_exec.__all__:
+        assert re.search(rf"`{name}\b", (DOCS / "harness.md").read_text()), name
     for name in ops.__all__:
         assert re.search(rf"`{re.sub('[13]d', '2d', name)}\b", operators), name
     for command in typer.main.get_command(app).commands:

@@ -1,18 +1,23 @@
 """Building and launching, under AKG's names."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tvm import te
+from tvm import ir, te
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, ExecutionError
+from opkiln.dsl.operators import arguments
 from opkiln.dsl.trace import name_of
 from opkiln.schedules.choices import dump, parse
+from opkiln.schedules.program import Buffer
 from opkiln.targets.cuda.device import on_device
 from opkiln.tools.build import build
+from opkiln.tools.harness.akg_shapes import Inputs
 from opkiln.tools.harness.guards import launch
 from opkiln.tools.kernel import Config, Kernel
 from opkiln.tools.order import Order
@@ -20,6 +25,21 @@ from opkiln.tools.tuning.search import moved, single_moves
 
 # AKG's names for targets that opkiln spells otherwise. Ascend scripts run on the CPU.
 _TARGETS = {"cce": "llvm", "cpu": "llvm", "gpu": "cuda"}
+_LONGEST_NAME = 250  # a kernel's name also names files
+
+
+class Module(Kernel):
+    """A kernel that shows its source as AKG's modules do."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        vars(self).update(vars(kernel))
+
+    @property
+    def imported_modules(self) -> list["Module"]:
+        return [self]
+
+    def get_source(self) -> str:
+        return self.source()
 
 
 def op_build(
@@ -37,6 +57,8 @@ def op_build(
 ) -> Any:
     """Build `op_func(*placeholders, *op_attrs)`. A nested list of shapes gives a list of tensors.
 
+    A `te.var` in a shape is a run-time dimension, which `op_attrs` may name too.
+
     Of `attrs`, "target", "config", "tuning" and "kernel_name" are read. Its other keys, `log_cce`
     and `polyhedral` steer AKG's Ascend compiler, and have no effect.
 
@@ -44,16 +66,17 @@ def op_build(
     those that differ from it in one setting, and a digest of what is built.
     """
     options = dict(attrs or {})
-    groups, shapes, dtypes = _flatten(input_shapes, input_types)
+    inputs = Inputs(input_shapes, input_types)
+    shapes, dtypes = inputs.shapes, inputs.dtypes
     if not isinstance(op_attrs, list | tuple | Mapping | None):
         raise ArgumentTypeError(f"op_attrs is {op_attrs!r}; it must be a list or a dict")
     named = op_attrs if isinstance(op_attrs, Mapping) else {}
     positional = op_attrs if isinstance(op_attrs, list | tuple) else ()
 
     def declare(*tensors: te.Tensor) -> Any:
-        rest = iter(tensors)
-        inputs = [next(rest) if n is None else list(itertools.islice(rest, n)) for n in groups]
-        return _tensors_of(op_func(*inputs, *positional, **named))
+        values = {name: inputs.resolved(value, tensors) for name, value in named.items()}
+        rest = inputs.resolved(list(positional), tensors)
+        return _tensors_of(op_func(*inputs.arguments(tensors), *rest, **values))
 
     declare.__name__ = name_of(op_func)
     target = options.get("target", "llvm")
@@ -66,7 +89,7 @@ def op_build(
         Path(f"{stem}.ir").write_text(kernel.source("tir"), encoding="utf-8")
     if dump_code:
         Path(f"{stem}.code").write_text(kernel.source(), encoding="utf-8")
-    return kernel
+    return Module(kernel)
 
 
 # In AKG this one also records the test's arguments.
@@ -86,21 +109,27 @@ def mod_launch(
 
     The kernel writes to fresh buffers full of NaN, between guard zones; `args` are not changed.
     With `tuning`, it runs `repeat_time` times, and `{"run_time": seconds}` is returned too.
+    Integers may follow the buffers, where AKG wants run-time sizes; those of the arrays are used.
     """
     if not isinstance(mod, Kernel):
         raise ArgumentTypeError(f"mod is {mod!r}; it must be what op_build returned")
-    arrays = [np.asarray(arg) for arg in args]
     input_count, output_count = len(mod._inputs), len(mod._outputs)
+    arrays = [np.asarray(arg) for arg in args]
+    sizes = list(args[input_count + output_count :])
+    if all(isinstance(size, Integral) for size in sizes):
+        del arrays[input_count + output_count :]
     if len(arrays) != input_count + output_count:
         raise ArgumentError(
             f"args has {len(arrays)} arrays; it must have the kernel's {input_count} inputs "
             f"and then a buffer for each of its {output_count} outputs"
         )
-    if not outputs or not all(-len(arrays) <= index < len(arrays) for index in outputs):
-        raise ArgumentError(f"outputs is {outputs!r}; it must index the {len(arrays)} args")
+    if not outputs or not all(-len(args) <= index < len(args) for index in outputs):
+        raise ArgumentError(f"outputs is {outputs!r}; it must index the {len(args)} args")
+    if any(index % len(args) >= len(arrays) for index in outputs):
+        raise ArgumentError(f"outputs is {outputs!r}, which names a size; it must name arrays")
     if tuning and repeat_time < 1:
         raise ArgumentError(f"repeat_time is {repeat_time!r}; it must be at least 1")
-    inputs, buffers = arrays[:input_count], arrays[input_count:]
+    inputs, buffers = list(map(_as_declared, arrays, mod._inputs)), arrays[input_count:]
     # AKG has no 0-d tensors, and gives a scalar the shape (1,).
     layouts = [
         (() if not output.shape and buffer.shape == (1,) else buffer.shape, buffer.dtype)
@@ -111,9 +140,39 @@ def mod_launch(
     if launched.faults:
         raise ExecutionError("; ".join(launched.faults))
     after = inputs + [y.reshape(b.shape) for y, b in zip(launched.outputs, buffers, strict=True)]
-    chosen = tuple(after[index] for index in outputs)
+    chosen = tuple(after[index % len(args)] for index in outputs)
     result = chosen[0] if len(chosen) == 1 else chosen
     return (result, {"run_time": launched.seconds}) if tuning else result
+
+
+def gen_kernel_name(
+    input_shapes: Sequence[Any],
+    input_types: Sequence[Any],
+    op_attrs: Sequence[Any] | None = None,
+    kernel_name: str = "",
+) -> str:
+    """Return `kernel_name`, each input's dtype and shape, and `op_attrs`, joined by underscores."""
+    inputs = Inputs(input_shapes, input_types)
+    words = _words([kernel_name, *zip(inputs.dtypes, inputs.shapes, strict=True), op_attrs])
+    return re.sub("[^0-9A-Za-z]+", "_", "_".join(words))[:_LONGEST_NAME]
+
+
+def create_code(
+    kernel_name: str, code_path: str | None = None, code: str = "", code_type: str = "cce"
+) -> None:
+    """Write `code` to `code_path`: a file with the suffix of `code_type`, or else a folder."""
+    suffix = (
+        ".cu" if arguments.choice("code_type", code_type, ("cce", "cuda")) == "cuda" else ".cce"
+    )
+    path = Path(code_path or ".")
+    path = path if path.suffix.lower() == suffix else path / f"{kernel_name}{suffix}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(code, encoding="utf-8")
+
+
+def product_is_mini() -> bool:
+    """Return whether kernels run on Ascend's small chip, which they never do."""
+    return False
 
 
 def _space(order: Order) -> tuple[list[Config], str]:
@@ -124,28 +183,22 @@ def _space(order: Order) -> tuple[list[Config], str]:
     return list(map(Config, configs)), request.key
 
 
-def _flatten(input_shapes: Any, input_types: Any) -> tuple[list[int | None], list[Any], list[Any]]:
-    """For each argument the length of its list, or None; then all the shapes and dtypes."""
-    if not isinstance(input_shapes, list | tuple):
-        raise ArgumentTypeError(f"input_shapes is {input_shapes!r}; it must be a list of shapes")
-    types = (
-        input_types if isinstance(input_types, list | tuple) else [input_types] * len(input_shapes)
-    )
-    if len(types) != len(input_shapes):
-        raise ArgumentError(
-            f"input_types is {input_types!r}; it needs one entry for each of "
-            f"{len(input_shapes)} input_shapes"
-        )
-    groups: list[int | None] = []
-    shapes: list[Any] = []
-    dtypes: list[Any] = []
-    for shape, dtype in zip(input_shapes, types, strict=True):
-        nested = isinstance(shape, list | tuple) and any(isinstance(s, list | tuple) for s in shape)
-        members = list(shape) if nested else [shape]
-        groups.append(len(members) if nested else None)
-        shapes += members
-        dtypes += dtype if isinstance(dtype, list | tuple) else [dtype] * len(members)
-    return groups, shapes, dtypes
+def _as_declared(array: np.ndarray, buffer: Buffer) -> np.ndarray:
+    """AKG passes bare memory, so scripts split or merge axes freely. The same rank must match."""
+    sizes = [size for size in buffer.shape if isinstance(size, int)]
+    is_regrouped = array.ndim != len(buffer.shape) == len(sizes) and array.size == math.prod(sizes)
+    return array.reshape(sizes) if is_regrouped else array
+
+
+def _words(value: Any) -> Iterator[str]:
+    """Yield the numbers and names in nested lists. Other values, such as `attrs`, give none."""
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from _words(part)
+    elif isinstance(value, np.ndarray):
+        yield from _words(value.shape)
+    elif isinstance(value, Real | str) or ir.is_prim_expr(value):
+        yield str(getattr(value, "name", value))
 
 
 def _tensors_of(result: Any) -> Any:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.operators import arguments
+from opkiln.dsl.operators.arguments import Axes
 from opkiln.dsl.operators.sizes import Requirements
 from opkiln.dsl.operators.windows import Padding, from_sides, slide
 from opkiln.dsl.trace import check_dtypes, check_shapes
 from opkiln.tools.check.comparison import compare, fixed_tolerance
-from opkiln.tools.harness import tolerances
 
 
 def compare_tensor(
@@ -34,6 +35,8 @@ def compare_tensor(
         pairs = zip(acu_output, exp_output, strict=True)
         verdicts = [compare_tensor(a, e, rtol, atol, equal_nan) for a, e in pairs]
         return all(verdicts)
+    # AKG has no 0-d tensors, so a scalar from NumPy is compared with an array of shape (1,).
+    acu_output, exp_output = np.atleast_1d(acu_output, exp_output)
     allowed = fixed_tolerance(exp_output, rtol, atol)
     comparison = compare(acu_output, exp_output, allowed, equal_nan=equal_nan)
     return comparison.ok or _fail(comparison.message)
@@ -42,9 +45,27 @@ def compare_tensor(
 def get_rtol_atol(
     op_name: str, dtype: Any, rtol: float = 5e-3, atol: float = 5e-3
 ) -> tuple[float, float]:
-    """The tolerance table's row for this operator and dtype, or else `rtol` and `atol`."""
-    (name,) = check_dtypes(dtype.lower() if isinstance(dtype, str) else dtype, 1)
-    return tolerances.lookup(op_name.lower(), name) or (rtol, atol)
+    """Return `rtol` and `atol`. AKG's 5e-3 allows for references that are computed in float16."""
+    return rtol, atol
+
+
+def get_bytes(dtype: Any) -> int:
+    """Return the size of an element of `dtype`."""
+    return itemsize(*check_dtypes(dtype, 1))
+
+
+def get_value(val: Any, type: type) -> Any:
+    """Return the number in `val` if it is a TVM constant of `type`, and otherwise `val`."""
+    return getattr(val, "value", val) if isinstance(val, type) else val
+
+
+def get_reduce_out_shape(
+    in_shape: Sequence[int], axis: Axes = None, keepdims: bool = False
+) -> list[int]:
+    """Return the shape that is left by a reduction over `axis`. A scalar has the shape [1]."""
+    axes = arguments.axes(axis, len(in_shape))
+    kept = [(i, size) for i, size in enumerate(in_shape) if keepdims or i not in axes]
+    return [1 if i in axes else size for i, size in kept] or [1]
 
 
 def random_gaussian(

@@ -27,15 +27,13 @@ TABLE = (
 _HALF_ROUNDING = {"float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 2.0**-126)}
 # float64 is 2**29 times finer, less a margin for the reference's own rounding.
 _FLOAT64_SCALE = 2.0**-26
-# AKG's spellings.
-_ALIASES = {"maxpool": "max_pool", "avgpool": "avg_pool", "reduce_sum": "sum"}
 
 
 def lookup(operator: str, dtype: str) -> tuple[float, float] | None:
     """(rtol, atol) for a built-in operator's result of `dtype`, if the table has a row for it."""
     for rank in ("1d", "2d", "3d"):
         operator = operator.replace(rank, "")
-    row = next((row for row in TABLE if _ALIASES.get(operator, operator) in row.operators), None)
+    row = next((row for row in TABLE if operator in row.operators), None)
     if row is None:
         return None
     rtol, atol = row.float32

@@ -5,12 +5,12 @@ from math import inf, nan
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from tvm import topi
+from tvm import te, topi
 
 import opkiln
 from opkiln import kernel_exec as utils
 from opkiln import ops
-from opkiln.tools.harness import references
+from opkiln.tools.harness import references, tolerances
 
 
 def test_an_akg_script_for_maxpool_grad():
@@ -64,18 +64,62 @@ def test_nothing_is_dumped_unless_asked_for(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["exp.code", "exp.ir"]
 
 
-def test_the_table_is_tight():
+def test_tolerances_are_akgs_and_verify_keeps_its_own():
+    assert utils.get_rtol_atol("maxpool_grad", "float16") == (5e-3, 5e-3)
+    assert utils.get_rtol_atol("softmax", np.float32, 1e-2, 0) == (1e-2, 0)
     due = np.full(8, 1 / 4000)
     for dtype, wrong in (("float32", due * 1.002), ("float16", due * 0)):
-        tolerance = utils.get_rtol_atol("mean_ad", dtype)
+        tolerance = tolerances.lookup("mean_ad", dtype)
         assert utils.compare_tensor(due.astype(dtype), due, *tolerance)
         assert not utils.compare_tensor(wrong.astype(dtype), due, *tolerance)
 
 
-def test_the_defaults_serve_where_the_table_has_no_row():
-    assert utils.get_rtol_atol("my_op", "float32") == (5e-3, 5e-3)
-    assert utils.get_rtol_atol("my_op", np.float16, 1e-2, 0) == (1e-2, 0)
-    assert utils.get_rtol_atol("max_pool2d_with_index", "float16", 1, 1) == (0, 0)
+def test_a_reference_that_is_computed_in_float16_passes():
+    x = utils.random_gaussian((300, 16), miu=1, sigma=0.1, seed=0).astype("float16")
+    powers = np.exp(x - x.max(0))
+    mod = utils.op_build_test(utils.softmax, [x.shape], ["float16"], [0])
+    output = utils.mod_launch(mod, [x, np.empty_like(x)])
+    tolerance = utils.get_rtol_atol("softmax", "float16")
+    assert utils.compare_tensor(output, powers / powers.sum(0), *tolerance)
+
+
+def test_run_time_sizes_may_follow_the_buffers():
+    mod = utils.op_build(utils.sum_value, [[te.var("I0"), te.var("I1")]], ["float32"], [(0, 1)])
+    for shape in [(2, 3), (5, 4)]:
+        output = np.zeros(utils.get_reduce_out_shape(shape, (0, -1)), "float32")
+        args = [np.ones(shape, "float32"), output, *shape, 32]
+        assert utils.compare_tensor(utils.mod_launch(mod, args, (-4,)), np.prod(shape))
+    with pytest.raises(opkiln.Error, match="names a size"):
+        utils.mod_launch(mod, args)
+
+
+def test_an_input_may_have_its_axes_split_but_not_swapped():
+    mod, x = utils.op_build(utils.relu, [(6, 4)], ["float32"]), np.arange(24, dtype="float32")
+    output = np.zeros((6, 4), "float32")
+    assert_array_equal(utils.mod_launch(mod, [x.reshape(2, 3, 4), output]).ravel(), x)
+    with pytest.raises(opkiln.Error, match=r"has shape \(4, 6\)"):
+        utils.mod_launch(mod, [x.reshape(4, 6), output])
+
+
+def test_a_module_is_a_kernel_that_shows_its_source(tmp_path):
+    mod = utils.op_build(topi.negative, [(2,)], ["float32"])
+    assert_array_equal(mod(np.ones(2, "float32")), [-1, -1])
+    utils.create_code("negative", str(tmp_path / "code"), mod.imported_modules[0].get_source())
+    assert (tmp_path / "code/negative.cce").read_text() == mod.source()
+
+
+def test_gen_kernel_name():
+    shapes, attrs = [[(1, 2), (3,)], (te.var("n"),)], [(3, 3), "SAME", -0.5, True, {"dim": 1}, None]
+    name = utils.gen_kernel_name(shapes, ["float16", "int32"], attrs, "pool")
+    assert name == "pool_float16_1_2_float16_3_int32_n_3_3_SAME_0_5_True"
+    assert len(utils.gen_kernel_name([(1,)], ["int8"], list(range(200)))) == 250
+
+
+def test_small_helpers():
+    assert utils.get_reduce_out_shape((2, 3, 4), -2, keepdims=True) == [2, 1, 4]
+    assert utils.get_reduce_out_shape((2, 3, 4), [0, 2]) == [3]
+    assert utils.get_bytes("float16") == 2
+    assert [utils.get_value(n, utils.tvm.expr.IntImm) for n in (te.const(3), 4)] == [3, 4]
 
 
 @pytest.mark.parametrize(
