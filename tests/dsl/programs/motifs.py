@@ -79,7 +79,9 @@ def streaming(writer):
     sides = _operand(writer, [*axes[:2], depth]), _operand(writer, [axes[2], depth])
     value = writer.pick([PAIRINGS[0], *PAIRINGS]).format(*sides)
     inner = _reduce(writer, "te.sum", value, extents, dict([depth]))
-    index, reduced = ["i0", "i1"], writer.random.randrange(3)
+    # Without a run-time axis in the reduction, the result is seldom small enough beside it.
+    weights = [8 if extent in writer.sizes else 1 for extent in extents]
+    index, (reduced,) = ["i0", "i1"], writer.random.choices(range(3), weights)
     index.insert(reduced, "k0")
     value = writer.pick(["{0}", *UNARY]).format(f"{inner}({', '.join(index)})")
     taps = {"k0": extents.pop(reduced)}
