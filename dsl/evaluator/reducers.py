@@ -27,6 +27,10 @@ class Reducer:
             if abs(start) >= tirx.max_value(self._dtype).value:
                 self.identity = [tirx.const(float(np.copysign(np.inf, start)), self._dtype)]
 
+    @property
+    def is_float32_sum(self) -> bool:
+        return self._kind is tirx.Add and values.working_type(self._dtype) == "float32"
+
     def fold(
         self, context: Context, state: list[Value], terms: list[Value], present: Value
     ) -> list[Value]:

@@ -53,14 +53,17 @@ class Evaluator:
         with np.errstate(all="ignore"):
             return list(map(values.converted, (value.data for value in results), self._dtypes))
 
-    def estimates(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[Estimate]:
+    def estimates(
+        self, arrays: Sequence[Any], *, rounding: bool = True, spread: float = 0.0
+    ) -> list[Estimate]:
         """The outputs, with the error that arithmetic in their declared dtypes may have.
 
         Without `rounding`, the error is that of this evaluation itself, away from any jump.
+        For `spread`, see `Mode`.
         """
         found = [
             Estimate(value.data, np.broadcast_to(value.slack, value.data.shape))
-            for value in self._run(arrays, Mode(bounded=True, declared=rounding))
+            for value in self._run(arrays, Mode(bounded=True, declared=rounding, spread=spread))
         ]
         if not rounding or not any(map(values.may_not_be_finite, found, self._dtypes)):
             return found
@@ -132,6 +135,10 @@ class _Stage:
                     out[begin:end][rows] = np.asarray(result.data).astype(out.dtype)
                     if error is not None:
                         error[begin:end][rows] = result.slack
+        is_sum = self._reducer is not None and self._reducer.is_float32_sum
+        if context.mode.spread and is_sum and self._body.multiplies:
+            largest = np.abs(data[0]).max(initial=0, where=np.isfinite(data[0]))
+            errors[0] += context.mode.spread * largest
         return [
             Value(out.reshape(shape), e.reshape(shape) if e is not None and e.any() else None)
             for out, e in zip(data, errors, strict=True)

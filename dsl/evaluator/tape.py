@@ -49,7 +49,7 @@ class Tape:
     ) -> None:
         """Unless the tape `rounds`, no cast to a half type does."""
         self.loads: list[te.Tensor] = []
-        self.keeps_whole_numbers = True
+        self.keeps_whole_numbers, self.multiplies = True, False
         self._steps: list[tuple[Step, list[int]]] = []
         self._slots: dict[Any, int] = {variable: i for i, variable in enumerate(parameters)}
         self._first, self._rounds = len(parameters), rounds
@@ -121,6 +121,7 @@ class Tape:
         if name in COMPARISONS:
             return lambda c, a, b: values.compare(COMPARISONS[name], c.mode, a, b), operands
         if name in FUNCTIONS:
+            self.multiplies |= name == "Mul" and dtype in FLOATS
             is_exact = not FUNCTIONS[name].roundings or name in ("Add", "Sub", "Mul")
             self.keeps_whole_numbers &= is_exact or dtype not in FLOATS
             return lambda c, *a: values.apply(FUNCTIONS[name], dtype, c.mode, *a), operands

@@ -29,6 +29,8 @@ class Mode:
     # Without it every floating type is float64, and an error is never taken to flip a branch.
     declared: bool = True
     stepwise: bool = False  # round each result, as a kernel does
+    # A float32 sum of products may be off by this part of its stage's largest element as well.
+    spread: float = 0.0
 
     def working_type(self, dtype: str) -> str:
         return working_type(dtype) if self.declared else "float64"

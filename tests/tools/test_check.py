@@ -265,3 +265,19 @@ def test_winograd_is_known_from_the_plan_and_not_from_its_text():
     assert uses_winograd(opkiln.build(ops.conv2d, shapes))
     assert uses_winograd(opkiln.build(lambda x, w: topi.cumsum(ops.conv2d(x, w)), shapes))
     assert not uses_winograd(opkiln.build(ops.conv2d, shapes, policy=opkiln.Policy(winograd=False)))
+
+
+def test_winograds_error_is_carried_through_later_stages(monkeypatch):
+    def squashed(x, w):
+        return topi.tanh(ops.conv2d(x, w, padding=1))
+
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, "float32") for shape in [(1, 32, 16, 16), (32, 32, 3, 3)])
+    x[0, 0, 5, 5] = 1e4
+    assert uses_winograd(opkiln.build(squashed, [x.shape, w.shape]))
+    assert opkiln.check(squashed, inputs=[x, w], wrt=()).ok
+
+    def off(x, w):
+        return np.tanh(torch.conv2d(torch.tensor(x), torch.tensor(w), padding=1).numpy() + 1)
+
+    assert not opkiln.check(squashed, inputs=[x, w], wrt=(), reference=off).ok

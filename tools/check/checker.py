@@ -19,7 +19,7 @@ from opkiln.tools.check.reference import as_tuple, call_reference, typical_error
 from opkiln.tools.check.report import Finding, Report
 from opkiln.tools.check.samples import concrete, gaussian, sample_inputs
 from opkiln.tools.check.slopes import check_slopes
-from opkiln.tools.check.winograd import uses_winograd, winograd_error
+from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 
 _SEED = 0
@@ -101,7 +101,7 @@ class _Subject:
             arrays = sample_inputs(evaluator, concrete(self.shapes), self.dtypes, self.rng)
         results = as_tuple(kernel(*arrays))
 
-        estimates = evaluator.estimates(arrays) if evaluator else None
+        estimates = evaluator.estimates(arrays, spread=spread_of(kernel)) if evaluator else None
         if reference is not None:
             due = call_reference(reference, arrays, self.attrs, len(outputs))
             estimates = [
@@ -136,7 +136,7 @@ class _Subject:
         kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
 
         subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
-        estimates = backward.estimates([*arrays, *heads])
+        estimates = backward.estimates([*arrays, *heads], spread=spread_of(kernel))
         kernels = map(
             functools.partial(_judge, kernel),
             subjects,
@@ -171,8 +171,8 @@ def _evaluator_of(declaration: Declaration) -> Evaluator:
 
 def _judge(kernel: Any, subject: str, actual: np.ndarray, estimate: Estimate) -> Finding:
     allowed = derived_tolerance(estimate, actual.dtype.name)
-    if uses_winograd(kernel):
-        allowed = allowed + winograd_error(estimate.values)
+    if uses_winograd(kernel):  # the evaluator does not see every sum of products that a plan does
+        allowed = np.maximum(allowed, winograd_error(estimate.values))
     comparison = compare(actual, estimate.values, allowed)
     if not comparison.ok:
         return Finding(subject, "WRONG", comparison.message)

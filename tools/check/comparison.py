@@ -10,7 +10,7 @@ from opkiln.dsl.evaluator import Estimate
 from opkiln.dsl.evaluator.values import distance, rounding_error
 
 # The evaluator's bound is of first order, and the evaluator rounds too.
-_SAFETY = 2
+SAFETY = 2
 # The tolerance of an element that may be any number, but no NaN or infinity.
 ANY_FINITE = float(np.finfo(np.float64).max)
 
@@ -42,7 +42,7 @@ def derived_tolerance(estimate: Estimate, dtype: str) -> np.ndarray:
         return estimate.error
     with np.errstate(over="ignore", invalid="ignore"):
         size = np.abs(estimate.values) + estimate.error
-        allowed = _SAFETY * (estimate.error + rounding_error(size, dtype))
+        allowed = SAFETY * (estimate.error + rounding_error(size, dtype))
     # However ill-conditioned, what is finite step by step is finite in a right kernel.
     is_finite = estimate.stepwise is not None and np.isfinite(estimate.stepwise)
     return np.where(allowed < ANY_FINITE, allowed, np.where(is_finite, ANY_FINITE, np.inf))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.tools.check.comparison import SAFETY
 from opkiln.tools.handmade.sequence import rules_of
 from opkiln.tools.kernel import Kernel
 
@@ -12,6 +13,11 @@ _RELATIVE_ERROR = 1e-5
 
 def uses_winograd(kernel: Any) -> bool:
     return isinstance(kernel, Kernel) and "winograd" in rules_of(kernel)
+
+
+def spread_of(kernel: Any) -> float:
+    """Return the error for the evaluator to give each sum of products, and carry to the outputs."""
+    return _RELATIVE_ERROR / SAFETY if uses_winograd(kernel) else 0.0
 
 
 def winograd_error(expected: np.ndarray) -> float:
