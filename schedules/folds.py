@@ -46,6 +46,34 @@ def fused_sum(dtype: str) -> Reducer:
     return replace(plain, results=(apply("accumulate", *plain.left, *plain.right),))
 
 
+def fusing(reduction: Reduction) -> Reduction:
+    """A floating-point sum whose order is free may also fuse its products."""
+    reducer, dtype = reduction.reducer, reduction.sources[0].dtype
+    is_free_sum = reducer.kind == "add" and reducer.reorderable and dtype in FLOATS
+    return replace(reduction, reducer=fused_sum(dtype)) if is_free_sum else reduction
+
+
+def in_fixed_order(roots: Sequence[Expr], *, in_blocks: bool) -> list[Expr]:
+    """`roots` with floating-point sums and products that round alike in any loop nest."""
+
+    def fixed(reduction: Reduction) -> Values:
+        reduction = inside(reduction, fixed)
+        reducer, source = reduction.reducer, reduction.sources[0]
+        if reducer.kind in ("add", "mul") and reducer.reorderable and source.dtype in FLOATS:
+            reducer = _ordered(fusing(reduction).reducer if source.op == "mul" else reducer)
+        return replace(reduction, reducer=reducer).results()
+
+    def in_runs(reduction: Reduction) -> Values:
+        return blocked(inside(reduction, in_runs))
+
+    return rewrite_reductions(rewrite_reductions(roots, in_runs) if in_blocks else roots, fixed)
+
+
+@functools.cache
+def _ordered(reducer: Reducer) -> Reducer:
+    return replace(reducer, reorderable=False)
+
+
 def is_short(reduction: Reduction) -> bool:
     """Whether it will be written out in full."""
     if any(axis.extent.op != "const" for axis in reduction.axes):
@@ -99,6 +127,7 @@ def blocked(reduction: Reduction) -> Values:
     axes = reduction.axes
     if (
         reduction.reducer.kind != "add"
+        or not reduction.reducer.reorderable
         or reduction.sources[0].dtype not in FLOATS
         or volume(axes, _LONG) <= 2 * _RUN
     ):

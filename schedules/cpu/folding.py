@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.dsl.ir.reductions import Reduction, Values
@@ -15,7 +14,7 @@ from opkiln.schedules.cpu.loops import guarded
 from opkiln.schedules.cpu.merging import merge_axes
 from opkiln.schedules.folds import (
     blocked,
-    fused_sum,
+    fusing,
     in_order,
     inside,
     is_short,
@@ -35,11 +34,8 @@ def tidy(reduction: Reduction) -> Reduction:
 
 def merged(reduction: Reduction) -> Reduction:
     """With neighbouring axes merged, and a floating-point sum free to fuse its products."""
-    reducer, dtype = reduction.reducer, reduction.sources[0].dtype
-    if reducer.kind == "add" and dtype in FLOATS:
-        reducer = fused_sum(dtype)
     axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
-    return Reduction(reducer, tuple(axes), tuple(sources), where)
+    return Reduction(fusing(reduction).reducer, tuple(axes), tuple(sources), where)
 
 
 def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Values:

@@ -9,12 +9,11 @@ call(arguments)             of the device function named in `data`
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, find, integer, node, variable, walk
-from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.schedules import folds
 from opkiln.schedules.stores import Store, with_fetches
 
@@ -136,14 +135,7 @@ def puts(store: Store) -> list[Expr]:
 
 def serial(effects: Sequence[Expr]) -> Do:
     """`effects`, with each reduction in them carried out by the one thread."""
-    return Do(folds.rewrite_reductions(effects, _in_order))
-
-
-def _in_order(reduction: Reduction) -> Values:
-    dtype = reduction.sources[0].dtype
-    if reduction.reducer.kind == "add" and dtype in FLOATS:
-        reduction = replace(reduction, reducer=folds.fused_sum(dtype))
-    return folds.in_order(reduction)
+    return Do(folds.rewrite_reductions(effects, lambda r: folds.in_order(folds.fusing(r))))
 
 
 def size_of(axes: Sequence[Expr]) -> Expr:

@@ -15,7 +15,7 @@ import numpy as np
 
 from opkiln.dsl.dtypes import FLOATS, HALVES, itemsize
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import INDEX, Expr, node
+from opkiln.dsl.ir.expr import INDEX, Expr, constant_of, node
 from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
 
 
@@ -112,9 +112,13 @@ def _sigmoid(e: Expr) -> Expr:
 
 def _accumulate(e: Expr) -> Expr:
     """The addition of a sum reduction, the one place where a product is not rounded first."""
-    for total, term in (e.args, e.args[::-1]):
-        if term.op == "mul" and e.dtype in FLOATS:
+    for total, term in (e.args, e.args[::-1]) if e.dtype in FLOATS else ():
+        if term.op == "mul":
             return apply("muladd", *term.args, total)
+        # A masked term rounds as it does where its mask is known to hold.
+        if term.op == "select" and term.args[1].op == "mul" and constant_of(term.args[2]) == 0:
+            factors = (select(term.args[0], factor, 0) for factor in term.args[1].args)
+            return apply("muladd", *factors, total)
     return e.args[0] + e.args[1]
 
 

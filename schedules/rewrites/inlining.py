@@ -11,6 +11,7 @@ from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
+from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.costs import (
     cost,
@@ -31,6 +32,8 @@ _HUGE_BYTES, _HUGE_RATIO, _HUGE_RATIO_UNDER_WINDOWS = 32 << 20, 3, 16
 _LONG = 2048  # what a run-time dimension is taken to be for that
 # With nothing stored, a stage may cost this many times the whole plan that stores.
 _MOST_RECOMPUTATION = 200
+# A contraction of up to so many terms is one running sum, and so keeps its register tiles.
+_LONGEST_CHAIN = 4096
 
 
 class _Use(NamedTuple):
@@ -95,6 +98,8 @@ class _Inliner:
         is_huge = size > max(ratio * self.ends, _HUGE_BYTES)
         if not (self.frugal or is_huge or self._pays(stage, uses)):
             return False
+        if len({(use.reader, use.load.args) for use in uses}) > 1:
+            stage = _rounding_alike(stage)
         changed = {i: _with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
         is_scatter = scatters.has_scatter(stage.axes, stage.values)
         for i, reader in changed.items():
@@ -210,6 +215,15 @@ class _Inliner:
         alias = Stage((old,), stage.axes, (load(new, stage.axes),))
         for i in self._readers_of([old]):
             self._set(i, _with_inlined(self.stages[i], alias))
+
+
+def _rounding_alike(stage: Stage) -> Stage:
+    """`stage` for several readers, which must all get the same bits, each from its own loops."""
+    terms = max((volume(Reduction.of(e).axes) for e in outer_reductions(stage.values)), default=0)
+    if not terms or scatters.has_scatter(stage.axes, stage.values):
+        return stage
+    in_blocks = terms > _LONGEST_CHAIN or not is_contraction(stage)
+    return replace(stage, values=tuple(folds.in_fixed_order(stage.values, in_blocks=in_blocks)))
 
 
 def _long_reductions(stage: Stage) -> list[Expr]:

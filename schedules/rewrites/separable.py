@@ -29,6 +29,7 @@ def _separated(stage: Stage) -> list[Stage]:
     reduction = Reduction.of(nodes[0])
     if (
         reduction.reducer.kind == "custom"
+        or not reduction.reducer.reorderable
         or len(reduction.axes) < 2
         or any(k.extent.free for k in reduction.axes)
     ):

@@ -13,6 +13,7 @@ from tvm import te, tirx
 import opkiln
 from opkiln import ops
 from opkiln.dsl.autodiff.rules import RULES
+from opkiln.tools.kernel import program_of
 from tests.target import build, run
 
 TE = types.SimpleNamespace(
@@ -120,6 +121,23 @@ def test_a_long_fold_is_not_split():
     x = np.random.default_rng(0).integers(-9, 10, (2, 5000)).astype("float32")
     due = [list(itertools.accumulate(row, lambda a, b: max(a + b, 0), initial=0))[-1] for row in x]
     assert_array_equal(run(folded(combine, identity), x), due)
+
+
+@pytest.mark.parametrize("depth", [2000, "k"])
+def test_a_deep_contraction_is_not_folded_in_blocks(depth):
+    clamped = te.comm_reducer(lambda a, b: te.max(a + b, 0), lambda t: tirx.const(0, t))
+
+    def contraction(a, b):
+        k = te.reduce_axis((0, a.shape[1]))
+        return te.compute((96, 64), lambda i, j: clamped(a[i, k] * b[j, k], k))
+
+    rng, due = np.random.default_rng(0), np.zeros((96, 64))
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in [(96, 2000), (64, 2000)])
+    for column, row in zip(a.T, b.T, strict=True):
+        due = np.maximum(due + np.outer(column, row), 0)
+    kernel = build(contraction, [(96, depth), (64, depth)])
+    assert "contraction" in program_of(kernel).rules
+    assert_array_equal(kernel(a, b), due)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
-from tests.target import assert_checks, build, run
+from tests.target import TARGET, assert_checks, build, run
 
 RNG = np.random.default_rng(0)
 HALVES = [np.float16, ml_dtypes.bfloat16]
@@ -56,6 +56,28 @@ def test_the_cross_product_of_a_vector_with_itself():
 
     v = RNG.standard_normal((50, 3), "float32")
     assert not run(cross, v, v).any()
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "limit"), [(50, 3, None), (40, 24, 0), (12, 300, 0), (3000, 24, None)]
+)
+def test_a_sum_that_is_recomputed_has_the_same_bits(rows, depth, limit):
+    def margin(q, k, best):
+        d = te.reduce_axis((0, depth))
+        scores = te.compute((rows, rows), lambda i, j: te.sum(q[i, d] * k[j, d], d))
+        peak = ops.max(scores, 1)
+        return te.compute(peak.shape, lambda i: peak[i] - scores[i, best[i]])
+
+    q, k = RNG.standard_normal((2, rows, depth), "float32")
+    kernel = opkiln.build(
+        margin,
+        [q.shape, k.shape, (rows,)],
+        ["float32", "float32", "int64"],
+        target=TARGET,
+        policy=opkiln.Policy(workspace_limit=limit),
+    )
+    assert kernel.workspace_bytes < 4 * rows * rows or depth == 3
+    assert not kernel(q, k, (q.astype("float64") @ k.T).argmax(1)).any()
 
 
 def test_a_schedule_of_ones_own_rounds_products_too():

@@ -63,6 +63,8 @@ class _Task:
         self.rows = tiles.fitted_box(contraction.rows, config.rows)
         self.columns = tiles.fitted_box(contraction.columns, config.columns, sides.run)
         self.depth = tiles.bounded_box(sides.depth, config.depth)
+        if not contraction.reduction.reducer.reorderable:  # blocks would be folded apart
+            self.depth = [tiles.Cut.of(axis, None) for axis in sides.depth]
         tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
         self.axes = TileAxes.covering(tile, tiles.points(self.rows), tiles.points(self.columns))
         self.prefetches: list[Prefetch] = []

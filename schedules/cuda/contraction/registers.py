@@ -82,7 +82,11 @@ def plan(context: Context, contraction: Contraction) -> Kernel:
     start = [put(t, cell, v) for t, v in zip(totals, reducer.identity, strict=True)]
     update = serial([put(t, cell, v) for t, v in zip(totals, folded, strict=True)])
     work: list[Statement] = [Loop(k, [each(update)], unrolled=factors is not None)]
-    if reducer.kind == "add" and (ends_run := tiling.ends_run()) is not None:
+    if (
+        reducer.kind == "add"
+        and reducer.reorderable
+        and (ends_run := tiling.ends_run()) is not None
+    ):
         earlier = kernel.new_private("earlier", size, totals[0].dtype)
         held = list(reducer.combine([fetch(earlier, cell)], held))
         work.append(When(ends_run, [each(Do([put(earlier, cell, held[0]), *start]))]))

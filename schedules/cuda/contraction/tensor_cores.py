@@ -53,7 +53,8 @@ def as_half(e: Expr) -> Expr | None:
 
 def fits(contraction: Contraction) -> bool:
     factors = contraction.factors()
-    return factors is not None and all(map(as_half, factors))
+    is_free = contraction.reduction.reducer.reorderable
+    return is_free and factors is not None and all(map(as_half, factors))
 
 
 def plan(context: Context, contraction: Contraction) -> Kernel:

@@ -75,6 +75,8 @@ def match(contraction: Contraction) -> Convolution | None:
     factors, depth = contraction.factors(), contraction.reduction.axes
     if factors is None or factors[0].dtype != "float32" or any(k.extent.free for k in depth):
         return None
+    if not contraction.reduction.reducer.reorderable:
+        return None
     total = symbol("total", "float32")
     found = Convolution(
         contraction.finished([total]),
