@@ -66,10 +66,12 @@ def trace(
     )
     state, result = _call_guarded(fn, inputs, attrs, Guards(dimensions))
     outputs = as_outputs(fn, result)
-    for _ in operations_in_order(outputs):  # refuses what is too large, before it can be freed
-        pass
+    assert state.guards is not None
+    # This also refuses what is too large, before it can be freed.
+    for operation in operations_in_order(outputs):
+        state.guards.guard_broadcast(operation)
     state.widenings.warn(name_of(fn), outputs)
-    guards = tuple(state.guards.conditions if state.guards else ())
+    guards = tuple(state.guards.conditions)
     return Declaration(inputs, outputs, dimensions, isinstance(result, te.Tensor), guards)
 
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,6 +23,7 @@ from opkiln.tools.template import (
     Template,
     exactly,
     freeze_call,
+    part_at,
     paths_to_objects,
     tensors_in,
     thaw,
@@ -61,20 +61,26 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
         template = freeze_call(args, kwargs, tensors)
+        is_plain = bool(tensors)
         for tensor in tensors:
-            if is_torch(tensor):
-                from opkiln.tools.pytorch.operator import call
+            if type(tensor) is not np.ndarray:
+                is_plain = False
+                if is_torch(tensor):
+                    from opkiln.tools.pytorch.operator import call
 
-                return call(self, args, kwargs, template, tensors)
-        if any(isinstance(t, te.Tensor) for t in tensors) or (not tensors and DECLARING.get()):
+                    return call(self, args, kwargs, template, tensors)
+        if not is_plain and (
+            any(isinstance(t, te.Tensor) for t in tensors) or (not tensors and DECLARING.get())
+        ):
             return self._declare(args, kwargs)
         if slots := scalar_slots(self, args, kwargs):
             template, tensors = split(args, kwargs, slots, scalars.as_array)
-        if any(type(t) is not np.ndarray and is_on_gpu(t) for t in tensors):
-            given = [t[()] if type(t) is np.ndarray and not t.ndim else t for t in tensors]
-            return specializer(self, template).gpu_kernel(*describe(tensors))(*given)
-        arrays = [t if type(t) is np.ndarray else as_numpy(t, "an input", "") for t in tensors]
-        return specializer(self, template).kernel(*describe(arrays))(*arrays)
+        if not is_plain:
+            if any(type(t) is not np.ndarray and is_on_gpu(t) for t in tensors):
+                given = [t[()] if type(t) is np.ndarray and not t.ndim else t for t in tensors]
+                return specializer(self, template).gpu_kernel(*describe(tensors))(*given)
+            tensors = [t if type(t) is np.ndarray else as_numpy(t, "an input", "") for t in tensors]
+        return specializer(self, template).kernel(*describe(tensors))(*tensors)
 
     def defvjp(self, vjp: Callable[..., Any]) -> Callable[..., Any]:
         """Use `vjp(inputs, output, head, **attrs)` in place of the derived gradient.
@@ -117,8 +123,8 @@ class Op:
         outputs = marks.with_gradient(inputs, as_outputs(self._fn, result), pullback)
         return outputs[0] if single else tuple(outputs)
 
-    def _specialize(self, template: Template, *objects: Any) -> Specializer:
-        """`objects` only tell apart templates that Python holds equal."""
+    def _specialize(self, template: Template, *keys: Any) -> Specializer:
+        """`keys` only tell apart templates that Python holds equal."""
 
         def of_tensors(*tensors: te.Tensor) -> Any:
             return self._declare(*thaw(template, iter(tensors)))
@@ -127,7 +133,8 @@ class Op:
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
         of_tensors.__name__ = self.__name__
         of_tensors.__dict__["__signature__"] = inspect.Signature(parameters)
-        return Specializer(of_tensors, self._dynamic, paths_to_objects(template))
+        objects = [(path, part_at(template, path)) for path in paths_to_objects(template)]
+        return Specializer(of_tensors, self._dynamic, objects)
 
 
 def dynamic_of(fn: Callable[..., Any]) -> Dynamic:
@@ -140,10 +147,13 @@ def specializer(op: Op, template: Template) -> Specializer:
         found = op._specializers(template)
     except TypeError:  # an attribute such as a set; `build` still knows the declaration again
         return op._specialize(template)
-    if not found.paths_to_objects:
-        return found
-    objects = [functools.reduce(operator.getitem, p, template) for p in found.paths_to_objects]
-    return op._specializers(template, *map(exactly, objects))
+    for path, first in found.objects:
+        if part_at(template, path) is not first:
+            # `==` may not tell it from the one that those kernels were declared with.
+            return op._specializers(
+                template, *[exactly(part_at(template, p)) for p, _ in found.objects]
+            )
+    return found
 
 
 def describe(arrays: Sequence[Any]) -> tuple[Any, Any]:
@@ -155,15 +165,17 @@ def scalar_slots(
     op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], may_trace: bool = True
 ) -> tuple[Slot, ...]:
     """Which arguments of this call are numbers that stand for inputs of shape ()."""
-    arguments: dict[Slot, Any] = dict([*enumerate(args), *kwargs.items()])
-    numbers = [(slot, type(v).__name__) for slot, v in arguments.items() if is_number(v)]
-    if not numbers:
+    numbers = [(slot, type(v).__name__) for slot, v in enumerate(args) if is_number(v)]
+    named = (
+        [(slot, type(v).__name__) for slot, v in kwargs.items() if is_number(v)] if kwargs else []
+    )
+    if not numbers and not named:
         return ()
-    if declared := tuple([slot for slot, _ in numbers if op._dynamic.get(slot) == ()]):
+    if op._dynamic and (declared := tuple([s for s, _ in numbers if op._dynamic.get(s) == ()])):
         return declared
-    key = (len(args), *numbers)
+    key = (len(args), *numbers, *named)
     if key not in op._scalar_slots and may_trace:
-        for slots in scalars.readings(op._fn, arguments):
+        for slots in scalars.readings(op._fn, dict([*enumerate(args), *kwargs.items()])):
             template, tensors = split(args, kwargs, slots, scalars.as_array)
             try:
                 trace(op._specialize(template).fn, *describe(tensors))

@@ -31,11 +31,11 @@ class Specializer:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], dynamic: Dynamic, paths_to_objects: Sequence[Any] = ()
+        self, fn: Callable[..., Any], dynamic: Dynamic, objects: Sequence[Any] = ()
     ) -> None:
         self.fn = fn
         self.dynamic = dynamic
-        self.paths_to_objects = paths_to_objects  # in its template
+        self.objects = objects  # among its attributes, each with its path in the call's template
         self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
         self.version = 0  # how often something that the function reads has changed
         self._forget()

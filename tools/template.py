@@ -17,6 +17,8 @@ from opkiln.tools.captures import fields_of
 Template = tuple[Any, ...]
 
 _PLAIN = (int, str, bool, float)  # asking whether these are tensors would take longer than the rest
+_NUMBERS = (float, complex, bool, np.generic)
+_COLLECTIONS = (tuple, list, set, frozenset)
 _DEEPEST_FIELD = 32
 
 
@@ -70,14 +72,20 @@ def paths_to_objects(template: Template) -> list[tuple[int, ...]]:
     return [(i, *path) for i, item in enumerate(items, 1) for path in paths_to_objects(item)]
 
 
+def part_at(template: Any, path: Sequence[int]) -> Any:
+    for step in path:
+        template = template[step]
+    return template
+
+
 def exactly(value: Any, depth: int = _DEEPEST_FIELD) -> Any:
     """A key that is equal only for values whose parts have the same types and digits."""
     kind = type(value)
     if kind is str or kind is int or value is None:
         return value
-    if isinstance(value, float | complex | bool | np.generic):
+    if isinstance(value, _NUMBERS):
         return kind, repr(value)
-    if isinstance(value, tuple | list | set | frozenset):
+    if isinstance(value, _COLLECTIONS):
         parts: Any = value
     elif kind.__eq__ is object.__eq__ or not depth:
         return id(value)

@@ -39,12 +39,21 @@ def operation(fold: Callable[..., float] | None = None, *, skip: int = 0) -> Cal
     return wrapper
 
 
-def tensor_operation(original: Original, tensor: te.Tensor, other: Any) -> Any:
-    """An operator of a whole tensor."""
-    result = original(tensor, _fitted(other, tensor) if is_scalar(other) else other)
+def tensor_operation(original: Original, a: Any, b: Any) -> Any:
+    """One of TOPI's functions of two operands, which the operators of a whole tensor call."""
+    if not all(isinstance(side, te.Tensor) or is_scalar(side) for side in (a, b)):
+        return original(a, b)
+    result = original(_fitted(a, b), _fitted(b, a))
     if isinstance(result, te.Tensor) and str(result.dtype) == "float32":
-        _note_widening(result.op.body[0], tensor, other)
+        _note_widening(result.op.body[0], a, b)
     return result
+
+
+def constant(original: Original, value: Any, dtype: Any, span: Any = None) -> Any:
+    """`te.const` of a size, as of a number."""
+    if not ir.is_prim_expr(value):
+        return original(value, dtype, span)
+    return original(number(value), dtype, span) if _are_fixed(value) else value.astype(dtype)
 
 
 def true_division(original: Original, a: Any, b: Any) -> Any:
@@ -73,6 +82,8 @@ def number_of(value: Any) -> Any:
 
 def quiet_power(original: Original, x: Any, y: Any, span: Any = None) -> Any:
     """TVM's C++ warns on stderr for `te.power(x, 3.0)`, but not for an exponent in a cast."""
+    if is_scalar(x) and is_scalar(y):
+        x = _fitted(x, y)
     if isinstance(y, int | float | tirx.IntImm | tirx.FloatImm) and is_scalar(x):
         if not isinstance(y, ir.Expr):
             y = tirx.const(y, _dtype(x)) if _dtype(x) in FLOATS and _is_symbol(x) else tirx.const(y)
@@ -158,6 +169,8 @@ def _as_number(result: Any, exact: float | None) -> Any:
 
 def _fitted(value: Any, other: Any) -> Any:
     """`value` in a form that TVM takes, if it is too large for the type that TVM would give it."""
+    if isinstance(value, int) and abs(value) >= 2**63 and _dtype(other) in FLOATS:
+        value = float(value)
     if isinstance(value, float) and _LARGEST["float32"] < abs(value) < math.inf:
         is_allowed = _dtype(other) == "float64" or (_is_number(other) and current().has_float64)
         return tirx.const(value, "float64") if is_allowed else value

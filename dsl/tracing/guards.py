@@ -50,14 +50,14 @@ class Guards:
         general = {name: _FIRST_GENERAL + i * _GENERAL_STEP for i, name in enumerate(variables)}
         self._sizes: dict[Any, int] = dict(at_hand if self.has_sizes else assumed or general)
         # Each condition that a call must meet, with the code that asked about it.
-        self.conditions: dict[Expr, CodeType] = {}
+        self.conditions: dict[Expr, CodeType | None] = {}
         self.unanswered: NoAnswer | None = None
 
     def read(self, e: Any) -> Expr:
         """A TVM expression of sizes and constants as ours. Refuses an index or a value."""
         return ExpressionReader("a size", _refuse, self._dimension, has_float64=True).exact(e)
 
-    def truth(self, condition: Expr, asker: CodeType) -> bool:
+    def truth(self, condition: Expr, asker: CodeType | None) -> bool:
         if not find("dim", condition):
             return bool(self.number(condition))
         is_formula = all(e.dtype in (INDEX, "bool") for e in walk(condition))
@@ -71,6 +71,16 @@ class Guards:
         if find("dim", e) or not is_evaluable(e):
             self._refuse_number(e)
         return np.asarray(evaluate(e, {})).item()
+
+    def guard_broadcast(self, operation: Any) -> None:
+        """TOPI broadcasts a size of 1 only if it is fixed, so one that is 1 now must be fixed."""
+        if operation.tag != "broadcast" or not self.has_sizes or not self._variables:
+            return
+        extents = {self.read(n) for n in operation.output(0).shape}
+        for size in (self.read(n) for tensor in operation.input_tensors for n in tensor.shape):
+            is_one = logic.is_zero(size - 1)
+            if size not in extents and find("dim", size) and self.truth(is_one, None):
+                self._refuse_number(size)
 
     def meeting_the_assertion(self, error: Error) -> "Guards | None":
         """Guards that answer the latest question the other way, if its answer raised `error`.

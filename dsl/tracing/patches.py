@@ -16,7 +16,7 @@ from tvm import te, tirx, topi
 from tvm.ir import _overload_prim_expr as overloads
 from tvm.ir.expr import ExprOperand, ExprWithOp
 from tvm.ir.prim import _ffi_api as prim
-from tvm.te.tensor import TensorOpBase
+from tvm.runtime import _ffi_node_api as node_api
 
 from opkiln.dsl import nodes
 from opkiln.dsl.depth import MAX_STAGES
@@ -45,6 +45,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 _SCALARS = (ExprOperand, overloads.ExprOp)
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
 _COMPARISONS |= {"gt": "greater", "ge": "greater_equal"}
+_TOPI = ("add", "subtract", "multiply", "divide", "maximum", "minimum", *_COMPARISONS.values())
 _CONVERSIONS: dict[str, Any] = {"int": int, "float": float, "index": operator.index, "round": round}
 _FOLDS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
 _FOLDS |= {"Min": min, "Max": max}
@@ -57,6 +58,7 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (overloads.NotEqualOp, "__bool__"): questions.truth_of_comparison,
     (tirx.IntImm, "__eq__"): questions.equality,
     (tirx.IntImm, "__ne__"): questions.equality,
+    (topi.utils, "equal_const_int"): questions.is_the_number,
     (ExprWithOp, "__hash__"): questions.hash_of,
     **{
         (owner, f"__{name}__"): questions.conversion(convert)
@@ -70,11 +72,7 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
         (te.Tensor, f"__{method}__"): questions.comparison_of_tensors(name)
         for method, name in _COMPARISONS.items()
     },
-    **{
-        (TensorOpBase, f"__{side}{name}__"): lambda *a: _counted(arithmetic.tensor_operation(*a))
-        for name in ("add", "sub", "mul", "truediv")
-        for side in ("", "r")
-    },
+    **{(topi.cpp, name): lambda *a: _counted(arithmetic.tensor_operation(*a)) for name in _TOPI},
     # Sizes as numbers
     **{(owner, "__truediv__"): arithmetic.true_division for owner in _SCALARS},
     **{(owner, "__rtruediv__"): arithmetic.true_division for owner in _SCALARS},
@@ -86,6 +84,7 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (ExprOperand, "__rdivmod__"): _plain(lambda b, a: (a // b, a % b)),
     # NumPy's function of an unknown object calls the method of its own name.
     **{(ExprOperand, f): _plain(getattr(te, f)) for f in ("sqrt", "exp", "log", "log2", "log10")},
+    (node_api, "_const"): arithmetic.constant,
     (tirx.op, "call_intrin"): arithmetic.intrinsic,
     # Python's floats
     **{(prim, f"_Op{name}"): arithmetic.operation(fold) for name, fold in _FOLDS.items()},

@@ -61,6 +61,14 @@ def equality(original: Original, size: Any, other: Any) -> Any:
     return original(size, other) if is_scalar(other) else NotImplemented
 
 
+def is_the_number(original: Original, size: Any, value: int) -> bool:
+    """TOPI's `equal_const_int`, which is false for any run-time size."""
+    guards = current().guards
+    if is_library(caller()) or guards is None or not ir.is_prim_expr(size):
+        return original(size, value)
+    return guards.truth(guards.read(size.equal(value)), caller().f_code)
+
+
 def number(e: Any) -> Any:
     """The value of `e` as a Python number."""
     if isinstance(e, tirx.IntImm):
@@ -93,8 +101,11 @@ def comparison_of_tensors(name: str) -> Callable[..., Any]:
     """The method that compares element by element, for one of TOPI's comparisons."""
 
     def method(original: Original, tensor: te.Tensor, other: Any) -> Any:
-        if is_library(caller()) or not (isinstance(other, te.Tensor) or is_scalar(other)):
+        if is_library(caller()) or isinstance(other, str | None):
             return original(tensor, other)
+        if not (isinstance(other, te.Tensor) or is_scalar(other)):
+            is_identity = name in ("equal", "not_equal")
+            return _OnlyTruth(name == "not_equal") if is_identity else NotImplemented
         if isinstance(other, float) and str(tensor.dtype) in HALVES:
             with np.errstate(over="ignore"):
                 other = float(numpy_dtype(str(tensor.dtype)).type(other))
@@ -105,7 +116,7 @@ def comparison_of_tensors(name: str) -> Callable[..., Any]:
         try:
             result = getattr(topi, name)(tensor, other)
         except RuntimeError:
-            return _Unbroadcastable(answer)
+            return _OnlyTruth(answer)
         is_one_value = all(isinstance(n, tirx.IntImm) and n.value == 1 for n in result.shape)
         return (
             result
@@ -126,8 +137,8 @@ def truth_of_tensor(original: Original, tensor: te.Tensor) -> bool:
     )
 
 
-class _Unbroadcastable:
-    """The comparison of two tensors whose shapes do not broadcast. It has a truth and no values."""
+class _OnlyTruth:
+    """The `==` of a tensor and what does not broadcast with it. Using it as values is an error."""
 
     def __init__(self, answer: bool) -> None:
         self._answer = answer

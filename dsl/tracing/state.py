@@ -26,7 +26,7 @@ TRACE = ContextVar[Trace | None]("trace", default=None)
 # The user's function that is running. None while opkiln's own passes are.
 DECLARING = ContextVar[Callable[..., Any] | None]("declaring", default=None)
 
-_PLUMBING = ("opkiln.dsl.tracing.", "tvm.ir.", "tvm.tirx.", "tvm.te.", "collections.abc")
+_PLUMBING = ("opkiln.dsl.tracing.", "collections.abc")
 
 
 def current() -> Trace:
@@ -37,7 +37,7 @@ def current() -> Trace:
 
 def caller(*, through_tvm: bool = False) -> FrameType:
     """The frame whose Python operator is being carried out."""
-    skipped = _PLUMBING if through_tvm else (_PLUMBING[0], _PLUMBING[-1])
+    skipped = (*_PLUMBING, "tvm.") if through_tvm else _PLUMBING
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back

@@ -96,7 +96,25 @@ def test_two_sizes_are_compared():
         assert_array_equal(visible(ramp(n), ramp(m)), np.tri(n) if n == m else np.ones((n, m)))
 
 
-def test_a_gradient_and_a_check_follow_the_guards():
+def test_tvms_helpers_take_a_size_as_a_number():
+    def helped(x):
+        n = x.shape[0]
+        return x * te.const(1 / n, "float32") + tirx.const(
+            n, "float32"
+        ) * topi.utils.equal_const_int(n, 3)
+
+    op = opkiln.op(helped)
+    for n in (2, 4, 3):
+        assert_allclose(op(ramp(n)), ramp(n) / n + n * (n == 3))
+
+
+def test_a_derived_size_of_one_still_broadcasts():
+    op = opkiln.op(lambda x, y: x + te.compute((y.shape[0] // 2,), lambda i: y[i] + 1))
+    for n, m in [(2, 4), (3, 6), (4, 9), (4, 2), (5, 3)]:
+        assert_array_equal(op(ramp(n), ramp(m)), ramp(n) + ramp(m // 2) + 1)
+
+
+def test_a_gradient_follows_the_guards():
     fn = scaled_by(lambda n: 2.0 if n > 6 else 3.0)
     gradient = opkiln.grad(fn)
     assert [gradient(ramp(n), ramp(n))[1] for n in (4, 5, 8, 3)] == [3, 3, 2, 3]
@@ -220,6 +238,12 @@ def test_tensors_compare_element_by_element():
     for actual, due in zip(run(compared, x, y), expected, strict=True):
         assert_array_equal(actual, due.astype("float32"), strict=True)
     assert run(lambda h: h == 0.1, np.array([0.1, 0.2], "float16")).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("other", [[0, 5], np.zeros(2), te.placeholder((3,))])
+def test_a_comparison_with_no_elements_is_no_value(other):
+    with pytest.raises(opkiln.Error, match="could not be declared"):
+        build(lambda x: x + (x == other), [(2,)])
 
 
 def test_a_list_of_tensors_is_still_searched_by_identity():

@@ -162,6 +162,7 @@ BESIDE_FLOAT64 = [
     lambda m, x, i, n: x + m.cos(i * m.power(10000.0, i / n * -1)),
     lambda m, x, i, n: x * m.floor(i * 0.7 + 0.1),
     lambda m, x, i, n: x + 2e50,
+    lambda m, x, i, n: x * float(10**30) if m is np else x * 10**30,
     lambda m, x, i, n: (x < 1e300) * 1e-300 * x,
 ]
 

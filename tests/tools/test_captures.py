@@ -197,7 +197,7 @@ Named = collections.namedtuple("Named", "value")
 )
 def test_attribute_objects_that_python_holds_equal_are_told_apart(wrap, unwrap, traces):
     fill = opkiln.op(lambda held: te.compute((), lambda: tirx.const(unwrap(held))))
-    for _ in range(2):
+    for _ in range(3):
         traces.clear()
         results = [fill(wrap(value)) for value in (0, 0.0, -0.0, False)]
         assert [repr(result.item()) for result in results] == ["0", "0.0", "-0.0", "False"]

@@ -183,8 +183,8 @@ class _Search:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """An object's attributes, in its `__dict__` or its slots."""
-    slots = {name: getattr(value, name, None) for name in _slots(value.__class__)}
-    return slots | getattr(value, "__dict__", {})
+    fields, slots = getattr(value, "__dict__", {}), _slots(value.__class__)
+    return {name: getattr(value, name, None) for name in slots} | fields if slots else fields
 
 
 @functools.lru_cache(256)
