@@ -7,6 +7,12 @@ from opkiln.dsl.formula import Formula
 _OPERATORS = {"+": "add", "*": "mul", "//": "div", "%": "mod", ">=": "at_least", "==": "equal"}
 
 
+def base(definitions: Mapping[str, object]) -> str:
+    """Return `base.h`: all that a library's C file declares before it names a kernel."""
+    lines = [f"#define OPKILN_{name} {value}\n" for name, value in definitions.items()]
+    return "".join([*lines, '#include "runtime.h"\n'])
+
+
 def explainer(name: str, messages: Mapping[int, str]) -> list[str]:
     return [
         f"OPKILN_PUBLIC const char *{name}_error(int code) {{",

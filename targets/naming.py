@@ -22,6 +22,11 @@ _RESERVED = frozenset(
     typedef typeid typename typeof typeof_unqual union unix unsigned using virtual void volatile
     wchar_t while xor xor_eq""".split()  # noqa: SIM905
 )
+# Lower-case macros that would break a parameter's name. Most stand for members of structs.
+_MACRO = re.compile(
+    r"(sa|si|sigev|s6|ifa|ifc|ifr)_\w+|st_[acm]time|h_(addr|errno)|d_fileno|sched_priority"
+    r"|math_errhandling|noreturn|i386"
+)
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 
@@ -29,13 +34,18 @@ def library_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is {path!r}; it must be a path such as 'libNAME.so'")
     file = Path(path)
-    if not file.name.startswith("lib") or file.suffix != ".so":
+    if not file.name.startswith("lib") or file.suffix != ".so" or "\0" in str(file):
         raise ArgumentError(f"path is {str(file)!r}; the file must be named libNAME.so")
     return file
 
 
 def main_name(library: Path) -> str:
     return library.stem.removeprefix("lib")
+
+
+def functions_of(name: str) -> tuple[str, str]:
+    """Return the C functions that a kernel of this name has."""
+    return name, f"{name}_error"
 
 
 def named_kernels(
@@ -45,10 +55,11 @@ def named_kernels(
     kernels = [(main_name(library), main), *others.items()]
     taken: set[str] = set()
     for name, _ in kernels:
-        _check_function_name(name)
-        if clash := taken & {name, f"{name}_error"}:
+        for function in (functions := functions_of(name)):
+            _check_function_name(function)
+        if clash := taken.intersection(functions):
             raise ArgumentError(f"two functions of the library would be named {min(clash)}")
-        taken |= {name, f"{name}_error"}
+        taken.update(functions)
     return kernels
 
 
@@ -58,7 +69,7 @@ def parameter_names(wanted: Iterable[str]) -> list[str]:
     for text in wanted:
         # Lower case keeps clear of macros.
         stem = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
-        if not _is_free(stem):
+        if not _is_free(stem) or _MACRO.fullmatch(stem):
             stem = f"arg_{stem}".rstrip("_").removesuffix("_t")
         name, count = stem, 1
         while name in names:

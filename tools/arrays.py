@@ -19,12 +19,19 @@ _OVERLAP_WORK = 100_000
 
 
 class Library(Protocol):
-    queue: Any  # see `opkiln.targets.target.Launch`
+    @property
+    def queue(self) -> Any:
+        """See `opkiln.targets.target.Launch`."""
+
+    def intercepts(self, values: Iterable[Any]) -> bool:
+        """Say whether the library must see a call: it is tracing, or a value wraps others."""
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> Any:
         """The input `value` as an aligned row-major array: itself if it is one, else a copy."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
+
+    def assign(self, destination: Any, source: Any) -> None: ...
 
     def address(self, array: Any) -> int: ...
 
@@ -37,6 +44,14 @@ class Library(Protocol):
 class NumPy:
     queue = None
     address = staticmethod(memory.address)
+
+    def intercepts(self, values: Iterable[Any]) -> bool:
+        # torch.compile traces NumPy code too.
+        compiler = sys.modules.get("torch.compiler")
+        return compiler is not None and compiler.is_dynamo_compiling()
+
+    def assign(self, destination: np.ndarray, source: np.ndarray) -> None:
+        destination[...] = source
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> np.ndarray:
         expected = numpy_dtype(dtype)
@@ -81,6 +96,8 @@ def library_of(values: Iterable[Any]) -> Library:
         if type(value) is np.ndarray:
             continue
         if is_torch(value):
+            if library is not NUMPY and not value.is_cuda:
+                continue  # an import takes a microsecond
             from opkiln.tools.pytorch.tensors import TORCH, TorchOnGpu
 
             if value.is_cuda:

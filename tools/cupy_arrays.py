@@ -1,5 +1,6 @@
 """CuPy arrays as a kernel's inputs and outputs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import cupy
@@ -19,6 +20,9 @@ class CuPy:
         with self._device:
             self.queue = Stream(ordinal, cupy.cuda.get_current_stream().ptr)
 
+    def intercepts(self, values: Iterable[Any]) -> bool:
+        return False
+
     def dense(self, value: Any, name: str, dtype: str, device: str) -> Any:
         with self._device:
             if is_number(value):
@@ -31,6 +35,9 @@ class CuPy:
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
         with self._device:
             return cupy.empty(shape, numpy_dtype(dtype))
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination[...] = source
 
     def address(self, array: Any) -> int:
         return array.data.ptr

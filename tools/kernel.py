@@ -88,8 +88,21 @@ class Kernel:
                 f"the kernel takes {len(self._inputs)} arrays "
                 f"({', '.join(b.name for b in self._inputs)}), but got {len(arrays)}"
             )
-        given = None if out is None else out if isinstance(out, list | tuple) else (out,)
+        given = None if out is None else out if isinstance(out, (list, tuple)) else (out,)
         library = library_of(arrays or given or ())
+        if not library.intercepts((*arrays, *given) if given else arrays):
+            return self._run(library, arrays, given, form)
+        from opkiln.tools.pytorch.launch import launch
+
+        return launch(self, arrays, given)
+
+    def _run(
+        self,
+        library: Library,
+        arrays: Sequence[Any],
+        given: Sequence[Any] | None,
+        form: Hashable | None,
+    ) -> Any:
         dense = [
             library.dense(array, buffer.name, buffer.dtype, self._device)
             for array, buffer in zip(arrays, self._inputs, strict=True)
@@ -109,7 +122,7 @@ class Kernel:
         if given is not None:
             for destination, output in zip(given, outputs, strict=True):
                 if destination is not output:
-                    destination[...] = output
+                    library.assign(destination, output)
             outputs = list(given)
         return outputs[0] if self._single else tuple(outputs)
 
@@ -218,6 +231,19 @@ def kernel_of(target: Target, compiled: Compiled) -> Kernel:
 def program_of(kernel: Kernel) -> Program:
     """The plan that `kernel` was compiled from, with the space of its config."""
     return kernel._built("show its plan")[1].program()
+
+
+def call_directly(kernel: Kernel, arrays: Sequence[Any]) -> Any:
+    """Return `kernel(*arrays)` from inside a PyTorch operator, where tracers have seen the call."""
+    return kernel._run(library_of(arrays), arrays, None, None)
+
+
+def inputs_of(kernel: Kernel) -> Sequence[Buffer]:
+    return kernel._inputs
+
+
+def is_single(kernel: Kernel) -> bool:
+    return kernel._single
 
 
 def results_of(kernel: Kernel, input_shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:

@@ -16,6 +16,7 @@ from opkiln.schedules.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, St
 from opkiln.targets import memory
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
+from opkiln.targets.cpu.openmp import OpenMP
 from opkiln.targets.cpu.processor import Processor, lacking_here
 from opkiln.targets.image import Image, passed_buffers
 
@@ -38,9 +39,10 @@ class Launch:
     ) -> None:
         """`fixed` holds buffers by position, and `passed` lists those that a call brings."""
         arena = lay_out(interface, steps)
+        cycles = [evaluate(step.cycles, values) for step in steps]
         records = [
-            pool.Step(code.addresses[step.function], tasks, evaluate(threads, values))
-            for step, threads in zip(steps, arena.step_threads, strict=True)
+            pool.step(code.addresses[step.function], tasks, evaluate(threads, values), cost)
+            for step, threads, cost in zip(steps, arena.step_threads, cycles, strict=True)
             if (tasks := evaluate(step.tasks, values)) > 0
         ]
         sizes = [values[name] for name in interface.dimensions]
@@ -54,7 +56,7 @@ class Launch:
         )
         self._pointed_at = (plan, code, fixed)
         self._plan = ctypes.addressof(plan)
-        self._run = pool.runner()
+        self._run = pool.shared().runner(sum(cycles))
         self._fixed = [0, *map(memory.address, fixed.values())]
         self._offsets = [evaluate(offset, values) for offset in arena.offsets.values()]
         # A call lines up its pointers by origin; this puts them in the order of the buffers. An
@@ -67,7 +69,7 @@ class Launch:
         self._arena_bytes = evaluate(arena.total_bytes, values)
         self.workspace_bytes = evaluate(arena.workspace_bytes, values)
 
-    def __call__(self, addresses: list[int], queue: pool.OpenMP | None) -> None:
+    def __call__(self, addresses: list[int], queue: OpenMP | None) -> None:
         pointers, start = addresses + self._fixed, 0
         if self._arena_bytes or self._offsets:
             arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
@@ -91,7 +93,7 @@ class Executable:
         self._passed = passed_buffers(interface, constants)
         self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
         if not self._lacking:
-            pool.runner()  # now, since first calls that raced would each make a pool
+            pool.shared()  # now, since first calls that raced would each make a pool
             self._code = load(image.code, (*interface.setup, *interface.steps))
             self._fixed = fixed_buffers(interface, self._code, constants, processor.machine.threads)
 

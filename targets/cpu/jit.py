@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.targets.cpu import codegen
@@ -32,14 +32,15 @@ class Code:
 
 def load_assembly(assembly: str, functions: Sequence[str]) -> Code:
     """The code of `assembly`. Assembling is quick, so a stored kernel loads in milliseconds."""
-    _check_calls(assembly)
+    called = {arm or x86 for arm, x86 in _CALLED.findall(assembly)}
+    check_calls(name for name in called if f"\n{name}:" not in assembly)
     return Code(codegen.wrap_assembly(assembly, functions), functions)
 
 
-def _check_calls(assembly: str) -> None:
+def check_calls(names: Iterable[str]) -> None:
     """Refuse a call to a function that does not exist, on which the JIT would crash."""
-    for name in {arm or x86 for arm, x86 in _CALLED.findall(assembly)}:
-        if f"\n{name}:" not in assembly and not hasattr(_PROCESS, name):
+    for name in names:
+        if not hasattr(_PROCESS, name):
             raise UnsupportedError(
                 f"the kernel calls the C function {name}, which no loaded library defines"
             )

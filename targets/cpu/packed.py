@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,9 +19,12 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.dsl.formula import evaluate
 from opkiln.schedules.program import ALIGNMENT, Buffer
 from opkiln.targets import memory
+from opkiln.targets.cpu import jit, pool
+from opkiln.targets.cpu.cores import usable_cores
 from opkiln.targets.cpu.processor import Processor, lacking_here
 
 _SHARE_ALL_CORES = -3  # TVM's kSpecifyThreadShareAllCore
+_DECLARED = re.compile(r'^declare [^@\n]*@"?(?!llvm\.|TVM)([^"(\n]+)', re.MULTILINE)
 
 
 class PackedFunction:
@@ -33,11 +37,13 @@ class PackedFunction:
             )
         self.function, self._buffers = function, buffers
         self._threads = processor.machine.threads
+        self._float_mode = pool.shared().float_mode
         try:
             self.module = tvm.tirx.build(function, processor.tvm_target())
-            self._entry = self.module["main"]
         except (RuntimeError, ValueError, TypeError) as error:
             raise ExecutionError(f"TVM could not compile the kernel: {cause_of(error)}") from error
+        jit.check_calls(_DECLARED.findall(self.module.inspect_source("ll")))
+        self._entry = self.module["main"]
 
     def __call__(self, addresses: Sequence[int], dimensions: Mapping[str, int]) -> None:
         """TVM's code crashes on arrays that are not aligned, so those pass through a copy."""
@@ -54,7 +60,7 @@ class PackedFunction:
                 else:
                     ctypes.memmove(memory.address(block), address, size)
             tensors.append(tvm.runtime.from_dlpack(block)._create_view(shape, buffer.dtype))
-        caller = _caller(os.getpid(), self._threads)
+        caller = _caller(os.getpid(), self._threads, self._float_mode())
         call = caller.submit(self._entry, *dimensions.values(), *tensors)
         try:
             error = call.exception()
@@ -72,10 +78,11 @@ def cause_of(error: BaseException) -> str:
 
 
 @functools.cache
-def _caller(process: int, threads: int) -> ThreadPoolExecutor:
+def _caller(process: int, threads: int, float_mode: int) -> ThreadPoolExecutor:
     """TVM's pool belongs to the thread that calls it, whose affinity it changes, and hangs after a
-    fork. So each process makes its calls from a thread of their own.
+    fork. So each process makes its calls from a thread of their own. A thread inherits its
+    floating-point mode, so each mode has its own too.
     """
-    cores = itertools.islice(itertools.cycle(map(str, os.sched_getaffinity(0))), threads)
+    cores = itertools.islice(itertools.cycle(map(str, usable_cores())), threads)
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")
     return ThreadPoolExecutor(1, "opkiln", configure, (_SHARE_ALL_CORES, threads, list(cores)))

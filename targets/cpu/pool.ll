@@ -1,13 +1,18 @@
 ; Runs the steps of a program on several threads. This is LLVM IR so that the JIT needs no C
 ; compiler; exported libraries link the same code. pool.py and export/runtime.h mirror %step and
-; %plan, and pool.py adds @relax, the CPU's hint that a thread is spinning.
+; %plan. x86_64.ll or aarch64.ll adds @relax, the CPU's hint that a thread is spinning, and access
+; to the floating-point mode: how to round, and whether to flush subnormal numbers to zero.
+;
+; A watch is null, or begins with a function `i1 (ptr watch)` that says whether to stop the call.
+; Only the caller's thread asks it, and once it has said yes it keeps saying so.
 
-%step = type { ptr, i64, i64 }                 ; function, tasks, threads
+%step = type { ptr, i64, i64, i64 }            ; function, tasks, threads, most tasks in a claim
 %plan = type { ptr, i64, ptr, i64, i64, i64 }  ; steps, their count, dimensions, count of statuses,
                                                ; offset of the scratches, size of one
 %openmp = type { ptr, ptr }                    ; GOMP_parallel, omp_get_thread_num
 %share = type { i64, i64, [6 x i64] }          ; next task, end; a cache line to itself
-%job = type { ptr, ptr, ptr, ptr, ptr, ptr }   ; step, plan, buffers, arena, shares, openmp
+%job = type { ptr, ptr, ptr, ptr, ptr, ptr,    ; step, plan, buffers, arena, shares, openmp,
+              ptr, i64 }                       ; watch, the caller's floating-point mode
 
 ; Only the caller that has set @taken writes the next five.
 @taken = internal global i64 0, align 64
@@ -20,6 +25,7 @@
 @sleepers = internal global i64 0, align 64
 @mutex = internal global [8 x i64] zeroinitializer
 @news = internal global [8 x i64] zeroinitializer
+@place = internal global ptr null
 
 ; Optimising this code would save a step nanoseconds, and cost every process twenty milliseconds.
 attributes #0 = { nounwind noinline optnone }
@@ -39,6 +45,11 @@ declare i64 @llvm.smax.i64(i64, i64)
 ; Runs `plan`. The arena begins with the statuses. Returns 0, or one more than the position of the
 ; first status that a step has set, in which case no later step has run.
 define hidden i64 @opkiln_pool_run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) #0 {
+  %result = call i64 @run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp, ptr null)
+  ret i64 %result
+}
+
+define internal i64 @run(ptr %plan, ptr %buffers, ptr %arena, ptr %openmp, ptr %watch) #0 {
 entry:
   %p = load %plan, ptr %plan
   %steps = extractvalue %plan %p, 0
@@ -57,10 +68,13 @@ clear.one:
 next:
   %i = phi i64 [ 0, %clear ], [ %i.next, %check ]
   %finished = icmp eq i64 %i, %count
-  br i1 %finished, label %done, label %run
+  br i1 %finished, label %done, label %ask
+ask:
+  %stop = call i1 @is_stopped(ptr %watch)
+  br i1 %stop, label %done, label %run
 run:
   %step = getelementptr %step, ptr %steps, i64 %i
-  call void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp)
+  call void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp, ptr %watch)
   %i.next = add i64 %i, 1
   br label %check
 check:
@@ -74,13 +88,15 @@ check.one:
   %passed = icmp eq i64 %status, u0x8000000000000000
   br i1 %passed, label %check, label %done
 done:
-  %result = phi i64 [ 0, %next ], [ %s.next, %check.one ]
+  %result = phi i64 [ 0, %next ], [ 0, %ask ], [ %s.next, %check.one ]
   ret i64 %result
 }
 
 ; Readies the pool: once before any other call, and again in the child of a fork, which has the
-; parent's counts but none of its workers.
-define hidden void @opkiln_pool_reset() #0 {
+; parent's counts but none of its workers. `place` is null, or is called with each new worker's
+; pthread_t to set its affinity.
+define hidden void @opkiln_pool_reset(ptr %place) #0 {
+  store ptr %place, ptr @place
   store i64 0, ptr @taken
   store i64 0, ptr @workers
   store ptr null, ptr @job
@@ -118,12 +134,14 @@ done:
 
 ; Runs all the tasks of one step: alone, on OpenMP's threads, or with the workers. A caller that
 ; finds the workers taken by another runs alone, as the cores are busy anyway.
-define internal void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp) #0 {
+define internal void @run_step(ptr %step, ptr %plan, ptr %buffers, ptr %arena, ptr %openmp,
+                               ptr %watch) #0 {
 entry:
   %job = alloca %job
   %s = load %step, ptr %step
   %tasks = extractvalue %step %s, 1
   %threads = extractvalue %step %s, 2
+  %most = extractvalue %step %s, 3
   %shares = alloca %share, i64 %threads, align 64
   %j.0 = insertvalue %job poison, ptr %step, 0
   %j.1 = insertvalue %job %j.0, ptr %plan, 1
@@ -131,10 +149,14 @@ entry:
   %j.3 = insertvalue %job %j.2, ptr %arena, 3
   %j.4 = insertvalue %job %j.3, ptr %shares, 4
   %j.5 = insertvalue %job %j.4, ptr %openmp, 5
-  store %job %j.5, ptr %job
+  %j.6 = insertvalue %job %j.5, ptr %watch, 6
+  store %job %j.6, ptr %job
   %small = icmp eq i64 %threads, 1
   br i1 %small, label %alone, label %divide
 divide:
+  %mode = call i64 @opkiln_float_mode()
+  %mode.at = getelementptr %job, ptr %job, i64 0, i32 7
+  store i64 %mode, ptr %mode.at
   call void @divide(ptr %shares, i64 %tasks, i64 %threads)
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %take, label %borrow
@@ -168,8 +190,29 @@ release:
   store atomic i64 0, ptr @taken release, align 8
   ret void
 alone:
-  call void @run_tasks(ptr %job, i64 0, i64 0, i64 %tasks)
+  %begin = phi i64 [ 0, %entry ], [ 0, %take ], [ %end, %ask ]
+  %reach = add i64 %begin, %most
+  %end = call i64 @llvm.smin.i64(i64 %reach, i64 %tasks)
+  call void @run_tasks(ptr %job, i64 0, i64 %begin, i64 %end)
+  %finished = icmp eq i64 %end, %tasks
+  br i1 %finished, label %done, label %ask
+ask:
+  %stop = call i1 @is_stopped(ptr %watch)
+  br i1 %stop, label %done, label %alone
+done:
   ret void
+}
+
+define internal i1 @is_stopped(ptr %watch) #0 {
+entry:
+  %unwatched = icmp eq ptr %watch, null
+  br i1 %unwatched, label %no, label %ask
+ask:
+  %function = load ptr, ptr %watch
+  %answer = call i1 %function(ptr %watch)
+  ret i1 %answer
+no:
+  ret i1 false
 }
 
 ; Gives each thread a contiguous share of the tasks. A thread gets the same part of every step, so
@@ -196,7 +239,8 @@ done:
 }
 
 ; Empties the thread's own share, then the others'. Each claim is half of what is left of a share,
-; down to a sixteenth of the whole: few calls, and little to wait for at the end.
+; down to a sixteenth of the whole: few calls, and little to wait for at the end. To stop a call,
+; the caller claims all that is left and does not run it.
 define internal void @work(ptr %job, i64 %thread) #0 {
 entry:
   %j = load %job, ptr %job
@@ -205,6 +249,10 @@ entry:
   %s = load %step, ptr %step
   %tasks = extractvalue %step %s, 1
   %threads = extractvalue %step %s, 2
+  %most = extractvalue %step %s, 3
+  %watch = extractvalue %job %j, 6
+  %is_caller = icmp eq i64 %thread, 0
+  %own_watch = select i1 %is_caller, ptr %watch, ptr null
   %pieces = mul i64 %threads, 16
   %piece = udiv i64 %tasks, %pieces
   %least = call i64 @llvm.smax.i64(i64 %piece, i64 1)
@@ -224,9 +272,16 @@ look:
   %any = icmp sgt i64 %left, 0
   br i1 %any, label %claim, label %emptied
 claim:
+  %stop = call i1 @is_stopped(ptr %own_watch)
+  br i1 %stop, label %drop, label %take
+drop:
+  store atomic i64 %limit, ptr %next.at monotonic, align 8
+  br label %emptied
+take:
   %half = lshr i64 %left, 1
   %wanted = call i64 @llvm.smax.i64(i64 %half, i64 %least)
-  %size = call i64 @llvm.smin.i64(i64 %wanted, i64 %left)
+  %allowed = call i64 @llvm.smin.i64(i64 %wanted, i64 %most)
+  %size = call i64 @llvm.smin.i64(i64 %allowed, i64 %left)
   %end = add i64 %begin, %size
   %swap = cmpxchg ptr %next.at, i64 %begin, i64 %end monotonic monotonic
   %won = extractvalue { i64, i1 } %swap, 1
@@ -242,6 +297,24 @@ done:
   ret void
 }
 
+; Works in the caller's floating-point mode, so that a result does not depend on who computed it.
+define internal void @help(ptr %job, i64 %thread) #0 {
+entry:
+  %mode.at = getelementptr %job, ptr %job, i64 0, i32 7
+  %mode = load i64, ptr %mode.at
+  %own = call i64 @opkiln_float_mode()
+  %same = icmp eq i64 %mode, %own
+  br i1 %same, label %keep, label %switch
+keep:
+  call void @work(ptr %job, i64 %thread)
+  ret void
+switch:
+  call void @set_float_mode(i64 %mode)
+  call void @work(ptr %job, i64 %thread)
+  call void @set_float_mode(i64 %own)
+  ret void
+}
+
 define internal void @work_in_team(ptr %job) #0 {
   %openmp.at = getelementptr %job, ptr %job, i64 0, i32 5
   %openmp = load ptr, ptr %openmp.at
@@ -249,7 +322,7 @@ define internal void @work_in_team(ptr %job) #0 {
   %ask = load ptr, ptr %ask.at
   %number = call i32 %ask()
   %thread = zext i32 %number to i64
-  call void @work(ptr %job, i64 %thread)
+  call void @help(ptr %job, i64 %thread)
   ret void
 }
 
@@ -289,6 +362,12 @@ start:
   br i1 %started, label %count, label %done
 count:
   store i64 %thread, ptr @workers
+  %place = load ptr, ptr @place
+  %inherits = icmp eq ptr %place, null
+  br i1 %inherits, label %next, label %move
+move:
+  %worker = load ptr, ptr %handle
+  call void %place(ptr %worker)
   br label %next
 done:
   ret void
@@ -310,7 +389,7 @@ visit:
   %late = icmp eq ptr %job, null
   br i1 %late, label %leave, label %help
 help:
-  call void @work(ptr %job, i64 %thread)
+  call void @help(ptr %job, i64 %thread)
   br label %leave
 leave:
   atomicrmw sub ptr @visitors, i64 1 seq_cst

@@ -13,19 +13,10 @@ from tvm.target import codegen
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.schedules.machine import Machine
+from opkiln.targets.cpu.cores import core_count
+from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here
 
 MAX_THREADS = 1024  # pool.ll has this many handles
-
-# The extensions that LLVM may use for a kernel, by LLVM's name.
-EXTENSIONS = {
-    "x86_64": frozenset({
-        "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "popcnt", "lzcnt", "movbe", "bmi", "bmi2",
-        "avx", "avx2", "fma", "fma4", "xop", "f16c", "gfni", "avxvnni",
-        "avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd", "avx512ifma", "avx512vbmi",
-        "avx512vbmi2", "avx512vnni", "avx512bitalg", "avx512vpopcntdq", "avx512bf16", "avx512fp16",
-    }),
-    "aarch64": frozenset({"fullfp16", "dotprod", "sve"}),
-}  # fmt: skip
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
@@ -36,6 +27,7 @@ _X86_TUNING = (
     "+prefer-no-gather",
     "+prefer-no-scatter",
 )
+_ARM_BASELINE = ("+fp-armv8", "+neon")
 _OPTIONS = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "keys", "tag")
 
 
@@ -50,12 +42,16 @@ class Processor:
     machine: Machine
 
     def tvm_target(self) -> tvm.target.Target:
-        options = {"mtriple": self.triple, "mcpu": self.model, "mattr": list(self.attributes)}
+        """Return a target that has no extension beyond `extensions`, which are checked for."""
+        model, features = self.model, [f"+{name}" for name in sorted(self.extensions)]
         if self.machine.architecture == "x86_64":
             # Tuned for a named model, LLVM unrolls loops again that the rules have already sized,
             # which spills accumulators and doubles the time to compile.
-            features = [f"+{name}" for name in sorted(self.extensions)]
-            options |= {"mcpu": "x86-64", "mattr": [*features, *_X86_TUNING]}
+            model, features = "x86-64", [*features, *_X86_TUNING]
+        else:  # the model stays for its latencies
+            implied = sorted(_features(self.triple, model, ()))
+            features = [*(f"-{name}" for name in implied), *_ARM_BASELINE, *features]
+        options = {"mtriple": self.triple, "mcpu": model, "mattr": features}
         return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
 
 
@@ -85,10 +81,10 @@ def named_processor(options: Mapping[str, Any]) -> Processor:
 
 
 def thread_count() -> int:
-    """`OPKILN_NUM_THREADS`, or else the number of cores in the affinity mask."""
+    """`OPKILN_NUM_THREADS`, or else the number of cores that the process can keep busy."""
     text = os.environ.get("OPKILN_NUM_THREADS", "").strip()
     if not text:
-        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        return min(core_count(), MAX_THREADS)
     if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
         raise ArgumentError(
             f"OPKILN_NUM_THREADS is {text!r}; it must be a whole number from 1 to {MAX_THREADS}"
@@ -109,6 +105,8 @@ def _this_processor(threads: int) -> Processor:
     triple = str(codegen.llvm_get_system_triple())
     # A virtual machine may hide extensions that its CPU's model implies.
     present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    if _architecture(triple) == "aarch64":
+        present = {**present, **arm_extensions_here()}
     attributes = tuple(sorted(f"{'+' if on else '-'}{name}" for name, on in present.items()))
     features = {str(name) for name, on in present.items() if on}
     model = str(codegen.llvm_get_system_cpu())
@@ -127,9 +125,12 @@ def _named_processor(
         raise ArgumentError(
             f"target's mcpu is {model!r}; for {triple} LLVM knows {', '.join(sorted(known))}"
         )
+    return _describe(triple, model, attributes, _features(triple, model, attributes), {}, threads)
+
+
+def _features(triple: str, model: str, attributes: tuple[str, ...]) -> set[str]:
     options = {"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": list(attributes)}
-    features = set(map(str, codegen.llvm_get_cpu_features(tvm.target.Target(options))))
-    return _describe(triple, model, attributes, features, {}, threads)
+    return set(map(str, codegen.llvm_get_cpu_features(tvm.target.Target(options))))
 
 
 def _describe(

@@ -1,4 +1,5 @@
 import os
+import platform
 import re
 import subprocess
 from pathlib import Path
@@ -109,12 +110,37 @@ def test_a_library_for_another_cpu_is_packed_here_and_refuses_to_run(tmp_path):
 @pytest.mark.parametrize(
     "name",
     ["gem.so", "libgem.a", "lib.so", "lib2d.so", "liba-b.so", "libint.so", "libclass.so",
-     "libfree.so", "libexp.so", "libopkiln_run.so", "libx;y.so"],
+     "libfree.so", "libexp.so", "libopkiln_run.so", "libx;y.so", "libNULL.so", "libEOF.so",
+     "libFILE.so", "libuint.so", "libINT64_C.so", "libCPU_SET.so", "libatexit.so", "libgai.so",
+     "libsignbit.so", "libFP_NAN.so", "libomp_get_num_places.so", "a\0/libx.so"],
 )  # fmt: skip
 def test_bad_names_are_refused(name, tmp_path):
     with pytest.raises(ValueError, match=r"libNAME\.so|cannot name a C function"):
         programs.kernel(programs.double_program()).export(tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+def test_names_that_the_library_uses_inside_are_free(tmp_path):
+    names = ["code", "arena", "array0", "size0", "steps", "double_", "work", "Gain", "x0", "rax"]
+    kernel = programs.kernel(programs.double_program())
+    kernel.export(tmp_path / "library.so", also=dict.fromkeys(names, kernel))
+    x = np.ones((3, 16), np.float32)
+    for name in ["rary", *names]:
+        assert np.array_equal(opkiln.load(tmp_path / "library.so", name)(x), 2 * x)
+
+
+@pytest.mark.parametrize("name", ["NULL", "si_pid", "st_mtime", "noreturn"])
+def test_a_parameter_is_not_named_like_a_macro(name, tmp_path):
+    programs.kernel(programs.lookup_program(name), {1: TABLE}).export(tmp_path / "libnamed.so")
+    headers = [f"-include{header}.h" for header in ("signal", "sys/stat", "stdnoreturn")]
+    run("cc", *STRICT, *headers, "-fsyntax-only", tmp_path / "libnamed.h")
+
+
+def test_export_does_not_ask_the_compiler_about_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc -D__builtin_cpu_supports=unknown_to_this_compiler")
+    options = {"mcpu": "sapphirerapids" if platform.machine() == "x86_64" else "neoverse-v2"}
+    programs.kernel(programs.double_program(), **options).export(tmp_path / "libnovel.so")
+    assert opkiln.load(tmp_path / "libnovel.so").explain() == "by hand"
 
 
 def test_kernels_of_one_library_have_distinct_names_and_one_target(tmp_path):
@@ -149,3 +175,5 @@ def test_a_failed_export_leaves_the_earlier_files(compiler, message, tmp_path, m
 def test_export_into_a_missing_folder(tmp_path):
     with pytest.raises(opkiln.Error, match="cannot write"):
         programs.kernel(programs.double_program()).export(tmp_path / "missing" / "libfresh.so")
+    with pytest.raises(opkiln.Error, match="too long"):
+        programs.kernel(programs.double_program()).export(tmp_path / f"lib{'x' * 300}.so")

@@ -1,4 +1,8 @@
+import contextlib
+import ctypes
 import os
+import platform
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from tvm import te
 
 import opkiln
 from tests.targets import programs
@@ -102,3 +107,77 @@ def test_set_up_workspace_and_checks():
     with pytest.raises(opkiln.Error, match=r"two indices or more \(here n = 1\)"):
         kernel(np.array([1]))
     assert np.array_equal(kernel(np.array([1, 2])), [4, 2])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("library", [np, torch])
+def test_ctrl_c_stops_a_long_kernel_at_its_next_task(threads, library):
+    kernel, tasks = witness(threads, cycles=10**12), 3000
+    pauses = library.full((tasks,), 2000, dtype=library.int32)
+    seen = np.zeros((tasks, 3), np.uint64)
+    with interrupted_once(seen.any), pytest.raises(KeyboardInterrupt):
+        kernel(pauses, out=library.asarray(seen))
+    assert 0 < seen[:, 0].sum() < tasks / 2
+    assert (observe(kernel, [0] * 50)[0] == 1).all()
+
+
+def test_a_handler_that_raises_nothing_lets_the_kernel_finish():
+    kernel, seen, progress = witness(2, cycles=10**12), np.zeros((500, 3), np.uint64), []
+    before = signal.signal(signal.SIGINT, lambda *_: progress.append(seen[:, 0].sum()))
+    try:
+        with interrupted_once(seen.any):
+            kernel(np.full(500, 2000, np.int32), out=seen)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (seen[:, 0] == 1).all()
+    assert 0 < progress[0] < 500
+
+
+@contextlib.contextmanager
+def interrupted_once(has_started):
+    def interrupt():
+        while not has_started():
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    thread = threading.Thread(target=interrupt, daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+@contextlib.contextmanager
+def flushing():
+    torch.set_flush_denormal(True)
+    yield
+    torch.set_flush_denormal(False)
+
+
+@contextlib.contextmanager
+def rounding_upward():
+    libm = ctypes.CDLL("libm.so.6")
+    assert libm.fesetround({"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]) == 0
+    yield
+    libm.fesetround(0)
+
+
+@pytest.mark.parametrize("way", ["numpy", "torch", "exported", "tvm"])
+def test_every_thread_computes_in_the_callers_floating_point_mode(way, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPKILN_NUM_THREADS", "2")
+    x = np.tile(np.float32([1e-39, 1 + 2**-23]), 1 << 20)
+    by_hand = {"schedule": lambda s: s.parallel(s.get_loops("third")[0])} if way == "tvm" else {}
+    kernel = opkiln.build(
+        lambda x: te.compute(x.shape, lambda i: x[i] * 1.25, "third"), [x.shape], **by_hand
+    )
+    if way == "exported":
+        kernel.export(tmp_path / "libthird.so")
+        kernel = opkiln.load(tmp_path / "libthird.so")
+    given, results = torch.from_numpy(x) if way == "torch" else x, set()
+    for mode in (contextlib.nullcontext, flushing, rounding_upward, contextlib.nullcontext):
+        with mode():
+            expected = (x * np.float32(1.25)).tobytes()
+            agree = [np.asarray(kernel(given)).tobytes() == expected for _ in range(5)]
+        assert all(agree)
+        results.add(expected)
+    assert len(results) == 3
+    assert torch.from_numpy(x).mul(1.25).numpy().tobytes() == expected  # their threads are restored

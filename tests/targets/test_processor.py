@@ -1,10 +1,17 @@
 import os
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
+from tvm.target.codegen import llvm_get_cpu_features
 
 import opkiln
+from opkiln.targets.cpu import cores
+from opkiln.targets.cpu.export import source
+from opkiln.targets.cpu.extensions import EXTENSIONS, c_test
+from opkiln.targets.cpu.processor import this_processor
 from opkiln.targets.image import Image
 from opkiln.targets.registry import resolve
 from opkiln.targets.target import Compiled
@@ -38,8 +45,48 @@ def test_a_kernel_for_another_cpu_says_why_it_cannot_run():
         kernel(np.ones((1, 16), np.float32))
 
 
+@pytest.mark.parametrize(
+    ("triple", "model"),
+    [(X86, "sapphirerapids"), (X86, "diamondrapids"), (ARM, "neoverse-v2"), (ARM, "apple-m4")],
+)
+def test_llvm_may_use_only_the_extensions_that_are_checked(triple, model):
+    def features(target):
+        return set(map(str, llvm_get_cpu_features(target)))
+
+    processor = resolve({"kind": "llvm", "mtriple": triple, "mcpu": model}).processor
+    baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": "generic"})
+    used = features(processor.tvm_target()) - features(baseline)
+    tuning = {name for name in used if name.startswith(("fast-", "slow-", "prefer-", "idivq"))}
+    # SSE4.2 brings crc32, and the rest are in every x86-64 CPU.
+    assert used - tuning - {"crc32", "cmov", "fxsr", "mmx", "nopl"} == processor.extensions
+
+
+def test_graviton_3_does_not_pass_for_neoverse_v2():
+    v1, v2 = (
+        resolve({"kind": "llvm", "mtriple": ARM, "mcpu": model}).processor.extensions
+        for model in ("neoverse-v1", "neoverse-v2")
+    )
+    assert v2 - v1 == {"sve2"}
+    assert c_test({"sve2"}) == "1 && !(~getauxval(26) & 0x2)"  # AT_HWCAP2 and HWCAP2_SVE2
+
+
+def test_a_library_finds_the_extensions_that_llvm_finds(tmp_path):
+    here = this_processor()
+    lines = [source.base(here), "int main(void) {"]
+    lines += [f'if ({c_test({e})}) puts("{e}");' for e in EXTENSIONS[here.machine.architecture]]
+    lines += [
+        "}",
+        "void opkiln_pool_reset(void (*f)(pthread_t)) {} void opkiln_pool_close(void) {}",
+    ]
+    folder = Path(source.__file__).parent
+    command = ["cc", "-O1", "-x", "c", "-", f"-I{folder}", f"-I{folder.parents[1]}", "-pthread"]
+    subprocess.run([*command, "-o", tmp_path / "a"], input="\n".join(lines), text=True, check=True)
+    assert set(subprocess.check_output([tmp_path / "a"], text=True).split()) == here.extensions
+
+
 def test_threads_follow_the_affinity_mask_and_the_environment(monkeypatch):
     monkeypatch.delenv("OPKILN_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cores, "quotas", lambda *_: [])
     allowed = os.sched_getaffinity(0)
     assert resolve("llvm").processor.machine.threads == len(allowed)
     os.sched_setaffinity(0, {min(allowed)})

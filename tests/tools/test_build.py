@@ -8,6 +8,9 @@ from tvm import te, tirx
 
 import opkiln
 from opkiln import Policy, ops
+from opkiln.targets.cpu import jit
+from opkiln.targets.registry import resolve
+from tests.targets import programs
 
 SHAPES = [(6, 20), (20, 24)]
 A, B = (np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32) for shape in SHAPES)
@@ -96,10 +99,21 @@ def test_packed_constants_beside_a_workspace_of_run_time_size(model, tmp_path):
 
 
 def test_a_call_of_a_missing_c_function_is_refused():
+    def extern(x):
+        return te.extern(x.shape, [x], lambda _, out: tirx.call_extern("int32", "no_such"))
+
+    with pytest.raises(opkiln.Error, match="calls the C function no_such, which no loaded"):
+        opkiln.build(extern, [(4,)])
+    image = resolve("llvm").compile(programs.witness_program())
+    with pytest.raises(opkiln.Error, match="calls the C function no_such, which no loaded"):
+        jit.load_assembly(image.code.replace("usleep", "no_such"), ["witness"])
+
+
+def test_a_c_function_in_a_formula_is_refused():
     def odd(x):
         return te.compute(x.shape, lambda i: tirx.call_pure_extern("float32", "no_such", x[i]))
 
-    with pytest.raises(opkiln.Error, match=r"no_such|call_pure_extern"):
+    with pytest.raises(opkiln.Error, match="calls call_pure_extern, which is not supported"):
         opkiln.build(odd, [(4,)])
 
 

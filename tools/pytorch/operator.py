@@ -17,12 +17,20 @@ from torch.autograd import forward_ad
 
 from opkiln.dsl.errors import ArgumentTypeError, ExecutionError, UnsupportedError
 from opkiln.dsl.trace import as_outputs, name_of
-from opkiln.tools.arrays import NUMPY, dtype_name
+from opkiln.tools.arrays import dtype_name
 from opkiln.tools.gradients import grad
+from opkiln.tools.kernel import call_directly
 from opkiln.tools.op import Op, describe, scalar_slots, specializer, split
+from opkiln.tools.pytorch.compiling import (
+    Constant,
+    as_constant,
+    from_constant,
+    outside_the_graph,
+    untraced,
+)
 from opkiln.tools.pytorch.fake import fake_outputs
-from opkiln.tools.pytorch.tensors import from_numpy
-from opkiln.tools.scalars import scalar_dtype
+from opkiln.tools.pytorch.tensors import as_tensor, raise_if_wrapped
+from opkiln.tools.scalars import Slot, scalar_dtype
 from opkiln.tools.specializer import Specializer
 from opkiln.tools.template import Template, freeze
 
@@ -50,17 +58,11 @@ def call(
 
     torch.compile traces this.
     """
-    compiling = torch.compiler.is_compiling()
-    if slots := scalar_slots(op, args, kwargs, may_trace=not compiling):
+    if torch.compiler.is_compiling():
+        return _call_compiling(op, args, kwargs, given)
+    if slots := scalar_slots(op, args, kwargs):
         template, given = split(args, kwargs, slots, _scalar)
-    tensors = [t if isinstance(t, torch.Tensor) else _from_array(t) for t in given]
-    device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
-    if torch.is_autocast_enabled(device):
-        tensors = _promoted(tensors, device)
-    if compiling:
-        key = _lasting_key(op, _specialized(template))
-        outputs = torch.ops.opkiln.call.default(tensors, key)
-        return outputs[0] if _is_single(key) else tuple(outputs)
+    tensors = _operands(given)
     # PyTorch would take the operator's tangent for zero.
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
@@ -68,8 +70,38 @@ def call(
         raise UnsupportedError(f"{op.__name__} has no forward-mode derivative; use backward")
     function = specializer(op, template)
     record = _record(function)
-    outputs = _call_eagerly(tensors, record.key)
+    try:
+        outputs = _call_eagerly(tensors, record.key)
+    except (TypeError, RuntimeError) as error:
+        raise_if_wrapped(error, tensors)
+        raise
     return outputs[0] if record.single else tuple(outputs)
+
+
+def _call_compiling(
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], given: list[Any]
+) -> Any:
+    arguments: list[tuple[Slot, Any]] = [*enumerate(args), *kwargs.items()]
+    slots = _known_slots(as_constant(op), tuple([(slot, _zero_like(v)) for slot, v in arguments]))
+    # The value of a run-time scalar is no part of the graph.
+    constant = as_constant([(slot, given[0] if slot in slots else v) for slot, v in arguments])
+    if constant is None:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_the_graph(op, args, kwargs)
+        # torch.export runs this code as it is, so it needs no constant.
+        template, given = split(args, kwargs, slots, _scalar)
+        key = _lasting_key(op, template)
+    else:
+        given = split(args, kwargs, slots, _scalar)[1] if slots else given
+        key = _key_of_call(as_constant(op), constant)
+    outputs = torch.ops.opkiln.call.default(_operands(given), key)
+    return outputs[0] if _is_single(key) else tuple(outputs)
+
+
+def _operands(given: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = [t if isinstance(t, torch.Tensor) else _from_array(t) for t in given]
+    device = "cuda" if any(t.is_cuda for t in tensors) else "cpu"
+    return _promoted(tensors, device) if torch.is_autocast_enabled(device) else tensors
 
 
 def _call_eagerly(tensors: Sequence[torch.Tensor], key: str) -> Sequence[torch.Tensor]:
@@ -126,13 +158,26 @@ def _selected(fn: Callable[..., Any], positions: _Positions) -> Callable[..., An
     return selection
 
 
-def _specialized(part: Any) -> Any:
-    """A template with plain numbers for those that torch.compile has made symbolic."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
+def _zero_like(value: Any) -> Any:
+    """Return a constant of the same type for a number, whose value may be symbolic, else None."""
+    if isinstance(value, bool):
+        return False
+    return 0 if isinstance(value, int) else 0.0 if isinstance(value, float) else None
 
-    if type(part) in (tuple, torch.Size):
-        return tuple([_specialized(item) for item in part])
-    return guard_scalar(part) if type(part) in (int, float) else part
+
+def _unslotted(arguments: Sequence[tuple[Slot, Any]]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args = tuple(value for slot, value in arguments if isinstance(slot, int))
+    return args, {slot: value for slot, value in arguments if isinstance(slot, str)}
+
+
+@untraced
+def _known_slots(op: Constant | None, zeros: Sequence[tuple[Slot, Any]]) -> tuple[Slot, ...]:
+    return scalar_slots(from_constant(op), *_unslotted(zeros), may_trace=False)
+
+
+@untraced
+def _key_of_call(op: Constant | None, arguments: Constant) -> str:
+    return _lasting_key(from_constant(op), freeze(_unslotted(from_constant(arguments)), []))
 
 
 def _lasting_key(op: Op, template: Template) -> str:
@@ -141,13 +186,9 @@ def _lasting_key(op: Op, template: Template) -> str:
     return _record(function).key
 
 
+@untraced
 def _is_single(key: str) -> bool:
     return _record(_functions[key]).single
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that importing Dynamo takes.
-_lasting_key.__dict__["_dynamo_marked_constant"] = True
-_is_single.__dict__["_dynamo_marked_constant"] = True
 
 
 def _scalar(number: Any, tensors: Sequence[Any]) -> torch.Tensor:
@@ -159,7 +200,7 @@ def _from_array(array: Any) -> torch.Tensor:
         raise ArgumentTypeError(
             f"a {type(array).__name__} cannot be mixed with torch tensors in one call"
         )
-    return from_numpy(NUMPY.dense(array, "an input", dtype_name(array), "cpu").copy())
+    return as_tensor(array, "an input", dtype_name(array))
 
 
 def _promoted(tensors: Sequence[torch.Tensor], device: str) -> list[torch.Tensor]:
@@ -183,7 +224,7 @@ def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     function = _lookup(key)
     torch.get_num_threads()  # makes a new thread's OpenMP team take PyTorch's size
     choose = function.gpu_kernel if any(t.is_cuda for t in inputs) else function.kernel
-    result = choose(*describe(inputs))(*inputs)
+    result = call_directly(choose(*describe(inputs)), inputs)
     single = _record(function).single = not isinstance(result, tuple)
     return [result] if single else list(result)
 

@@ -16,13 +16,19 @@ from opkiln.targets.header import header
 from opkiln.targets.linking import write_library
 from opkiln.targets.target import Compiled
 
+_HEADERS = ("runtime.h", "cores.h")
+
 
 def export(path: Path, kernels: Sequence[tuple[str, Compiled]], processor: Processor) -> None:
     architecture = processor.machine.architecture
     is_native = architecture == this_processor().machine.architecture
     compiler = "cc" if is_native else f"{architecture}-linux-gnu-gcc"
     write_library(
-        path, header(kernels), lambda folder: _write_parts(folder, kernels, processor), compiler
+        path,
+        [name for name, _ in kernels],
+        header(kernels),
+        lambda folder: _write_parts(folder, kernels, processor),
+        compiler,
     )
 
 
@@ -32,7 +38,9 @@ def _write_parts(
     """Returns the files that the C compiler is to be given."""
     architecture = processor.machine.architecture
     # The pool's code also runs on a CPU that cannot run the kernels.
-    baseline = dataclasses.replace(processor, model="generic", attributes=())
+    baseline = dataclasses.replace(
+        processor, model="generic", attributes=(), extensions=frozenset()
+    )
     objects = {"pool.o": codegen.parse(pool.source(architecture), baseline)}
     embedded = []
     for number, (_, compiled) in enumerate(kernels):
@@ -47,8 +55,9 @@ def _write_parts(
         for position, array in fixed.items():
             (folder / source.fixed_symbol(number, position)).write_bytes(array.tobytes())
     texts = {
+        "base.h": source.base(processor),
         "library.c": source.library_source(kernels, embedded, processor),
-        "runtime.h": resources.files(__package__).joinpath("runtime.h").read_text(),
+        **{name: resources.files(__package__).joinpath(name).read_text() for name in _HEADERS},
         source.METADATA_FILE: metadata.dumps("llvm", architecture, kernels),
     }
     for name, text in texts.items():

@@ -9,14 +9,13 @@ from opkiln.schedules.program import ALIGNMENT
 from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.executable import functions_of
+from opkiln.targets.cpu.extensions import c_test
 from opkiln.targets.cpu.processor import MAX_THREADS, Processor
 from opkiln.targets.header import prototype
 from opkiln.targets.image import passed_buffers
 from opkiln.targets.target import Compiled
 
 METADATA_FILE = "metadata.json"
-
-_ARM_CAPABILITIES = {"fullfp16": "HWCAP_ASIMDHP", "dotprod": "HWCAP_ASIMDDP", "sve": "HWCAP_SVE"}
 
 
 def table_symbol(number: int) -> str:
@@ -29,20 +28,24 @@ def fixed_symbol(number: int, position: int) -> str:
     return f"opkiln_fixed_{number}_{position}"
 
 
+def base(processor: Processor) -> str:
+    return c_source.base(
+        {
+            "ALIGNMENT": ALIGNMENT,
+            "MAX_ELEMENTS": MAX_ELEMENTS,
+            "MAX_THREADS": MAX_THREADS,
+            "CPU_TEST": f"({c_test(processor.extensions)})",
+            **{code.name: code.value for code in codes.Code},
+        }
+    )
+
+
 def library_source(
     kernels: Sequence[tuple[str, Compiled]], fixed: Sequence[Collection[int]], processor: Processor
 ) -> str:
     """`fixed` has the positions of each kernel's embedded buffers."""
-    definitions = {
-        "ALIGNMENT": ALIGNMENT,
-        "MAX_ELEMENTS": MAX_ELEMENTS,
-        "MAX_THREADS": MAX_THREADS,
-        "CPU_TEST": f"({_cpu_test(processor)})",
-        **{code.name: code.value for code in codes.Code},
-    }
-    lines = [f"#define OPKILN_{name} {value}" for name, value in definitions.items()]
-    lines += [
-        '#include "runtime.h"',
+    lines = [
+        '#include "base.h"',
         f'OPKILN_EMBED(opkiln_metadata, "{METADATA_FILE}", "{metadata.SECTION}");',
     ]
     needs = f"those of {processor.model} ({' '.join(sorted(processor.extensions))})"
@@ -105,14 +108,3 @@ def _kernel(number: int, name: str, compiled: Compiled, fixed: Collection[int]) 
         f"  return opkiln_run(&plan, buffers, arena, {codes.first_fault(interface)});",
         "}",
     ]
-
-
-def _cpu_test(processor: Processor) -> str:
-    is_arm = processor.machine.architecture == "aarch64"
-    tests = [
-        f"(getauxval(AT_HWCAP) & {_ARM_CAPABILITIES[extension]})"
-        if is_arm
-        else f'__builtin_cpu_supports("{extension}")'
-        for extension in sorted(processor.extensions)
-    ]
-    return " && ".join(["1", *tests])

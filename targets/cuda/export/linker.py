@@ -25,6 +25,7 @@ def export(
 ) -> None:
     write_library(
         path,
+        [name for name, _ in kernels],
         header(kernels, on_gpu=True),
         lambda folder: _write_parts(folder, kernels, architectures),
         "cc",
@@ -41,7 +42,8 @@ def _write_parts(
 
     numbers = {"MAX_ELEMENTS": MAX_ELEMENTS, "MOST_BLOCKS": MOST_BLOCKS}
     numbers |= {code.name: code.value for code in codes.Code}
-    lines = [*(f"#define OPKILN_{k} {v}" for k, v in numbers.items()), '#include "runtime.h"']
+    (folder / "base.h").write_text(c_source.base(numbers))
+    lines = ['#include "base.h"']
     description = metadata.dumps("cuda", platform.machine(), kernels)
     embed("opkiln_metadata", description.encode(), metadata.SECTION)
     own_messages = {

@@ -1,0 +1,33 @@
+"""Borrow the threads of another library's OpenMP runtime."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+
+from opkiln.targets.process import is_forked
+
+
+class OpenMP:
+    """The threads of the OpenMP runtime that a loaded library uses."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        entries = (library.GOMP_parallel, library.omp_get_thread_num)
+        self._entries = (ctypes.c_void_p * 2)(*(ctypes.cast(e, ctypes.c_void_p) for e in entries))
+        self._process = None if is_forked() else os.getpid()
+
+    @property
+    def address(self) -> int | None:
+        """What the pool takes. None in the child of a fork, where OpenMP waits for lost threads."""
+        return ctypes.addressof(self._entries) if os.getpid() == self._process else None
+
+    @contextlib.contextmanager
+    def one_thread(self) -> Iterator[None]:
+        """Keep the library's own parallel loops on the calling thread."""
+        before = self._library.omp_get_max_threads()
+        self._library.omp_set_num_threads(1)
+        try:
+            yield
+        finally:
+            self._library.omp_set_num_threads(before)
