@@ -190,3 +190,15 @@ def test_the_command_lists_shares_and_clears(cache, tmp_path):
     file.write_text(line + line.replace('"seconds":1.0', '"seconds":1.5'))
     command("import", file)
     assert Records(cache).all() == [RECORD]
+
+
+def test_an_operators_name_stays_text(cache):
+    Records(cache, tolerant=False).store(RECORD._replace(operator="'); --\udc80\x1b[2J"))
+    assert r"'); --\udc80\x1b[2J" in CliRunner().invoke(app, ["cache", "list"]).output
+
+
+def test_sqlite_gets_its_options_by_keyword(cache, monkeypatch):
+    connect = sqlite3.connect  # as it is from Python 3.15 on
+    monkeypatch.setattr(sqlite3, "connect", lambda path, **options: connect(path, **options))
+    Records(cache).store(RECORD)
+    assert Records(cache).all() == [RECORD]

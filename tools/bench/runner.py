@@ -32,7 +32,7 @@ class _Process:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self._executor is None:
             context = multiprocessing.get_context("spawn")
-            self._executor = ProcessPoolExecutor(1, context, initializer=worker.start)
+            self._executor = ProcessPoolExecutor(1, context, worker.start, (os.getpid(),))
         try:
             return self._executor.submit(worker.guarded, function, *arguments).result()
         except BrokenExecutor:

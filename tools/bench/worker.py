@@ -13,6 +13,7 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
+from opkiln.tools.orphans import die_with
 from opkiln.tools.timing import call_times, wait_until_idle
 
 INPUTS, EXPECTED = "inputs.npz", "expected.npz"
@@ -24,7 +25,8 @@ _TIMING_SECONDS = 0.06
 _calls: dict[str, Callable[[], Any]] = {}
 
 
-def start() -> None:
+def start(parent: int) -> None:
+    die_with(parent)
     warnings.simplefilter("ignore")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some peers print whole graphs when they fail
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from opkiln.tools.cache import kernels
 from opkiln.tools.cache.folder import cache_folder
 from opkiln.tools.cache.records import Records
+from opkiln.tools.text import printable
 
 cache = typer.Typer(
     name="cache", help="List, clear and share what is stored.", no_args_is_help=True
@@ -23,7 +24,8 @@ def show() -> None:
     print(summary())
     for record in _records().all():
         gain = record.heuristic_seconds / record.seconds
-        print(f"{record.key[:8]}  {record.seconds * 1e3:9.4g} ms  {gain:5.2f}x  {record.operator}")
+        line = f"{record.key[:8]}  {record.seconds * 1e3:9.4g} ms  {gain:5.2f}x  {record.operator}"
+        print(printable(line))
 
 
 @cache.command()

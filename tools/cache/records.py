@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.cache.folder import create, warn_once
+from opkiln.tools.text import printable
 
 FORMAT = 1
 FILE = "records.sqlite"
@@ -52,6 +53,7 @@ class Records:
         return [Record(*row) for row in self._read("SELECT * FROM records ORDER BY operator, key")]
 
     def store(self, record: Record) -> None:
+        record = record._replace(operator=printable(record.operator))  # SQLite takes only UTF-8
         self._write("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", [record])
 
     def merge(self, records: Iterable[Record]) -> None:
@@ -92,7 +94,7 @@ class Records:
                 database.executemany(statement, rows)
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, _LOCK_SECONDS, isolation_level="IMMEDIATE")
+        return sqlite3.connect(self._path, timeout=_LOCK_SECONDS, isolation_level="IMMEDIATE")
 
     def _version(self, database: sqlite3.Connection) -> int:
         """0 for a database that has no tables yet."""

@@ -13,6 +13,7 @@ from opkiln.tools.cli.doctor import doctor
 from opkiln.tools.cli.explain import explain
 from opkiln.tools.cli.export import export
 from opkiln.tools.cli.verify import verify
+from opkiln.tools.text import printable
 from opkiln.tools.tuning.command import rpc, tune
 
 app = typer.Typer(
@@ -34,5 +35,5 @@ def main() -> None:
     try:
         app(prog_name="opkiln")
     except (Error, OSError) as error:
-        print(f"opkiln: {error}", file=sys.stderr)
+        print(printable(f"opkiln: {error}"), file=sys.stderr)
         sys.exit(2)

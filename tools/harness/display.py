@@ -10,6 +10,7 @@ from rich.text import Text
 
 from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.results import Result
+from opkiln.tools.text import printable
 
 # A log file has no width to fit.
 _UNLIMITED_WIDTH = 1000
@@ -27,7 +28,7 @@ def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
     with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task("", total=len(cases))
         for done, case in enumerate(cases):
-            bar.update(task, completed=done, description=case.name)
+            bar.update(task, completed=done, description=printable(case.name))
             yield case
 
 
@@ -45,7 +46,7 @@ def show(results: Sequence[Result]) -> None:
     )
     for result in results:
         table.add_row(
-            result.case,
+            printable(result.case),
             Text(result.status, "green" if result.status == "passed" else "bold red"),
             _figure(result.error, 1, ".2g"),
             _figure(result.tolerance, 1, ".2g"),
@@ -55,7 +56,7 @@ def show(results: Sequence[Result]) -> None:
     console.print(table)
     for result in results:
         if result.status != "passed":
-            console.print(f"\n{result.explanation}", soft_wrap=True)
+            console.print(f"\n{printable(result.explanation)}", soft_wrap=True)
     counts = collections.Counter(result.status for result in results)
     console.print("\n" + ", ".join(f"{count} {status}" for status, count in counts.items()))
 

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 from opkiln.tools.harness.cases import SHIPPED, Case
 from opkiln.tools.harness.cutting import REMARK
+from opkiln.tools.text import printable
 
 FORMAT = 1
 
@@ -78,5 +79,8 @@ def write_junit(results: Sequence[Result], path: Path) -> None:
         if result.status != "passed":
             tag = "failure" if result.status == "failed" else "error"
             ElementTree.SubElement(element, tag, message=result.message).text = result.explanation
+    for element in root.iter():  # ElementTree writes even what XML cannot hold
+        element.attrib = {key: printable(value) for key, value in element.items()}
+        element.text = element.text and printable(element.text)
     ElementTree.indent(root)
     ElementTree.ElementTree(root).write(path, encoding="utf-8", xml_declaration=True)

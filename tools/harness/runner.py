@@ -3,6 +3,7 @@
 import re
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from opkiln.tools.harness.subject import Subject
 from opkiln.tools.target_text import parse_target
 
 Builder = Callable[..., Callable[..., Any]]
+
+_LONGEST_STEM = 200  # bytes; a file's name may have 255
 
 
 def run_case(case: Case, options: Options, builder: Builder = build) -> Result:
@@ -101,7 +104,11 @@ def _wrong_gradients(subject: Subject, arrays: Sequence[np.ndarray], seed: int) 
 
 def _save(folder: Path, case: Case, **groups: Sequence[np.ndarray]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / (re.sub(r"[^\w.-]+", "_", f"{case.file.stem}-{case.name}") + ".npz")
+    name = f"{case.file.stem}-{case.name}"
+    stem = re.sub(r"[^\w.-]+", "_", name).encode()[:_LONGEST_STEM].decode(errors="ignore")
+    if stem != name.replace(" ", "_"):  # another name may have come to the same
+        stem += f"-{zlib.crc32(name.encode(errors='replace')):08x}"
+    path = folder / f"{stem}.npz"
     arrays: dict[str, Any] = {
         # NumPy's format has no bfloat16.
         f"{group}{i}": array.astype(np.float32) if array.dtype.name == "bfloat16" else array

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.results import Options, Result
+from opkiln.tools.orphans import die_with
 
 
 class Worker:
@@ -54,13 +56,14 @@ class Worker:
         self.close()
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, os.getpid()), daemon=True)
         self._process.start()
         self._folder = folder
         theirs.close()
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, parent: int) -> None:
+    die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     # Imported here, so that only the child pays for loading TVM.
     from opkiln.tools.harness.runner import run_case

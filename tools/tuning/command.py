@@ -11,6 +11,7 @@ from opkiln.dsl.errors import Error
 from opkiln.tools.bench.command import check_destinations
 from opkiln.tools.cli.options import Target
 from opkiln.tools.target_text import parse_target
+from opkiln.tools.text import printable
 
 rpc = typer.Typer(
     name="rpc", help="Lend machines to `opkiln tune` and `opkiln.tune`.", no_args_is_help=True
@@ -52,7 +53,7 @@ def tune(
         try:
             print(report.add(case.name, tune_case(case, parsed, seconds, rpc)), flush=True)
         except Error as error:
-            print(f"{case.name}: {error}", file=sys.stderr)
+            print(printable(f"{case.name}: {error}"), file=sys.stderr)
             has_failed = True
     if plot is not None:
         report.draw(plot)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from opkiln.tools.text import printable
+
 # Of the seconds spent, the count of trials, the heuristic's time and the best ratio to it.
 Show = Callable[[float, int, float, float], None]
 
@@ -24,7 +26,7 @@ def progress_bar(operator: str, seconds: float) -> Iterator[Show]:
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
-    task = bar.add_task(operator[:40], total=seconds, status="")
+    task = bar.add_task(printable(operator[:40]), total=seconds, status="")
 
     def show(elapsed: float, trials: int, heuristic_seconds: float, ratio: float) -> None:
         status = f"{trials} trials, best {heuristic_seconds * ratio * 1e3:.4g} ms, {1 / ratio:.2f}x"

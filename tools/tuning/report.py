@@ -3,11 +3,15 @@
 import itertools
 import json
 import statistics
+import textwrap
 from pathlib import Path
 
+from opkiln.tools.text import printable
 from opkiln.tools.tuning.session import Outcome
 
 FORMAT = 1
+
+_LABEL_WIDTH = 48  # characters; a wider legend leaves the axes no room
 
 
 class Report:
@@ -22,7 +26,7 @@ class Report:
         if self._path is not None:
             self._path.write_text(self._to_json() + "\n", encoding="utf-8")
         failed = f", {len(outcome.failures)} failed" if outcome.failures else ""
-        return (
+        return printable(
             f"{name}: {outcome.heuristic_seconds * 1e3:.4g} ms to {outcome.seconds * 1e3:.4g} ms, "
             f"{_gain(outcome):.2f}x, in {len(outcome.trials)} trials{failed}"
         )
@@ -32,14 +36,19 @@ class Report:
 
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
-        for name, outcome in self._outcomes:
+        for _, outcome in self._outcomes:
             times = [trial.seconds / outcome.trials[0].seconds for trial in outcome.trials]
             elapsed = [trial.elapsed for trial in outcome.trials]
             best = list(itertools.accumulate(times, min))
-            axes.step(elapsed, best, ".-", where="post", label=name)
+            axes.step(elapsed, best, ".-", where="post")
         axes.set(xlabel="search time (s)", ylabel="best time / the heuristic's")
         if self._outcomes:
-            figure.legend(loc="outside right upper", fontsize="small")
+            # Matplotlib skips a label that starts with an underscore, so names are set afterwards.
+            blanks = ["-"] * len(axes.lines)
+            legend = figure.legend(axes.lines, blanks, loc="outside right upper", fontsize="small")
+            for text, (name, _) in zip(legend.get_texts(), self._outcomes, strict=True):
+                label = textwrap.fill(printable(name), _LABEL_WIDTH, max_lines=4)
+                text.set(text=label, parse_math=False, usetex=False)
         figure.savefig(path)
 
     def _to_json(self) -> str:

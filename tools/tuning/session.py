@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.dsl.formula import evaluate
 from opkiln.schedules.choices import Settings
 from opkiln.schedules.program import Program
+from opkiln.targets.cpu.cores import core_count
 from opkiln.targets.image import Image
 from opkiln.tools.cache.folder import cache_folder
 from opkiln.tools.cache.keys import compiler_digest
@@ -100,7 +100,7 @@ class _Session:
         inputs = program.interface.buffers[: len(experiment.shapes)]
         sizes = match([(buffer.name, buffer.shape) for buffer in inputs], experiment.shapes)
         compile_one = functools.partial(_build, request, sizes, _cycles(program, sizes))
-        count = min(len(os.sched_getaffinity(0)), _MOST_BUILDERS)
+        count = min(core_count(), _MOST_BUILDERS)
         self.builders = [Worker(lambda: compile_one) for _ in range(count)]
 
         start = time.monotonic()

@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, NoReturn
 
+from opkiln.targets.cpu.cores import usable_cores
+from opkiln.tools.orphans import die_with
+
 Start = Callable[[], Callable[[Any], Any]]
 
 _FRESH = f"from {__name__} import serve_fresh; serve_fresh()"
@@ -69,15 +72,18 @@ class Worker:
 
     def _fork(self) -> None:
         self._connection, theirs = Pipe()
+        parent = os.getpid()
         if (pid := os.fork()) == 0:
-            self._become_child(theirs)
+            self._become_child(theirs, parent)
         self._pid = pid
         theirs.close()
         if self._fresh:
             self._connection.send(self._start)
 
-    def _become_child(self, connection: Connection) -> NoReturn:
+    def _become_child(self, connection: Connection, parent: int) -> NoReturn:
         try:
+            die_with(parent)
+            os.sched_setaffinity(0, usable_cores())  # OpenMP may have bound the parent to one
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
             self._connection.close()
             if self._fresh:
@@ -99,7 +105,7 @@ def _serve(connection: Connection, start: Start) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             job, seconds = connection.recv()
-            signal.alarm(math.ceil(seconds) + 1)  # ends a hang even if the parent was killed
+            signal.alarm(math.ceil(seconds) + 1)  # ends a hang even while the parent is stopped
             try:
                 function = function or start()
                 outcome = function(job)

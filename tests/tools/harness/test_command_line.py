@@ -1,7 +1,10 @@
 """`opkiln verify`, `explain` and `doctor`, and the pytest plugin, as a user runs them."""
 
 import json
+import os
+import select
 import shlex
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -12,6 +15,7 @@ import pytest
 from opkiln.tools.cli import diagnosis, main
 from opkiln.tools.harness.cases import load
 from opkiln.tools.harness.results import Options
+from opkiln.tools.harness.runner import run_case
 from opkiln.tools.harness.worker import Worker
 
 MODULE = """\
@@ -27,10 +31,14 @@ def right(x, by):
 def wrong(x, by):
     return x * by + (x > 1)
 
+def shout(x):
+    raise ValueError("\\x1b[31mred\\x00\\udc80\\uffff [/bold] <&>")
+
 def crash(x):
     os.kill(os.getpid(), signal.SIGKILL)
 
 def hang(x):
+    print(os.getpid(), flush=True)
     time.sleep(1000)
 """
 CASES = """\
@@ -86,6 +94,34 @@ def test_a_case_that_hangs_is_ended(cases):
     with Worker(Options(timeout=0.1)) as worker:
         result = worker.run(load(cases)[-1])
     assert (result.status, result.message) == ("crashed", "no result within 0.1 s")
+
+
+def test_a_worker_does_not_outlive_verify(cases):
+    command = [sys.executable, "-c", "from opkiln.tools.cli import main; main()", "verify", cases]
+    with subprocess.Popen([*command, "-k", "hang"], stdout=subprocess.PIPE) as verify:
+        worker = int(verify.stdout.readline())
+        verify.terminate()
+        # The pipe ends once no process holds it.
+        has_ended = select.select([verify.stdout], [], [], 60)[0] and not verify.stdout.read()
+        if not has_ended:
+            os.kill(worker, signal.SIGKILL)
+    assert has_ended
+
+
+def test_text_from_users_stays_text(opkiln, cases, monkeypatch):
+    monkeypatch.setattr(Worker, "run", lambda _, case: run_case(case, Options(save=saved)))
+    wrong = 'op = "mine:scaled", shapes = [[36]], attrs.by = 0.3, reference = "mine:wrong"'
+    rows = ['name = "[/x] :cat: \\u001b[2J", op = "mine:shout", shapes = [[3]]']
+    rows += [f'name = "{"é" * 300}{end}", {wrong}' for end in "/?"]
+    cases.write_text(f"format = 1\ncase = [{', '.join(f'{{{row}}}' for row in rows)}]", "utf-8")
+    junit, saved = cases.with_name("r.xml"), cases.with_name("saved")
+    _, text = opkiln("verify", cases, "--junit", junit, "--save", saved)
+    case = ElementTree.parse(junit).find("testsuite/testcase")
+    name, message = r"[/x] :cat: \x1b[2J", r"\x1b[31mred\x00\udc80\uffff [/bold] <&>"
+    assert case.get("name") == name
+    assert message in case.find("error").get("message")
+    assert name in text and message in text and "\x1b" not in text
+    assert len(list(saved.iterdir())) == 2
 
 
 def test_cases_run_from_pytest(cases):

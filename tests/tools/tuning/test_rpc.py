@@ -14,6 +14,7 @@ import opkiln
 from opkiln.tools.cache.records import Records
 from opkiln.tools.order import Order
 from opkiln.tools.tuning import session
+from opkiln.tools.tuning.rpc.server import advertised_address
 from opkiln.tools.tuning.tune import Budget, tune_order
 
 X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
@@ -59,9 +60,10 @@ def test_two_servers_share_a_search_and_one_may_die(cache, monkeypatch):
     with contextlib.ExitStack() as stack:
         tracker = stack.enter_context(running("tracker", "--port", port))
         assert tracker.stderr.readline() == f"tracker on {address}\n"
-        words = ("server", "--tracker", address, "--key", "board", "--port")
+        # The tracker sees the servers come from 127.0.0.1, where they do not listen.
+        words = ("server", "--tracker", address, "--key", "board", "--host", "127.0.0.2", "--port")
         servers = [stack.enter_context(running(*words, free_port())) for _ in range(2)]
-        assert all("on 127.0.0.1:" in server.stderr.readline() for server in servers)
+        assert all("on 127.0.0.2:" in server.stderr.readline() for server in servers)
         with pytest.raises(opkiln.Error, match=r"there are \['board'\]"):
             opkiln.tune(scale, [X.shape, (64,)], rpc=f"{address}/phone")
 
@@ -76,3 +78,13 @@ def test_two_servers_share_a_search_and_one_may_die(cache, monkeypatch):
     assert "3 threads" in kernel.explain()
     assert np.array_equal(kernel(X), X * X[0])
     assert [record.config for record in Records(cache).all()] == [kernel.config.to_json()]
+
+
+def test_a_server_is_advertised_only_where_it_listens():
+    remote = "192.0.2.1"  # only parsed: nothing connects
+    assert advertised_address("127.0.0.1", "localhost") == "127.0.0.1"
+    assert advertised_address("192.0.2.7", remote) == "192.0.2.7"
+    assert advertised_address("0.0.0.0", remote) is None
+    for host in ("127.0.0.1", "localhost"):
+        with pytest.raises(opkiln.Error, match="give --host an address of this machine"):
+            advertised_address(host, remote)

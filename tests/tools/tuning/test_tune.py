@@ -1,8 +1,15 @@
+import contextlib
+import functools
 import json
 import os
+import select
 import signal
+import sys
 import time
+from types import SimpleNamespace
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -17,9 +24,10 @@ from opkiln.tools.cli import app
 from opkiln.tools.kernel import Kernel
 from opkiln.tools.order import Order
 from opkiln.tools.tuning import session, stopwatch
+from opkiln.tools.tuning.report import Report
 from opkiln.tools.tuning.search import Point, Search
 from opkiln.tools.tuning.tune import Budget, tune_order
-from opkiln.tools.tuning.workers import Failure, Worker
+from opkiln.tools.tuning.workers import Worker
 
 X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
 
@@ -152,9 +160,31 @@ def test_the_search_finds_a_best_that_no_single_change_leads_to():
     assert state.points[0] == point(12, 2)
 
 
-def test_a_fresh_worker_is_a_new_interpreter():
-    worker = Worker(json.JSONEncoder, fresh=True)
-    assert worker.call(1, 60) == Failure("'JSONEncoder' object is not callable")
+def test_a_fresh_worker_is_a_new_interpreter(monkeypatch):
+    monkeypatch.setattr(sys, "inherited", True, raising=False)
+    start = functools.partial(functools.partial, eval)
+    for fresh in (False, True):
+        with contextlib.closing(Worker(start, fresh=fresh)) as worker:
+            assert worker.call("hasattr(__import__('sys'), 'inherited')", 60) == (not fresh)
+
+
+def test_the_report_gives_gains_and_shows_names_as_they_are(tmp_path):
+    names = ["matmul_$M_$N", "_hidden", "a$b$ <&> \x1b[31m"]
+    report = Report(1, tmp_path / "r.json")
+    trials = [SimpleNamespace(config="{}", elapsed=t, seconds=s) for t, s in [(0, 8.0), (1, 2.0)]]
+    for name, seconds in zip(names, [8.0, 4.0, 2.0], strict=True):
+        fields = {"heuristic_seconds": 8.0, "config": None, "failures": {}}
+        line = report.add(name, SimpleNamespace(seconds=seconds, trials=trials, **fields))
+    assert line == "a$b$ <&> \\x1b[31m: 8000 ms to 2000 ms, 4.00x, in 2 trials"
+    found = json.loads((tmp_path / "r.json").read_text())
+    assert [(s["name"], s["gain"]) for s in found["searches"]] == [
+        *zip(names, [1, 2, 4], strict=True)
+    ]
+    assert found["mean_gain"] == pytest.approx(2)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        report.draw(tmp_path / "p.svg")
+    texts = {element.text for element in ElementTree.parse(tmp_path / "p.svg").iter()}
+    assert texts >= {*names[:2], "a$b$ <&> \\x1b[31m"}
 
 
 def test_the_command_tunes_a_case_file(cache, tmp_path):
@@ -163,9 +193,9 @@ def test_the_command_tunes_a_case_file(cache, tmp_path):
     words = ["tune", cases, "--seconds", "1", "--json", results, "--plot", plot]
     assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0
     (found,) = json.loads(results.read_text())["searches"]
-    assert found["gain"] >= 1
     assert opkiln.build(opkiln.ops.sum, [(9, 40)]).config.to_json() == found["config"]
-    assert len(Records(cache).all()) == 1
+    (record,) = Records(cache).all()
+    assert found["gain"] == record.heuristic_seconds / record.seconds
     assert "<svg" in plot.read_text()
 
 
@@ -196,3 +226,21 @@ def test_akgs_tuning_mode_gives_configs_that_build():
 def test_bad_options(options, message):
     with pytest.raises(opkiln.Error, match=message):
         opkiln.tune(double, [X.shape], **options)
+
+
+def test_a_worker_does_not_outlive_its_parent():
+    def start_a_busy_worker(_):
+        child = Worker(lambda: lambda seconds: time.sleep(seconds) or os.getpid())
+        pid = child.call(0, 60)
+        child.submit(600, 600)
+        return pid
+
+    ended, held = os.pipe()
+    with contextlib.closing(Worker(lambda: start_a_busy_worker)) as parent:
+        pid = parent.call(None, 60)
+    os.close(held)
+    has_ended = select.select([ended], [], [], 60)[0]
+    os.close(ended)
+    if not has_ended:
+        os.kill(pid, signal.SIGKILL)
+    assert has_ended

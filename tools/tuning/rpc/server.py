@@ -1,9 +1,12 @@
 """TVM's tracker, and TVM's server with the functions that a search calls."""
 
 import importlib.util
+import ipaddress
 import json
 import multiprocessing
+import os
 import signal
+import socket
 import sys
 import time
 from typing import Any, NoReturn
@@ -14,6 +17,7 @@ from tvm.rpc.server import PopenRPCServerState
 from opkiln.dsl.errors import ArgumentError, ExecutionError
 from opkiln.targets.image import Image
 from opkiln.targets.registry import resolve
+from opkiln.tools.orphans import die_with
 from opkiln.tools.tuning.rpc import messages
 from opkiln.tools.tuning.stopwatch import Race, stopwatch_worker
 from opkiln.tools.tuning.workers import Failure
@@ -37,8 +41,11 @@ def run_tracker(host: str, port: int) -> None:
 
 def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target: Any) -> NoReturn:
     """Listens on the first free port from `port`."""
+    advertised = advertised_address(host, tracker[0])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     multiprocessing.set_start_method("fork")  # each session inherits the functions below
+    # TVM forks a process for each session, and offers no other hook in it.
+    os.register_at_fork(after_in_child=lambda: die_with(os.getppid()))
     session = _Session(target)
     tvm_ffi.register_global_func(messages.DESCRIBE, session.describe)
     tvm_ffi.register_global_func(messages.PREPARE, session.prepare)
@@ -46,11 +53,38 @@ def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target:
     # TVM's listener ends for good when a client vanishes in the middle of a call.
     while True:
         last = min(port + _PORTS_TRIED, 2**16)
-        server = PopenRPCServerState(host, port, last, tracker_addr=tracker, key=key, silent=True)
+        server = PopenRPCServerState(
+            host, port, last, tracker_addr=tracker, key=key, custom_addr=advertised, silent=True
+        )
         print(f"server {key} on {host}:{server.port}", file=sys.stderr, flush=True)
         server.thread.join()
         server.sock.close()
         time.sleep(1)
+
+
+def advertised_address(host: str, tracker: str) -> str | None:
+    """Return where clients find a server that listens on `host`, or None for any of its addresses.
+
+    Left to itself, a tracker gives out the address from which the server reached it.
+    """
+    own = _resolve(host or "0.0.0.0", "--host")
+    if own.is_loopback and not _is_local(_resolve(tracker, "--tracker")):
+        raise ArgumentError(
+            f"the tracker is at {tracker}, but the server would listen on {host}, which no other "
+            "machine can reach; give --host an address of this machine on a network that you trust"
+        )
+    return None if own.is_unspecified else str(own)
+
+
+def _is_local(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    return address.is_loopback or address.is_unspecified
+
+
+def _resolve(host: str, option: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise ArgumentError(f"{option} names {host!r}, which has no address: {error}") from None
 
 
 class _Session:
