@@ -105,9 +105,9 @@ def _this_processor(threads: int) -> Processor:
     triple = str(codegen.llvm_get_system_triple())
     # A virtual machine may hide extensions that its CPU's model implies.
     present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    attributes = tuple(sorted(f"{'+' if on else '-'}{name}" for name, on in present.items()))
     if _architecture(triple) == "aarch64":
         present = {**present, **arm_extensions_here()}
-    attributes = tuple(sorted(f"{'+' if on else '-'}{name}" for name, on in present.items()))
     features = {str(name) for name, on in present.items() if on}
     model = str(codegen.llvm_get_system_cpu())
     return _describe(triple, model, attributes, features, _caches_here(), threads)

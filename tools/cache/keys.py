@@ -12,8 +12,11 @@ import tvm
 import tvm_ffi
 
 import opkiln
+from opkiln.targets.cpu.processor import Processor
 
 _COMPILER = ("dsl", "schedules", "targets")
+# These follow from the rest of a processor, and the keys of stored tuning records lack them.
+_UNKEYED_EXTENSIONS = frozenset({"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16"})
 
 
 def digest(*parts: Any) -> str:
@@ -38,4 +41,6 @@ def compiler_digest() -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Set):
         return sorted(value)
+    if isinstance(value, Processor):
+        value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
