@@ -35,7 +35,9 @@ class Inputs:
         self.shapes: list[Any] = []
         self.dtypes: list[Any] = []
         self._groups: list[int | None] = []  # for each argument, the length of its list
-        self._names: dict[Any, str] = {}  # by expression
+        # By each expression's handle: within a declaration, its hash asks for its value.
+        self._names: dict[int, str] = {}
+        self._expressions = input_shapes  # keeps the handles alive
         for shape, dtype in zip(input_shapes, types, strict=True):
             nested = isinstance(shape, list | tuple) and any(
                 isinstance(member, list | tuple) for member in shape
@@ -54,9 +56,9 @@ class Inputs:
         """Return `attribute`, with each variable of the shapes as the extent that it has become."""
         if type(attribute) in (list, tuple):
             return type(attribute)(self.resolved(part, tensors) for part in attribute)
-        if not ir.is_prim_expr(attribute) or attribute not in self._names:
+        if not ir.is_prim_expr(attribute) or attribute.__chandle__() not in self._names:
             return attribute
-        name = self._names[attribute]
+        name = self._names[attribute.__chandle__()]
         pairs = zip(tensors, self.shapes, strict=True)
         return next(tensor.shape[shape.index(name)] for tensor, shape in pairs if name in shape)
 
@@ -69,9 +71,9 @@ class Inputs:
         """Return a size or a name. A formula of variables becomes a dimension of its own."""
         if isinstance(extent, tirx.IntImm):
             return int(extent)
-        if extent not in self._names:
+        if (handle := extent.__chandle__()) not in self._names:
             name = extent.name if isinstance(extent, tirx.Var) else "size"
             while name in self._names.values():  # two variables of one name are unrelated
                 name += "_"
-            self._names[extent] = name
-        return self._names[extent]
+            self._names[handle] = name
+        return self._names[handle]
