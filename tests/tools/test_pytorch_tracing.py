@@ -158,3 +158,11 @@ def test_a_compiled_call_follows_any_attribute(wrap, read, fullgraph):
     compiled = torch.compile(lambda *a: scale(*a), fullgraph=fullgraph, backend="eager")
     for value in (2, 3):
         assert_close(compiled(X, wrap(value)), X * value)
+
+
+def test_a_compiled_call_keeps_a_scalar_wide_beside_float16():
+    scale = opkiln.op(lambda x, by: te.compute(x.shape, lambda i: x[i] * by()), dynamic={1: ()})
+    compiled = torch.compile(lambda *a: scale(*a), fullgraph=True, backend="eager")
+    x = torch.tensor([2.0**-10], dtype=torch.float16)
+    for by in (2.0**17, 2.0**18):
+        assert_close(compiled(x, by), torch.full_like(x, by / 1024))

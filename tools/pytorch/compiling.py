@@ -42,10 +42,10 @@ def outside_the_graph(function: Callable[..., Any], args: Any, kwargs: Any) -> A
 def as_constant(value: Any) -> Constant | None:
     """Return a constant that stands for `value`, and make the compiled code depend on it.
 
-    Tensors leave only their places. None means that Dynamo could not notice a change in `value`.
+    A tensor leaves only its dtype. None means that Dynamo could not notice a change in `value`.
     """
-    if isinstance(value, (torch.Tensor, np.ndarray)):
-        return ("tensor",)
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.dtype
     if value is None or isinstance(value, _LITERALS):
         return "literal", value
     if isinstance(value, int):
@@ -90,4 +90,4 @@ def from_constant(constant: Any) -> Any:
         case ("collection", kind, *parts):
             items = list(map(from_constant, parts))
             return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
-    return np.empty(0)
+    return torch.empty(0, dtype=constant[1], device="cpu")

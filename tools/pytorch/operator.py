@@ -83,17 +83,15 @@ def _call_compiling(
 ) -> Any:
     arguments: list[tuple[Slot, Any]] = [*enumerate(args), *kwargs.items()]
     slots = _known_slots(as_constant(op), tuple([(slot, _zero_like(v)) for slot, v in arguments]))
-    # The value of a run-time scalar is no part of the graph.
-    constant = as_constant([(slot, given[0] if slot in slots else v) for slot, v in arguments])
-    if constant is None:
-        if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():
+        # The value of a run-time scalar is no part of the graph.
+        constant = as_constant([(s, _zero_like(v) if s in slots else v) for s, v in arguments])
+        if constant is None:
             return outside_the_graph(op, args, kwargs)
-        # torch.export runs this code as it is, so it needs no constant.
-        template, given = split(args, kwargs, slots, _scalar)
-        key = _lasting_key(op, template)
-    else:
-        given = split(args, kwargs, slots, _scalar)[1] if slots else given
-        key = _key_of_call(as_constant(op), constant)
+        key = _key_of_call(as_constant(op), constant, slots)
+    else:  # torch.export runs this code as it is
+        key = _lasting_key(op, split(args, kwargs, slots, _scalar)[0])
+    given = split(args, kwargs, slots, _scalar)[1] if slots else given
     outputs = torch.ops.opkiln.call.default(_operands(given), key)
     return outputs[0] if _is_single(key) else tuple(outputs)
 
@@ -176,8 +174,9 @@ def _known_slots(op: Constant | None, zeros: Sequence[tuple[Slot, Any]]) -> tupl
 
 
 @untraced
-def _key_of_call(op: Constant | None, arguments: Constant) -> str:
-    return _lasting_key(from_constant(op), freeze(_unslotted(from_constant(arguments)), []))
+def _key_of_call(op: Constant | None, arguments: Constant, slots: Sequence[Slot]) -> str:
+    template, _ = split(*_unslotted(from_constant(arguments)), slots, _scalar)
+    return _lasting_key(from_constant(op), template)
 
 
 def _lasting_key(op: Op, template: Template) -> str:
