@@ -59,7 +59,7 @@ class NumPy:
             value = as_numpy(value, name, dtype)
         if value.dtype is expected and _is_dense(value):
             return value
-        check_dtype(name, value.dtype.name, dtype)
+        check_dtype(name, _numpy_name(value.dtype), dtype)
         copy = memory.empty(value.shape, expected)
         np.copyto(copy, value)
         return copy
@@ -70,7 +70,7 @@ class NumPy:
     def check_output(self, value: Any, name: str, dtype: str, device: str) -> bool:
         if not isinstance(value, np.ndarray):
             raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a NumPy array")
-        check_dtype(name, value.dtype.name, dtype)
+        check_dtype(name, _numpy_name(value.dtype), dtype)
         if not value.flags.writeable:
             raise ArgumentError(f"{name} is read-only; it must be writeable")
         check_distinct_elements(name, value.shape, value.strides, value.itemsize)
