@@ -1,6 +1,8 @@
 """What a kernel needs of an array library, and how NumPy provides it."""
 
+import contextlib
 import functools
+import math
 import numbers
 import sys
 from collections.abc import Iterable
@@ -8,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opkiln.dsl.dtypes import FLOATS, numpy_dtype
+from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
 from opkiln.targets import memory
 
@@ -189,6 +191,13 @@ def _scalar(number: Any, name: str, dtype: str) -> np.ndarray:
     if not isinstance(plain, numbers.Real if dtype in FLOATS else numbers.Integral):
         raise ArgumentTypeError(f"{name} is {number!r}; the kernel was built for {dtype}")
     try:
-        return np.array(float(plain) if dtype in FLOATS else plain, numpy_dtype(dtype))
+        with np.errstate(over="ignore") if dtype in HALVES else contextlib.nullcontext():
+            array = np.array(float(plain) if dtype in FLOATS else plain, numpy_dtype(dtype))
     except OverflowError:
         raise ArgumentError(f"{name} is {number!r}, which does not fit {dtype}") from None
+    if dtype in HALVES and float(array) in (0, math.inf, -math.inf) and float(array) != plain:
+        raise ArgumentError(
+            f"{name} is {number!r}, which is {float(array)} in {dtype}; build the kernel with "
+            "float32 for it, or call an opkiln.op, which keeps a scalar's digits"
+        )
+    return array

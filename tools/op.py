@@ -61,7 +61,7 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
         template = freeze_call(args, kwargs, tensors)
-        is_plain = bool(tensors)
+        is_plain = len(tensors) > 0  # PyTorch before 2.12 cannot trace `bool` of a list
         for tensor in tensors:
             if type(tensor) is not np.ndarray:
                 is_plain = False

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error
+from opkiln.dsl.reader import read_pieces
 from opkiln.dsl.trace import Declaration, Shape, name_of, trace
 from opkiln.dsl.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
@@ -18,6 +19,7 @@ from opkiln.tools.shapes import match
 # By the position of an input, a name or None for each of its axes.
 Dynamic = Mapping[int, Sequence[str | None]]
 Axis = tuple[int, int]  # which input, and which of its axes
+Declarations = dict[tuple[Shapes, tuple[str, ...]], Declaration]  # by shapes and dtypes
 
 SHAPES_REMEMBERED = 256
 KERNELS_REMEMBERED = 64
@@ -37,21 +39,31 @@ class Specializer:
         self.dynamic = dynamic
         self.objects = objects  # among its attributes, each with its path in the call's template
         self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
-        self.version = 0  # how often something that the function reads has changed
         self._forget()
 
     def kernel(self, shapes: Shapes, dtypes: tuple[str, ...], target: str = "llvm") -> Kernel:
         """The kernel for such inputs, and for what the function would read if it ran now."""
-        if self._captures.have_changed():
-            self.version += 1
-            self._forget()
+        self.refresh()
         key = shapes, dtypes, target
         return self._kernels.get(key) or self._choose(*key)
 
     def gpu_kernel(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
         return self.kernel(shapes, dtypes, "cuda")
 
+    def refresh(self) -> None:
+        if self._captures.have_changed():
+            self._forget()
+
+    def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Any) -> bool:
+        """Whether the function still computes what it did when `declarations` was `before`."""
+        self.refresh()
+        if before is self.declarations or (shapes, dtypes) not in before:
+            return True
+        both = before[shapes, dtypes], trace(self.fn, shapes, dtypes)
+        return len({read_pieces(declaration)[0].fingerprint() for declaration in both}) == 1
+
     def _forget(self) -> None:
+        self.declarations: Declarations = {}
         self._reads = Reads()
         self._captures = Captures(None, self._reads)
         self._kernels: dict[Any, Kernel] = {}
@@ -60,7 +72,11 @@ class Specializer:
     def _choose(self, shapes: Shapes, dtypes: tuple[str, ...], target: str) -> Kernel:
         sizes = tuple(tuple(map(int, shape)) for shape in shapes)
         with BUILDING:
-            kernels, chooser = self._kernels, self._choosers[target]
+            kernels, declarations, chooser = (
+                self._kernels,
+                self.declarations,
+                self._choosers[target],
+            )
             # Tracing the very shapes gives their own errors, and what a general kernel must return.
             with self._reads.recording():
                 declaration = trace(self.fn, sizes, dtypes)
@@ -70,8 +86,9 @@ class Specializer:
             finally:
                 captures.forget_changed()
             if len(kernels) >= SHAPES_REMEMBERED:
-                del kernels[next(iter(kernels))]
-            kernels[shapes, dtypes, target] = kernel
+                del kernels[oldest := next(iter(kernels))]
+                declarations.pop(oldest[:2], None)
+            kernels[shapes, dtypes, target], declarations[shapes, dtypes] = kernel, declaration
         return kernel
 
 

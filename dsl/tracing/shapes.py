@@ -33,10 +33,10 @@ class Shape(_Sizes, tvm_ffi.Array):
     pass
 
 
-class ShapeSlice(_Sizes, list):
+class ShapeSlice(_Sizes, list):  # type: ignore[misc]
     """A list, as TVM gives, that also joins with tuples."""
 
-    def __add__(self, other: Sequence[Any]) -> "ShapeSlice":  # type: ignore[override]
+    def __add__(self, other: Sequence[Any]) -> "ShapeSlice":
         return ShapeSlice([*self, *other])
 
     def __radd__(self, other: Sequence[Any]) -> "ShapeSlice":

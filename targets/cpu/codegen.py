@@ -1,5 +1,6 @@
 """Turn low-level TVM functions, or LLVM IR, into assembly."""
 
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tvm import tirx
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.program import CODE_SIZE
+from opkiln.targets.cpu.cores import usable_cores
 from opkiln.targets.cpu.processor import Processor, thread_count
 
 # Directives that make a symbol global, and those of the debug information that TVM always emits.
@@ -56,7 +58,10 @@ def assemble(module: tvm.IRModule, processor: Processor) -> str:
 
     if len(parts) == 1:
         return assemble_part(0)
-    with ThreadPoolExecutor(thread_count()) as threads:
+    # OpenMP may have bound this thread to one core, and new threads inherit that.
+    with ThreadPoolExecutor(
+        thread_count(), initializer=os.sched_setaffinity, initargs=(0, usable_cores())
+    ) as threads:
         return "".join(threads.map(assemble_part, range(len(parts))))
 
 

@@ -112,6 +112,15 @@ def test_a_run_time_scalar_is_not_rounded_to_a_half_type():
         assert_array_equal(opkiln.grad(scale)(x, s, x), due, strict=True)
 
 
+def test_a_kernel_refuses_a_number_that_its_half_type_would_lose():
+    kernel = opkiln.build(lambda x, s: x * s(), [(1,), ()], "float16")
+    x = np.ones(1, "float16")
+    assert [kernel(x, s)[0] for s in (0.0, 0.5, np.inf)] == [0, 0.5, np.inf]
+    for s in (1e-8, -1e5):
+        with pytest.raises(opkiln.Error, match="in float16; build the kernel with float32"):
+            kernel(x, s)
+
+
 def test_a_run_time_scalar_is_as_precise_as_the_widest_input():
     scale = opkiln.op(lambda x, y, s: te.compute(x.shape, lambda i: y[i] * s()))
     assert scale(np.ones(1, "float32"), np.ones(1), 0.1) == 0.1

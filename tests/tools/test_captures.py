@@ -231,3 +231,24 @@ def test_a_gradient_follows_a_later_defvjp():
     assert gradient(X, X)[0] == 2
     double.defvjp(lambda inputs, output, head: head)
     assert gradient(X, X)[0] == 1
+
+
+def test_a_change_between_forward_and_backward(monkeypatch):
+    op = opkiln.op(lambda x: scale(x) if SCALE > 0 else x * -SCALE)
+    x = torch.ones(3, requires_grad=True)
+    y = op(x).sum()
+    monkeypatch.setitem(globals(), "SCALE", -2.0)  # which declares the same
+    assert torch.autograd.grad(y, x, retain_graph=True)[0].tolist() == [2] * 3
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    with pytest.raises(opkiln.Error, match="changed between its forward and backward"):
+        y.backward()
+    assert torch.autograd.grad(op(x).sum(), x)[0].tolist() == [3] * 3
+
+
+def test_a_compiled_graph_follows_a_change(monkeypatch):
+    compiled = torch.compile(lambda x: scaled(x).sum(), backend="aot_eager", fullgraph=True)
+    x = torch.ones(3, requires_grad=True)
+    for value in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", value)
+        y = compiled(x)
+        assert (y.item(), torch.autograd.grad(y, x)[0][0].item()) == (3 * value, value)

@@ -232,3 +232,21 @@ def test_data_loader_workers():
         images, None, num_workers=2, timeout=60, collate_fn=lambda x: ops.max_pool2d(x, 2)
     )
     assert_close(list(loader), [functional.max_pool2d(image, 2) for image in images])
+
+
+def test_a_compiled_graph_takes_on_the_guards_of_a_declaration():
+    @opkiln.op
+    def half_if_even(x):
+        n = x.shape[0]
+        return te.compute((n // 2 if n % 2 == 0 else n,), lambda i: x[i] + 1)
+
+    graphs = []
+    compiled = torch.compile(
+        lambda x: (y := half_if_even(x)) * y.shape[0],
+        backend=lambda graph, inputs: graphs.append(graph) or graph,
+        dynamic=True,
+        fullgraph=True,
+    )
+    for n, kept in [(4, 2), (6, 3), (7, 7), (9, 9), (8, 4)]:
+        assert compiled(torch.zeros(n)).tolist() == [kept] * kept
+    assert len(graphs) == 2

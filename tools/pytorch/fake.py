@@ -8,7 +8,10 @@ import torch
 from tvm import tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
+from opkiln.dsl.formula import OPERATORS, Formula
 from opkiln.dsl.trace import trace
+from opkiln.dsl.tracing.guards import sizes_at_hand
+from opkiln.schedules.formulas import to_formula
 from opkiln.tools.arrays import dtype_name
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -38,7 +41,12 @@ def _outputs(
 ) -> tuple[list[torch.Tensor], bool]:
     symbols = {str(size): size for shape in shapes for size in shape if _is_symbol(size)}
     named = [[str(size) if _is_symbol(size) else int(size) for size in shape] for shape in shapes]
-    declaration = trace(fn, named, [dtype_name(tensor) for tensor in inputs])
+    hints = {name: size.node.hint for name, size in symbols.items() if size.node.hint is not None}
+    with sizes_at_hand(hints):
+        declaration = trace(fn, named, [dtype_name(tensor) for tensor in inputs])
+    # Asking PyTorch the same questions makes them guards of its graph too.
+    if not all(_holds(to_formula(guard), symbols) for guard in declaration.guards):
+        raise UnsupportedError("the sizes are not those that the declaration assumed")
     placed = next((tensor for tensor in inputs if not tensor.is_cpu), inputs[0])
     outputs = [
         placed.new_empty(
@@ -48,6 +56,14 @@ def _outputs(
         for output in declaration.outputs
     ]
     return outputs, declaration.single
+
+
+def _holds(formula: Formula, symbols: Mapping[str, Any]) -> Any:
+    """A formula of symbolic sizes. Each comparison in it is decided, and gives 1 or 0."""
+    if isinstance(formula, int | str):
+        return symbols.get(formula, formula)  # type: ignore[arg-type]
+    value = OPERATORS[formula[0]](*(_holds(operand, symbols) for operand in formula[1:]))
+    return int(bool(value)) if formula[0] in (">=", "==") else value
 
 
 def _is_symbol(size: Any) -> bool:

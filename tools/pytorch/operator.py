@@ -230,6 +230,7 @@ def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
 
 def _run_fake(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     function = _lookup(key)
+    function.refresh()
     outputs, _record(function).single = fake_outputs(function.fn, inputs)
     return outputs
 
@@ -238,6 +239,7 @@ def _save(ctx: Any, inputs: tuple[Sequence[torch.Tensor], str], output: Any) -> 
     tensors, key = inputs
     ctx.save_for_backward(*tensors)
     ctx.function = _lookup(key)
+    ctx.declarations = ctx.function.declarations
     # A head of zeros for an unused output would turn an infinite slope of it into NaN.
     ctx.set_materialize_grads(False)
     ctx.floating = [tensor.is_floating_point() for tensor in output]
@@ -252,6 +254,11 @@ def _gradients(ctx: Any, heads: Sequence[torch.Tensor | None], needed: Sequence[
     if not used:
         return [None] * len(needed)
     inputs = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
+    if not ctx.function.declares_as_before(ctx.declarations, *describe(inputs)):
+        raise ExecutionError(
+            f"a value that {name_of(ctx.function.fn)} reads was changed between its forward and "
+            "backward passes; change it after backward, or pass it as an attribute"
+        )
     wrt = tuple(position for position, is_needed in enumerate(needed) if is_needed)
     # An embedding may hand back a sparse head.
     tensors = [*inputs, *(h if h.layout is torch.strided else h.to_dense() for h in used.values())]
