@@ -23,8 +23,9 @@ class Store:
 
     @classmethod
     def of(cls, stage: Stage) -> "Store":
-        indices = tuple(ZERO if axis.extent is ONE else axis for axis in stage.axes)
-        return cls(stage.outputs, indices, stage.values)
+        # An axis of extent 1 gets no loop, so nothing may go on using it.
+        units = {axis: ZERO for axis in stage.axes if axis.extent is ONE}
+        return cls(stage.outputs, stage.axes, stage.values).at(units)
 
     @classmethod
     def single(cls, tensor: Tensor, indices: Sequence[Expr | int], value: Expr) -> "Store":

@@ -112,7 +112,7 @@ class _Chooser:
         declared = self._declared_axes(names, shapes)
         history = self._histories.setdefault((dtypes, *map(len, shapes)), _History(shapes))
         axes = history.varying(shapes, names, declared) | declared
-        with sizes_at_hand({name: shapes[i][j] for (i, j), name in axes.items()}):
+        with sizes_at_hand(_pattern(shapes, axes), shapes):
             possible = self._declarable(shapes, dtypes, axes)
             kernel = self._general(shapes, dtypes, possible, expected) if possible else None
         if axes and (kernel is None or possible != axes):

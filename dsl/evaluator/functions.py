@@ -62,6 +62,7 @@ _ROUNDED_ONCE: _Table = {
     "Sub": np.subtract,
     "Mul": np.multiply,
     "sqrt": np.sqrt,
+    "fma": lambda a, b, c: a * b + c,
     "ldexp": lambda a, b: a * np.exp2(b),
 }
 _APPROXIMATED: _Table = {

@@ -19,6 +19,8 @@ class Reducer:
         combiner = reduction.combiner
         self.combine = Tape([*combiner.lhs, *combiner.rhs], list(combiner.result), rounds)
         self._dtype = str(reduction.source[0].ty.dtype)
+        # Any other reducer may lack every law, so it takes its terms one by one.
+        self.is_associative = _plain_kind(combiner) is not None
         self._kind = _plain_kind(combiner) if self._dtype in FLOATS else None
         self.identity = list(combiner.identity_element)
         if self._kind in (tirx.Max, tirx.Min):
@@ -41,14 +43,17 @@ class Reducer:
             return self.combine.run(context, [*state, self._sum(context, term)])
         terms = [_spread(term, shape) for term in terms]
         present = _spread(present, shape)
-        while present.data.shape[1] > 1:
+        while self.is_associative and present.data.shape[1] > 1:
             terms, present = self._halve(context, terms, present)
-        return self._merge(context, state, terms, present)
+        for column in np.arange(present.data.shape[1])[:, None]:
+            step = [_columns(term, column) for term in terms]
+            state = self._merge(context, state, step, _columns(present, column))
+        return state
 
     def _halve(
         self, context: Context, terms: list[Value], present: Value
     ) -> tuple[list[Value], Value]:
-        """Combine neighbours, which keeps the order for a reducer that breaks ties by it."""
+        """Combine neighbours."""
         width = present.data.shape[1]
         even = np.arange(0, width, 2)
         odd = np.minimum(even + 1, width - 1)
@@ -88,9 +93,9 @@ class Reducer:
 
 
 def _plain_kind(combiner: tirx.CommReducer) -> type | None:
-    """Add, Max or Min, if the combiner is just that of its two operands."""
+    """Add, Mul, Max or Min, if the combiner is just that of its two operands."""
     result, *others = combiner.result
-    if others or not isinstance(result, tirx.Add | tirx.Max | tirx.Min):
+    if others or not isinstance(result, tirx.Add | tirx.Mul | tirx.Max | tirx.Min):
         return None
     return type(result) if {result.a, result.b} == {*combiner.lhs, *combiner.rhs} else None
 

@@ -154,6 +154,7 @@ class _Stage:
             return
         box = self._box(context, arguments, count)
         step = max(1, self._points // max(math.prod(box), 1))
+        step = step if self._reducer.is_associative else count  # each of its terms is a Python step
         for row in range(0, count, step):
             rows = slice(row, min(row + step, count))
             part = [Value(axis[rows]) for axis in axes]

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NoReturn
@@ -31,9 +31,12 @@ class NoAnswer(ArgumentTypeError):
 
 
 @contextlib.contextmanager
-def sizes_at_hand(sizes: Mapping[str, int]) -> Iterator[None]:
-    """Answer questions about these run-time dimensions from these sizes, for a while."""
-    outer = _AT_HAND.set(sizes)
+def sizes_at_hand(patterns: Iterable[Sequence[Any]], shapes: Iterable[Any]) -> Iterator[None]:
+    """Answer questions about the dimensions that `patterns` name from `shapes`, for a while."""
+    pairs = (
+        pair for both in zip(patterns, shapes, strict=False) for pair in zip(*both, strict=False)
+    )
+    outer = _AT_HAND.set({name: size for name, size in pairs if isinstance(name, str)})
     try:
         yield
     finally:

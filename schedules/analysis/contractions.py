@@ -95,6 +95,8 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
     Under the gradient of a stride, each phase is a contraction of its own, over its own taps. If
     `joins_phases`, all read the same elements, and a tap that a phase lacks is left out.
     """
+    # An axis of extent 1 gets no loop, so nothing may go on using it.
+    store = store.at({axis: ZERO for axis in axes if axis.extent is ONE})
     nodes = [
         e for e in outer_reductions(store.values) if volume(Reduction.of(e).axes) >= _LEAST_DEPTH
     ]

@@ -251,5 +251,7 @@ _IN_FLOAT64 = ("exp", "log", "log2", "log10", "log1p", "tanh")
 
 
 def expand(e: Expr) -> Expr | None:
+    if e.op == "accumulate" and e.args[1].op == "exp":  # which ends in a product, to be fused
+        return apply("accumulate", e.args[0], _exp(*e.args[1].args))
     known = {"float32": _FUNCTIONS, "float64": _IN_FLOAT64}.get(e.dtype, ())
     return _FUNCTIONS[e.op](*e.args) if e.op in known else None

@@ -110,16 +110,23 @@ def _sigmoid(e: Expr) -> Expr:
     return select(apply("lt", e.args[0], 0), small, 1) / (small + 1)
 
 
+def _fused(total: Expr, term: Expr) -> Expr | None:
+    """`total + term` in one rounding, if `term` is a product, perhaps negated or masked."""
+    if term.op == "mul":
+        a, b = term.args
+        if constant_of(b) == -1 and a.op == "mul":
+            a, b = -a.args[0], a.args[1]
+        return apply("muladd", a, b, total)
+    # A masked term rounds as it does where its mask is known to hold.
+    if term.op == "select" and constant_of(term.args[2]) == 0:
+        return (fused := _fused(total, term.args[1])) and select(term.args[0], fused, total)
+    return None
+
+
 def _accumulate(e: Expr) -> Expr:
     """The addition of a sum reduction, the one place where a product is not rounded first."""
-    for total, term in (e.args, e.args[::-1]) if e.dtype in FLOATS else ():
-        if term.op == "mul":
-            return apply("muladd", *term.args, total)
-        # A masked term rounds as it does where its mask is known to hold.
-        if term.op == "select" and term.args[1].op == "mul" and constant_of(term.args[2]) == 0:
-            factors = (select(term.args[0], factor, 0) for factor in term.args[1].args)
-            return apply("muladd", *factors, total)
-    return e.args[0] + e.args[1]
+    a, b = e.args
+    return _fused(a, b) or _fused(b, a) or a + b
 
 
 _EXPANSIONS: dict[str, Callable[[Expr], Expr | None]] = {

@@ -14,7 +14,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.autodiff.rules import RULES
 from opkiln.tools.kernel import program_of
-from tests.target import build, run
+from tests.target import assert_checks, build, run
 
 TE = types.SimpleNamespace(
     max=te.max, min=te.min, sigmoid=te.sigmoid, exp=te.exp, log=te.log, abs=te.abs,
@@ -114,6 +114,11 @@ def test_a_reducer_of_several_values_over_several_axes():
         return first * second / count
 
     assert_folds(declare, in_torch)
+
+
+@pytest.mark.parametrize("name", ["clamped sum", "sigmoid", "decay"])
+def test_check_folds_in_order_too(name):
+    assert_checks(folded(*REDUCERS[name]), [(3, 9)])
 
 
 def test_a_long_fold_is_not_split():

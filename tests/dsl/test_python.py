@@ -12,7 +12,7 @@ from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
-from tests.target import build, run
+from tests.target import assert_checks, build, run
 
 
 def ramp(*shape, dtype="float32"):
@@ -114,10 +114,12 @@ def test_a_derived_size_of_one_still_broadcasts():
         assert_array_equal(op(ramp(n), ramp(m)), ramp(n) + ramp(m // 2) + 1)
 
 
-def test_a_gradient_follows_the_guards():
+def test_a_gradient_and_a_check_follow_the_guards():
     fn = scaled_by(lambda n: 2.0 if n > 6 else 3.0)
     gradient = opkiln.grad(fn)
     assert [gradient(ramp(n), ramp(n))[1] for n in (4, 5, 8, 3)] == [3, 3, 2, 3]
+    assert_checks(scaled_by(lambda n: 2.0 if n > 100 else 3.0), [("n",)])
+    assert_checks(median, [("n",)], inputs=[ramp(6)])
 
 
 SHAPE_QUESTIONS = [

@@ -98,3 +98,11 @@ def test_a_workspace_limit_forbids_partial_results():
     policy = opkiln.Policy(opkiln.Strategy.HEURISTIC, workspace_limit=0)
     kernel = build(ops.sum, [(100_001,)], policy=policy)
     assert kernel.workspace_bytes == 0 and kernel(np.ones(100_001, "f")) == 100_001
+
+
+def test_a_scatter_with_an_axis_of_one_element():
+    shapes, dtypes = [(16, 1, 5), (16,)], ["float16", "int32"]
+    kernel = opkiln.build(
+        ops.scatter, shapes, dtypes, attrs={"shape": (8, 1, 5)}, target="cuda-emu"
+    )
+    assert (kernel(np.ones(shapes[0], "float16"), np.arange(16, dtype="int32") % 8) == 2).all()

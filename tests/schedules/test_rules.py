@@ -546,3 +546,12 @@ def test_panels_are_prefetched_no_further_than_their_spare_room():
     asked, base = re.search(r"prefetch\w+\s+(-?\d*)(\(.*\))", hottest).groups()
     read = re.search(rf"vmovups\s+(-?\d*){re.escape(base)}", hottest)[1]
     assert 0 < int(asked or 0) - int(read or 0) <= PACKED_READ_AHEAD + 256
+
+
+def test_an_axis_of_one_element_inside_a_streamed_contraction():
+    def scores(a, b):
+        product = ops.matmul(a, b)
+        return ops.sum(te.compute(product.shape, lambda *i: te.tanh(product(*i))), 2)
+
+    report = opkiln.check(scores, [("n", 4, 8), (8, "m")], wrt=0)
+    assert report.ok, report

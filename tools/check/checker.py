@@ -12,6 +12,7 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
 from opkiln.dsl.evaluator.values import distance, rounding_error
 from opkiln.dsl.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
+from opkiln.dsl.tracing.guards import sizes_at_hand
 from opkiln.tools.arrays import dtype_name, is_torch
 from opkiln.tools.build import build
 from opkiln.tools.check.comparison import ANY_FINITE, compare, derived_tolerance
@@ -52,8 +53,9 @@ def check(
         dtypes = [array.dtype.name for array in arrays]
         shapes = [array.shape for array in arrays] if shapes is None else shapes
     checked = check_shapes(shapes)
-    subject = _Subject(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
-    values, gradients = subject.check(arrays, wrt, reference)
+    with sizes_at_hand(checked, concrete(checked) if arrays is None else [a.shape for a in arrays]):
+        subject = _Subject(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
+        values, gradients = subject.check(arrays, wrt, reference)
 
     words = [name_of(fn), repr(list(checked))]
     words.append(repr(_common(subject.dtypes)) if inputs is None else "inputs=inputs")
@@ -132,8 +134,9 @@ class _Subject:
         ]
         dtypes = self.dtypes + [str(output.dtype) for output, _ in floating]
         gradient = grad(self.fn, wrt)
-        backward = _evaluator_of(trace(gradient, shapes, dtypes, self.attrs))
-        kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
+        with sizes_at_hand(shapes, [array.shape for array in (*arrays, *heads)]):
+            backward = _evaluator_of(trace(gradient, shapes, dtypes, self.attrs))
+            kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
 
         subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
         estimates = backward.estimates([*arrays, *heads], spread=spread_of(kernel))

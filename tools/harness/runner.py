@@ -12,6 +12,7 @@ import numpy as np
 
 from opkiln.dsl.errors import Error
 from opkiln.dsl.evaluator import Evaluator
+from opkiln.dsl.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
 from opkiln.tools.check.comparison import Comparison, compare
 from opkiln.tools.check.slopes import check_slopes
@@ -46,14 +47,15 @@ def _run(subject: Subject, options: Options, builder: Builder) -> Result:
         if kernel is None or case.constants:
             constants = {position: arrays[position] for position in case.constants}
             start = time.perf_counter()
-            kernel = builder(
-                subject.fn,
-                subject.build_shapes,
-                subject.dtypes,
-                attrs=case.attrs,
-                constants=constants or None,
-                target=parse_target(options.target),
-            )
+            with sizes_at_hand(subject.build_shapes, subject.shapes):
+                kernel = builder(
+                    subject.fn,
+                    subject.build_shapes,
+                    subject.dtypes,
+                    attrs=case.attrs,
+                    constants=constants or None,
+                    target=parse_target(options.target),
+                )
             build_times.append(time.perf_counter() - start)
         is_winograd = uses_winograd(kernel)
         if is_winograd and data == "nan" and comparisons:

@@ -42,7 +42,7 @@ def _outputs(
     symbols = {str(size): size for shape in shapes for size in shape if _is_symbol(size)}
     named = [[str(size) if _is_symbol(size) else int(size) for size in shape] for shape in shapes]
     hints = {name: size.node.hint for name, size in symbols.items() if size.node.hint is not None}
-    with sizes_at_hand(hints):
+    with sizes_at_hand([list(hints)], [hints.values()]):
         declaration = trace(fn, named, [dtype_name(tensor) for tensor in inputs])
     # Asking PyTorch the same questions makes them guards of its graph too.
     if not all(_holds(to_formula(guard), symbols) for guard in declaration.guards):

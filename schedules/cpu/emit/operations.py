@@ -32,7 +32,7 @@ def operation(scope: Scope, e: Expr) -> Value:
         return scope.lookup(e.data)
     if e.op == "fetch":
         return load(scope, e)
-    if (simpler := arithmetic.expand(e) or vector_math.expand(e)) is not None:
+    if (simpler := vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
     if e.dtype == INDEX:
         return index_value(scope, e)

@@ -23,6 +23,11 @@ def _fma(x: Expr, scale: float, y: Expr) -> Expr:
     return apply("muladd", x, scale, y)
 
 
+def _scaled(x: Expr, scale: float) -> Expr:
+    """A product that LLVM may fold and fuse, as a transform's rounding is not the declaration's."""
+    return apply("muladd", x, scale, -0.0)
+
+
 def of_input(d: Sequence[Expr]) -> list[Expr]:
     ends = [_fma(d[i], (A * B) ** 2, _fma(d[i + 2], -(A * A + B * B), d[i + 4])) for i in (0, 1)]
     middle = [
@@ -38,12 +43,14 @@ def of_filter(g: Sequence[Expr]) -> list[Expr]:
         return functools.reduce(lambda total, c: _fma(total, point**2, c), coefficients[::-1])
 
     middle = [
-        _fma(in_squares(g[1::2], point), sign * point, in_squares(g[::2], point))
-        * (0.5 / point**2 / (point**2 - other**2))
+        _scaled(
+            _fma(in_squares(g[1::2], point), sign * point, in_squares(g[::2], point)),
+            0.5 / point**2 / (point**2 - other**2),
+        )
         for point, other in ((A, B), (B, A))
         for sign in (1, -1)
     ]
-    return [g[0] * (A * B) ** -2, *middle, g[-1]]
+    return [_scaled(g[0], (A * B) ** -2), *middle, g[-1]]
 
 
 def of_output(count: int, m: Sequence[Expr]) -> list[Expr]:
@@ -51,7 +58,7 @@ def of_output(count: int, m: Sequence[Expr]) -> list[Expr]:
     outputs = [m[0] + even[0] + even[1]]
     for power in range(1, count):
         a, b = odd if power % 2 else even
-        rest = _fma(b, B**power, m[5]) if power == count - 1 else b * B**power
+        rest = _fma(b, B**power, m[5]) if power == count - 1 else _scaled(b, B**power)
         outputs.append(_fma(a, A**power, rest))
     return outputs
 
