@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms, walk
+from opkiln.dsl.ir.ops import Law, Op
 from opkiln.dsl.ir.reductions import Reducer
 from opkiln.dsl.ir.rewrite import substitute
 
@@ -94,17 +95,17 @@ class _Digest:
         if root not in self.known:
             for e in walk(root):
                 if e not in self.known:
-                    self.known[e] = _hash([e.op, e.dtype, self._contents(e)])
+                    self.known[e] = _hash([e.op.label, e.dtype, self._contents(e)])
         return self.known[root]
 
     def _contents(self, e: Expr) -> object:
         args = [self.of(arg) for arg in e.args]
-        if e.op == "sum":
+        if e.op is Op.SUM:
             return sorted(zip(args, terms(e)[0].values(), strict=True)), terms(e)[1]
-        if e.op == "dim" or isinstance(e.data, Tensor | Token):
+        if e.op is Op.DIM or isinstance(e.data, Tensor | Token):
             return self.number(e.data), args
         if isinstance(e.data, Reducer):
             parts = (*e.data.left, *e.data.right, *e.data.results, *e.data.identity)
             return [self.of(part) for part in parts], args
-        is_unordered = e.dtype == "index" and e.op in ("min", "max", "product")
+        is_unordered = e.dtype == "index" and Law.COMMUTATIVE in e.op.row.laws
         return e.data, sorted(args) if is_unordered else args

@@ -9,9 +9,10 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, find, walk
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, Values, builtin
 from opkiln.dsl.ir.rewrite import rebuild
-from opkiln.dsl.ir.values import apply, cast
+from opkiln.dsl.ir.values import cast
 
 _MOST_UNROLLED_TERMS = 32
 _LONGEST_UNROLLED_ROW = 11
@@ -25,11 +26,11 @@ def rewrite_reductions(roots: Sequence[Expr], change: Callable[[Reduction], Valu
     """`roots` with `change` applied to each reduction that is inside no other."""
     done: dict[Expr, Expr] = {}
     results = functools.cache(lambda e: change(Reduction.of(e)))
-    for e in walk(*roots, skip=("result",)):
-        if e.op == "result":
+    for e in walk(*roots, skip=(Op.RESULT,)):
+        if e.op is Op.RESULT:
             done[e] = results(e.args[0])[e.data]
         else:
-            done[e] = e if e.op == "var" else rebuild(e, [done[arg] for arg in e.args])
+            done[e] = e if e.op is Op.VAR else rebuild(e, [done[arg] for arg in e.args])
     return [done[root] for root in roots]
 
 
@@ -42,14 +43,14 @@ def inside(reduction: Reduction, change: Callable[[Reduction], Values]) -> Reduc
 @functools.cache
 def fused_sum(dtype: str) -> Reducer:
     """The sum that may add a product without rounding it."""
-    plain = builtin("add", dtype)
-    return replace(plain, results=(apply("accumulate", *plain.left, *plain.right),))
+    plain = builtin(Op.ADD, dtype)
+    return replace(plain, results=(Op.ACCUMULATE(*plain.left, *plain.right),))
 
 
 def fusing(reduction: Reduction) -> Reduction:
     """A floating-point sum whose order is free may also fuse its products."""
     reducer, dtype = reduction.reducer, reduction.sources[0].dtype
-    is_free_sum = reducer.kind == "add" and reducer.reorderable and dtype in FLOATS
+    is_free_sum = reducer.kind is Op.ADD and reducer.reorderable and dtype in FLOATS
     return replace(reduction, reducer=fused_sum(dtype)) if is_free_sum else reduction
 
 
@@ -59,8 +60,8 @@ def in_fixed_order(roots: Sequence[Expr], *, in_blocks: bool) -> list[Expr]:
     def fixed(reduction: Reduction) -> Values:
         reduction = inside(reduction, fixed)
         reducer, source = reduction.reducer, reduction.sources[0]
-        if reducer.kind in ("add", "mul") and reducer.reorderable and source.dtype in FLOATS:
-            reducer = _ordered(fusing(reduction).reducer if source.op == "mul" else reducer)
+        if reducer.kind in (Op.ADD, Op.MUL) and reducer.reorderable and source.dtype in FLOATS:
+            reducer = _ordered(fusing(reduction).reducer if source.op is Op.MUL else reducer)
         return replace(reduction, reducer=reducer).results()
 
     def in_runs(reduction: Reduction) -> Values:
@@ -76,12 +77,13 @@ def _ordered(reducer: Reducer) -> Reducer:
 
 def is_short(reduction: Reduction) -> bool:
     """Whether it will be written out in full."""
-    if any(axis.extent.op != "const" for axis in reduction.axes):
+    if any(axis.extent.op is not Op.CONST for axis in reduction.axes):
         return False
     size = sum(1 for e in walk(reduction.where, *reduction.sources) if e.reads)
     count = volume(reduction.axes)
     has_loop = any(
-        not is_short(Reduction.of(e)) for e in find("reduce", *reduction.sources, skip=("reduce",))
+        not is_short(Reduction.of(e))
+        for e in find(Op.REDUCE, *reduction.sources, skip=(Op.REDUCE,))
     )
     return (
         count <= _MOST_UNROLLED_TERMS
@@ -93,7 +95,7 @@ def is_short(reduction: Reduction) -> bool:
 def knowing_order(reduction: Reduction) -> Reduction:
     """With the cheapest reducer that is right if its elements are taken in row-major order."""
     position, reach = reduction.sources[-1], ZERO
-    if not reduction.reducer.when_rising or position.op != "cast":
+    if not reduction.reducer.when_rising or position.op is not Op.CAST:
         return reduction
     for axis in reversed(reduction.axes):
         step = index.coefficient(cast(position.args[0], INDEX), axis)
@@ -126,7 +128,7 @@ def blocked(reduction: Reduction) -> Values:
     """A long floating-point sum as a sum of short sums. Anything else stays as it is."""
     axes = reduction.axes
     if (
-        reduction.reducer.kind != "add"
+        reduction.reducer.kind is not Op.ADD
         or not reduction.reducer.reorderable
         or reduction.sources[0].dtype not in FLOATS
         or volume(axes, _LONG) <= 2 * _RUN

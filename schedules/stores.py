@@ -7,6 +7,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.strides import by_stride
@@ -54,18 +55,18 @@ def with_fetches(roots: Sequence[Expr]) -> list[Expr]:
     """`roots` with each load made a fetch, guarded by as much of its range as is not proved."""
 
     def flat(e: Expr) -> Expr | None:
-        if e.op != "load":
+        if e.op is not Op.LOAD:
             return None
         shape = e.data.shape
         position = list(map(_clamped, e.args, shape))
         offset = index.row_major(position, shape)
-        return node("fetch", e.dtype, (offset, inside(position, shape)), e.data)
+        return node(Op.FETCH, e.dtype, (offset, inside(position, shape)), e.data)
 
     return transform(roots, flat)
 
 
 def _clamped(position: Expr, extent: Expr) -> Expr:
     """An index from data is held in range: unlike a guard, that leaves the other indices alone."""
-    if least(extent) < 1 or not find("cast", position):
+    if least(extent) < 1 or not find(Op.CAST, position):
         return position
     return index.minimum(index.maximum(position, 0), extent - 1)

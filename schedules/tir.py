@@ -7,27 +7,28 @@ from tvm import tirx
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir.expr import Expr, constant_of
+from opkiln.dsl.ir.ops import Op
 
 Value = Any  # a TVM expression
 
 # The operations that are one node on any target, once `rewrites.arithmetic` has had its turn.
 NODES = {
-    "add": tirx.Add,
-    "sub": tirx.Sub,
-    "mul": tirx.Mul,
-    "div": tirx.Div,
-    "divide": tirx.Div,
-    "remainder": tirx.Mod,
-    "lt": tirx.LT,
-    "le": tirx.LE,
-    "eq": tirx.EQ,
-    "and": tirx.And,
-    "or": tirx.Or,
-    "bitand": tirx.BitwiseAnd,
-    "bitor": tirx.BitwiseOr,
-    "bitxor": tirx.BitwiseXor,
-    "shift_left": tirx.LShift,
-    "shift_right": tirx.RShift,
+    Op.ADD: tirx.Add,
+    Op.SUB: tirx.Sub,
+    Op.MUL: tirx.Mul,
+    Op.DIV: tirx.Div,
+    Op.DIVIDE: tirx.Div,
+    Op.REMAINDER: tirx.Mod,
+    Op.LT: tirx.LT,
+    Op.LE: tirx.LE,
+    Op.EQ: tirx.EQ,
+    Op.AND: tirx.And,
+    Op.OR: tirx.Or,
+    Op.BITAND: tirx.BitwiseAnd,
+    Op.BITOR: tirx.BitwiseOr,
+    Op.BITXOR: tirx.BitwiseXor,
+    Op.SHIFT_LEFT: tirx.LShift,
+    Op.SHIFT_RIGHT: tirx.RShift,
 }
 
 
@@ -42,9 +43,9 @@ def may_be_fused(e: Expr) -> bool:
 
     It makes a product of a division by a power of two. A negation has no rounding to skip.
     """
-    if e.dtype not in FLOATS or e.op not in ("mul", "div"):
+    if e.dtype not in FLOATS or e.op not in (Op.MUL, Op.DIV):
         return False
-    return -1 not in map(constant_of, e.args) if e.op == "mul" else e.args[1].op == "const"
+    return -1 not in map(constant_of, e.args) if e.op is Op.MUL else e.args[1].op is Op.CONST
 
 
 def fenced(value: Value) -> Value:

@@ -6,6 +6,7 @@ def _temporary_cache(tmp_path_factory):
     """No test meets the user's cache, nor do the processes that it starts."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OPKILN_VERIFY", "1")
         patch.delenv("OPKILN_CACHE_MEGABYTES", raising=False)
         yield
 

@@ -62,7 +62,7 @@ def paths_to_objects(template: Template) -> list[tuple[int, ...]]:
     """Where it holds a value that `==` may not tell from one that declares something else."""
     kind, *parts = template
     if kind == "value":
-        is_exact = type(parts[0]) in _PLAIN or type(parts[0]).__eq__ is object.__eq__
+        is_exact = type(parts[0]) in _PLAIN or _equals_only_itself(parts[0])
         return [] if is_exact else [(1,)]
     if kind == "dict":
         keys = [(i, 0) for i, (key, _) in enumerate(parts, 1) if type(key) is not str]
@@ -70,6 +70,11 @@ def paths_to_objects(template: Template) -> list[tuple[int, ...]]:
         return [*keys, *inner]
     items = parts if kind in ("tuple", "list") else []
     return [(i, *path) for i, item in enumerate(items, 1) for path in paths_to_objects(item)]
+
+
+def _equals_only_itself(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind.__eq__ is object.__eq__
 
 
 def part_at(template: Any, path: Sequence[int]) -> Any:
@@ -87,7 +92,7 @@ def exactly(value: Any, depth: int = _DEEPEST_FIELD) -> Any:
         return kind, repr(value)
     if isinstance(value, _COLLECTIONS):
         parts: Any = value
-    elif kind.__eq__ is object.__eq__ or not depth:
+    elif _equals_only_itself(value) or not depth:
         return id(value)
     else:
         parts = value.items() if isinstance(value, dict) else fields_of(value).values()

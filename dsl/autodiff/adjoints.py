@@ -8,6 +8,7 @@ from opkiln.dsl.autodiff.inversion import Contribution, Piece, invert
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, terms, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show
@@ -45,7 +46,7 @@ class Adjoint:
             own_axes = [placement.axis for placement in piece.placements]
             positions, is_placed = self._positions(piece)
             if piece.summed:
-                total = reduce("add", piece.value, piece.summed, piece.where)
+                total = reduce(Op.ADD, piece.value, piece.summed, piece.where)
                 (stored,) = add_stage(self.name, own_axes, [total], _notes(piece))
                 where, value = TRUE, load(stored, positions)
             else:
@@ -77,7 +78,7 @@ class Adjoint:
         return positions, logic.all_of(conditions)
 
     def _is_one_hot(self, where: Expr) -> bool:
-        equalities = [c.args[0] for c in logic.conjuncts(where) if c.op == "eq0" and c.reads]
+        equalities = [c.args[0] for c in logic.conjuncts(where) if c.op is Op.EQ0 and c.reads]
         return any(
             volume([atom for atom in terms(e)[0] if atom in self.axes]) >= _SPARSE_RATIO
             for e in equalities

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opkiln.dsl.autodiff.rules import shares
 from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import FALSE, Expr, walk
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import select
 
 
@@ -35,12 +36,24 @@ def backpropagate(
         if e not in received or e.dtype not in FLOATS or not is_active(e):
             continue
         seed = _total(received[e])
-        if e.op in ("load", "symbol"):
+        if e.op in (Op.LOAD, Op.SYMBOL):
             yield seed
             continue
-        for operand, condition, gradient in shares(e, seed.gradient, (stored or {}).get(e, e)):
+        for operand, condition, gradient in _shares(e, seed.gradient, (stored or {}).get(e, e)):
             if (where := logic.all_of([seed.where, condition])) is not FALSE:
                 received.setdefault(operand, []).append(Seed(operand, where, gradient))
+
+
+def _shares(e: Expr, gradient: Expr, result: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Yield each operand of `e` that has a gradient, with the condition and value of its share."""
+    if (rule := e.op.row.gradient) is None:
+        raise UnsupportedError(
+            f"the gradient passes through {e.op}, which has no derivative here; put its operand "
+            "behind ops.stop_gradient, or give the operator a defvjp"
+        )
+    for operand, share in zip(e.args, rule(gradient, result, *e.args), strict=True):
+        if share is not None:
+            yield operand, *(share if isinstance(share, tuple) else (TRUE, share))
 
 
 def _total(seeds: Sequence[Seed]) -> Seed:

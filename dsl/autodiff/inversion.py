@@ -14,6 +14,7 @@ from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, ONE, ZERO, Expr, Token, find, terms, tokens, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 
 _MOST_CASE_SPLITS = 6
@@ -59,7 +60,7 @@ class Piece:
     @property
     def work(self) -> int:
         """Terms to be tried. A condition that picks an element by data makes a scatter anyway."""
-        is_picked = any(c.op == "eq0" and c.reads for c in logic.conjuncts(self.where))
+        is_picked = any(c.op is Op.EQ0 and c.reads for c in logic.conjuncts(self.where))
         return 0 if is_picked else self.size * volume(self.summed)
 
 
@@ -82,20 +83,20 @@ def _cases(whole: Contribution, splits: int) -> Iterator[Contribution]:
     choices = (
         e
         for position in whole.indices
-        if not find("cast", position)  # from data, or through floating point
+        if not find(Op.CAST, position)  # from data, or through floating point
         for e in walk(position)
-        if e.op in ("min", "max", "select") and e.dtype == "index" and e.free
+        if e.op in (Op.MIN, Op.MAX, Op.SELECT) and e.dtype == "index" and e.free
     )
     choice = next(choices, None)
     if choice is None or splits == 0:
         yield whole
         return
     a, b = choice.args[-2:]
-    if choice.op == "select":
+    if choice.op is Op.SELECT:
         takes_first = choice.args[0]
     else:  # ties go to the side that varies, which keeps a border's own case small
         a, b = (b, a) if not a.free else (a, b)
-        takes_first = logic.not_negative(b - a if choice.op == "min" else a - b)
+        takes_first = logic.not_negative(b - a if choice.op is Op.MIN else a - b)
     for condition, side in ((takes_first, a), (logic.negate(takes_first), b)):
         where, *indices = replace([whole.where, *whole.indices], {choice: side})
         where = logic.all_of([where, condition])
@@ -114,7 +115,7 @@ def _placement(name: str, position: Expr, extent: Expr, axes: frozenset[Token]) 
         return Placement(variable(name, 1), fixed)
     step = math.gcd(*terms(varying)[0].values())
     low, high = bounds(position)
-    if extent.op == "const" and 2 * (min(high, extent.data - 1) - max(low, 0) + 1) <= extent.data:
+    if extent.op is Op.CONST and 2 * (min(high, extent.data - 1) - max(low, 0) + 1) <= extent.data:
         start = fixed % step + index.ceildiv(int(max(low, 0)) - fixed % step, step) * step
         count = index.maximum(index.ceildiv(int(min(high + 1, extent.data)) - start, step), 0)
         return Placement(variable(name, count), start, step)
@@ -146,7 +147,7 @@ class _System:
                 self._require(logic.is_zero(equation))
         # A condition such as `k == argmax[i]` fixes an axis just as an index does.
         for _ in range(0 if self.is_timid else len(self.unknowns)):
-            self.equations = [c.args[0] for c in logic.conjuncts(self.where) if c.op == "eq0"]
+            self.equations = [c.args[0] for c in logic.conjuncts(self.where) if c.op is Op.EQ0]
             self.equations = [e for e in self.equations if self._solvable(e)][:1]
             if self.equations:
                 self._eliminate()
@@ -179,11 +180,11 @@ class _System:
         quotients = {
             atom: c
             for atom, c in terms(equation)[0].items()
-            if atom.op in ("floordiv", "floormod") and self._unknowns_in(atom) and not atom.reads
+            if atom.op in (Op.FLOORDIV, Op.FLOORMOD) and self._unknowns_in(atom) and not atom.reads
         }
         # One plain quotient may stay: a range condition on it is still affine.
         may_stay = [(q.op, q.args[1].op, abs(c)) for q, c in quotients.items()] == [
-            ("floordiv", "const", 1)
+            (Op.FLOORDIV, Op.CONST, 1)
         ]
         if quotients and not (may_stay and 1 in map(abs, factors.values())):
             return self._name_quotient(next(iter(quotients)))
@@ -199,7 +200,7 @@ class _System:
         for unknown in present:
             factor = index.coefficient(equation, unknown)
             bounds_another = any(u.extent.uses(unknown) for u in present)
-            if factor is not None and factor.op == "const" and not bounds_another:
+            if factor is not None and factor.op is Op.CONST and not bounds_another:
                 found[unknown] = factor.data
         return found
 
@@ -230,7 +231,7 @@ class _System:
             return False
         quotient, remainder = variable("q", high - int(low) + 1), variable("r", divisor)
         named = {whole: quotient + int(low)}
-        if atom.op == "floormod" or divisor.op != "const":
+        if atom.op is Op.FLOORMOD or divisor.op is not Op.CONST:
             named[index.floormod(dividend, divisor)] = remainder
         self.where, self.value, *self.equations = replace(
             [self.where, self.value, *self.equations], named
@@ -254,7 +255,7 @@ class _System:
         """A count, an origin and a direction that cover every value which meets the conditions."""
         others = tokens(self.unknowns) - {unknown.data}
         lows, highs = [(ONE, ZERO)], [(ONE, unknown.extent - 1)]  # on a multiple of the unknown
-        for margin in (c.args[0] for c in logic.conjuncts(self.where) if c.op == "ge0"):
+        for margin in (c.args[0] for c in logic.conjuncts(self.where) if c.op is Op.GE0):
             factor = index.coefficient(margin, unknown)
             if factor is None or factor is ZERO or factor.free or factor.reads:
                 continue

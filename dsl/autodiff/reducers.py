@@ -12,9 +12,10 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, symbol, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme, reduce
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.dsl.ir.values import apply, cast, const, is_nan, select
+from opkiln.dsl.ir.values import cast, const, is_nan, select
 from opkiln.dsl.reader.reducers import combined, is_log_sum_exp, only_compares, probes
 
 # Makes a stage of some values, over the reduction's outputs and any further axes, and loads them.
@@ -31,27 +32,24 @@ def seeds_of(
 ) -> list[Seed]:
     """What each source receives at a point of the reduction, given a head for some results."""
     reducer = reduction.reducer
-    if reducer.kind in ("max", "min"):
+    if reducer.kind in (Op.MAX, Op.MIN):
         return _selected(
             reduction,
             heads,
             store,
             functools.partial(first_extreme, reducer.kind, results[0].dtype),
         )
-    if (
-        reducer.kind == "custom"
-        and (keeps_left := _selection_test(reducer, list(heads))) is not None
-    ):
+    if reducer.kind is None and (keeps_left := _selection_test(reducer, list(heads))) is not None:
         return _selected(
             reduction, heads, store, functools.partial(_with_position, reducer, keeps_left)
         )
-    if reducer.kind == "custom" and not is_log_sum_exp(reducer):
+    if reducer.kind is None and not is_log_sum_exp(reducer):
         return _through_the_fold(reduction, heads, store)
     source, head = reduction.sources[0], heads[0]
-    if reducer.kind == "mul":
+    if reducer.kind is Op.MUL:
         head = head * _product_of_others(reduction, store)
-    elif reducer.kind == "custom":
-        head = head * apply("exp", source - results[0])
+    elif reducer.kind is None:
+        head = head * Op.EXP(source - results[0])
     return [Seed(source, reduction.where, head)]
 
 
@@ -70,7 +68,7 @@ def _selected(
     locator = replace(
         reduction, reducer=locating(dtype), sources=(*reduction.sources, cast(offset, dtype))
     )
-    is_picked = apply("eq", cast(store(locator.results())[-1], INDEX), offset)
+    is_picked = Op.EQ(cast(store(locator.results())[-1], INDEX), offset)
     where = logic.all_of([reduction.where, is_picked])
     return [Seed(reduction.sources[i], where, head) for i, head in heads.items()]
 
@@ -81,7 +79,7 @@ def _selection_test(reducer: Reducer, components: Sequence[int]) -> Expr | None:
     # An index decides first, so that the gradient goes to the element whose index is returned.
     for i in sorted(range(reducer.arity), key=lambda i: reducer.left[i].dtype in FLOATS):
         result, a, b = reducer.results[i], reducer.left[i], reducer.right[i]
-        if result.op == "select" and result.args[1:] in ((a, b), (b, a)):
+        if result.op is Op.SELECT and result.args[1:] in ((a, b), (b, a)):
             tests.append(result.args[0] if result.args[1] is a else logic.negate(result.args[0]))
 
     def decides(test: Expr, i: int) -> bool:
@@ -102,7 +100,7 @@ def _with_position(reducer: Reducer, keeps_left: Expr, dtype: str) -> Reducer:
     # With an index among the values no two elements tie, so the position cannot depend on order.
     has_index = any(operand.dtype not in FLOATS for operand in reducer.left)
     return Reducer(
-        "custom",
+        None,
         (*reducer.left, a),
         (*reducer.right, b),
         (*reducer.results, select(keeps_left, a, b)),
@@ -114,19 +112,19 @@ def _with_position(reducer: Reducer, keeps_left: Expr, dtype: str) -> Reducer:
 def _product_of_others(reduction: Reduction, store: Store) -> Expr:
     """By counting zeros. Their sum is 0, but keeps the second derivative right."""
     x = reduction.sources[0]
-    is_zero = apply("eq", x, 0)
+    is_zero = Op.EQ(x, 0)
 
-    def total(kind: str, value: Expr) -> Expr:
+    def total(kind: Op, value: Expr) -> Expr:
         return store([reduce(kind, value, reduction.axes, reduction.where)])[0]
 
-    nonzero = total("mul", select(is_zero, 1, x))
-    other_zeros = total("add", cast(is_zero, x.dtype)) - cast(is_zero, x.dtype)
-    other_zero = total("add", select(is_zero, x, 0)) - select(is_zero, x, 0)
+    nonzero = total(Op.MUL, select(is_zero, 1, x))
+    other_zeros = total(Op.ADD, cast(is_zero, x.dtype)) - cast(is_zero, x.dtype)
+    other_zero = total(Op.ADD, select(is_zero, x, 0)) - select(is_zero, x, 0)
     others = nonzero / select(is_zero, 1, x)
     return select(
-        apply("eq", other_zeros, 0),
+        Op.EQ(other_zeros, 0),
         others,
-        select(apply("eq", other_zeros, 1), others * other_zero, 0),
+        select(Op.EQ(other_zeros, 1), others * other_zero, 0),
     )
 
 
@@ -187,10 +185,10 @@ def _matrix_product(size: int, dtype: str) -> Reducer:
     )
     identity = tuple(const(i == j, dtype) for i, j in cells)
     left, right = tuple(total.values()), tuple(step.values())
-    return Reducer("custom", left, right, results, identity, reorderable=False)
+    return Reducer(None, left, right, results, identity, reorderable=False)
 
 
 def _times(a: Expr, b: Expr) -> Expr:
     """`a * b`, but 0 where a zero meets an infinite slope: a branch not taken gives nothing."""
-    has_zero = logic.any_of([apply("eq", a, 0), apply("eq", b, 0)])
+    has_zero = logic.any_of([Op.EQ(a, 0), Op.EQ(b, 0)])
     return select(logic.all_of([is_nan(a * b), has_zero]), 0, a * b)

@@ -17,10 +17,11 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
-from opkiln.dsl.ir.values import apply, cast, is_nan, load, select, working_dtype
+from opkiln.dsl.ir.values import cast, is_nan, load, select, working_dtype
 from opkiln.dsl.reader.stages import StageReader
 from opkiln.dsl.trace import declaring
 from opkiln.dsl.tracing.state import TRACE
@@ -119,8 +120,8 @@ class _Pass:
         if self.reader.mark(stage, marks.STOP_GRADIENT):
             return
         for e in walk(*stage.values):
-            is_opened = e.op == "reinterpret" and e.args[0].dtype in FLOATS
-            parts = [e.data] if e.op == "load" else [a for a in e.args if a.dtype not in FLOATS]
+            is_opened = e.op is Op.REINTERPRET and e.args[0].dtype in FLOATS
+            parts = [e.data] if e.op is Op.LOAD else [a for a in e.args if a.dtype not in FLOATS]
             if (is_opened and not self.active.isdisjoint(e.reads)) or (
                 e.dtype != "bool" and not self.bits.isdisjoint(parts)
             ):
@@ -183,7 +184,7 @@ class _Pass:
             index.subtract(a, b) for a, b in zip(tensor.shape, given.shape, strict=False)
         ]
         if len(given.shape) != len(tensor.shape) or any(
-            d.op == "const" and d.data for d in differences
+            d.op is Op.CONST and d.data for d in differences
         ):
             raise ArgumentError(
                 f"{role} has shape {show_shape(given.shape)}; it must have the shape of "
@@ -235,10 +236,10 @@ class _Pass:
         axes = tuple(axis for axis in stage.axes if axis.extent is not ONE)
         results = [load(t, [a if a in axes else 0 for a in stage.axes]) for t in stage.outputs]
         is_contraction = False
-        if stage.values[0].op == "result":
+        if stage.values[0].op is Op.RESULT:
             reduction = Reduction.of(stage.values[0])
             seeds = seeds_of(reduction, results, heads, lambda *args: self._store(stage, *args))
-            is_contraction = reduction.reducer.kind == "add" and _is_plain_product(
+            is_contraction = reduction.reducer.kind is Op.ADD and _is_plain_product(
                 reduction.sources[0]
             )
             axes += reduction.axes
@@ -274,8 +275,10 @@ class _Pass:
 
 def _is_plain_product(e: Expr) -> bool:
     """Of two elements as they are read, so that no infinite derivative can hide in it."""
-    inside = (part for part in walk(*e.args, skip=("load",)) if part.dtype in FLOATS)
-    return e.op == "mul" and all(part.op in ("load", "cast", "select", "const") for part in inside)
+    inside = (part for part in walk(*e.args, skip=(Op.LOAD,)) if part.dtype in FLOATS)
+    return e.op is Op.MUL and all(
+        part.op in (Op.LOAD, Op.CAST, Op.SELECT, Op.CONST) for part in inside
+    )
 
 
 def _keeping_zeros(gradient: Expr, heads: Sequence[Expr]) -> Expr:
@@ -283,7 +286,7 @@ def _keeping_zeros(gradient: Expr, heads: Sequence[Expr]) -> Expr:
 
     So a branch that is not taken contributes nothing, even if it is a stage of its own.
     """
-    if gradient in heads or all(e in heads or e.op == "const" for e in gradient.args):
+    if gradient in heads or all(e in heads or e.op is Op.CONST for e in gradient.args):
         return gradient
-    is_spurious = logic.all_of([is_nan(gradient), *(apply("eq", head, 0) for head in heads)])
+    is_spurious = logic.all_of([is_nan(gradient), *(Op.EQ(head, 0) for head in heads)])
     return select(is_spurious, 0, gradient)

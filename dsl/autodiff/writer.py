@@ -10,18 +10,19 @@ from tvm import ir, te, tirx
 from opkiln.dsl import marks
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.nodes import compute_op
-from opkiln.dsl.reader.expressions import BINARY, BIT_COUNTS, MATH
+from opkiln.dsl.reader.expressions import BINARY
 
 _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
-    "truncdiv": tirx.Div,
-    "product": tirx.Mul,
-    "lt": tirx.LT,
-    "le": tirx.LE,
-    "eq": tirx.EQ,
-    "and": tirx.And,
-    "or": tirx.Or,
+    Op.TRUNCDIV: tirx.Div,
+    Op.PRODUCT: tirx.Mul,
+    Op.LT: tirx.LT,
+    Op.LE: tirx.LE,
+    Op.EQ: tirx.EQ,
+    Op.AND: tirx.And,
+    Op.OR: tirx.Or,
 }
 _SPATIAL, _REDUCTION = 0, 2
 
@@ -40,7 +41,7 @@ class Writer:
         """Declare `stage`, whose inputs have been declared."""
         variables: dict[Token, Any] = {}
         axes = self._axes(stage.axes, variables, _SPATIAL)
-        if stage.values[0].op == "result":
+        if stage.values[0].op is Op.RESULT:
             body = self._reduction(stage.values, variables)
         else:
             body = self._expressions(stage.values, variables)
@@ -90,7 +91,7 @@ class Writer:
     def _expressions(self, roots: Sequence[Expr], variables: dict[Token, Any]) -> list[Any]:
         made: dict[Expr, Any] = {}
         for e in walk(*roots):
-            if e.op in ("var", "symbol"):
+            if e.op in (Op.VAR, Op.SYMBOL):
                 made[e] = variables[e.data]
             else:
                 made[e] = self._node(e, [made[arg] for arg in e.args])
@@ -98,7 +99,7 @@ class Writer:
 
     def _node(self, e: Expr, args: list[Any]) -> Any:
         dtype = "int64" if e.dtype == INDEX else e.dtype
-        if e.op == "and":  # a guard goes before the reads that it guards
+        if e.op is Op.AND:  # a guard goes before the reads that it guards
             args = [
                 arg
                 for _, arg in sorted(
@@ -107,37 +108,37 @@ class Writer:
             ]
         if e.op in _NODES:
             return functools.reduce(_NODES[e.op], args)
-        if e.op in MATH or e.op in (*BIT_COUNTS, "reinterpret"):
-            family = "prim" if e.op in ("ceil", "log2", "clz") else "tirx"
+        if e.op.row.is_intrinsic or e.op is Op.REINTERPRET:
+            family = "prim" if e.op in (Op.CEIL, Op.LOG2, Op.CLZ) else "tirx"
             return tirx.call_intrin(dtype, f"{family}.{e.op}", *args)
         match e.op:
-            case "const":
+            case Op.CONST:
                 return tirx.const(e.data, dtype)
-            case "dim":
+            case Op.DIM:
                 return _cast(self.dimensions[e.data], dtype)
-            case "sum":  # data first, so that the axes are read back outside it
+            case Op.SUM:  # data first, so that the axes are read back outside it
                 parts = sorted(
                     zip(e.args, args, e.data[0], strict=True), key=lambda p: not p[0].reads
                 )
                 return sum((arg * c for _, arg, c in parts), _wide(0)) + _wide(e.data[1])
-            case "load":
+            case Op.LOAD:
                 return _cast(self.tensors[e.data](*args), dtype)
-            case "cast":
+            case Op.CAST:
                 return _cast(args[0], dtype)
-            case "rounded":
+            case Op.ROUNDED:
                 return tirx.Cast(dtype, tirx.Cast(e.data, args[0]))
-            case "ge0" | "eq0":
-                return (tirx.GE if e.op == "ge0" else tirx.EQ)(args[0], _wide(0))
-            case "not":
+            case Op.GE0 | Op.EQ0:
+                return (tirx.GE if e.op is Op.GE0 else tirx.EQ)(args[0], _wide(0))
+            case Op.NOT:
                 return tirx.Not(args[0])
-            case "select":
+            case Op.SELECT:
                 return tirx.call_intrin(dtype, "prim.if_then_else", *args)
         raise AssertionError(f"no te form for {e.op}")
 
 
 def _indirection(e: Expr) -> int:
     """How deeply loads are nested in `e`."""
-    outer = find("load", e, skip=("load",))
+    outer = find(Op.LOAD, e, skip=(Op.LOAD,))
     return max((1 + max(map(_indirection, load.args), default=0) for load in outer), default=0)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opkiln.dsl.ir.expr import INDEX, Expr, constant_of, node, terms
+from opkiln.dsl.ir.ops import Op
 
 INFINITY = math.inf
 # How many relaxations one question may try. Giving up only gives a looser bound.
@@ -17,7 +18,7 @@ Terms = dict[Expr, int]
 def bounds(e: Expr) -> tuple[float, float]:
     """Whole numbers, or infinities, between which `e` always lies."""
     if e.bounds is None:
-        e.bounds = _sum_bounds(e) if e.op in ("sum", "const") else _atom_bounds(e)
+        e.bounds = _sum_bounds(e) if e.op in (Op.SUM, Op.CONST) else _atom_bounds(e)
     return e.bounds
 
 
@@ -39,36 +40,36 @@ def _sum_bounds(e: Expr) -> tuple[float, float]:
 
 
 def _atom_bounds(e: Expr) -> tuple[float, float]:
-    if e.op == "dim":
+    if e.op is Op.DIM:
         return 0, INFINITY
-    if e.op == "var":
+    if e.op is Op.VAR:
         return 0, max(greatest(e.extent) - 1, 0)
-    if e.op == "cast":
+    if e.op is Op.CAST:
         value = e.args[0]
         source, limit = value.dtype, constant_of(value.args[-1]) if value.args else None
-        if value.op in ("floormod", "bitand") and limit is not None and 0 < limit < 2**40:
-            return 0, limit - (value.op == "floormod")
+        if value.op in (Op.FLOORMOD, Op.BITAND) and limit is not None and 0 < limit < 2**40:
+            return 0, limit - (value.op is Op.FLOORMOD)
         if source == "bool":
             return 0, 1
         if np.iinfo(source).bits < 64:
             return int(np.iinfo(source).min), int(np.iinfo(source).max)
-    if e.op in ("min", "max", "select"):
+    if e.op in (Op.MIN, Op.MAX, Op.SELECT):
         lows, highs = zip(*(bounds(arg) for arg in e.args[-2:]), strict=True)
-        return (max if e.op == "max" else min)(lows), (min if e.op == "min" else max)(highs)
-    if e.op == "product":
+        return (max if e.op is Op.MAX else min)(lows), (min if e.op is Op.MIN else max)(highs)
+    if e.op is Op.PRODUCT:
         low: float = 1
         high: float = 1
         for factor in e.args:
             corners = [a * b if a and b else 0 for a in (low, high) for b in bounds(factor)]
             low, high = min(corners), max(corners)
         return low, high
-    if e.op == "floordiv":
+    if e.op is Op.FLOORDIV:
         (low, high), divisor = bounds(e.args[0]), e.args[1]
-        if divisor.op == "const":
+        if divisor.op is Op.CONST:
             return _floor(low, divisor.data), _floor(high, divisor.data)
         if least(divisor) >= 0:
             return min(low, 0), max(high, 0)
-    if e.op == "floormod" and least(e.args[1]) >= 0:
+    if e.op is Op.FLOORMOD and least(e.args[1]) >= 0:
         return 0, max(greatest(e.args[1]) - 1, 0)
     return -INFINITY, INFINITY
 
@@ -80,7 +81,9 @@ def _floor(value: float, divisor: int) -> float:
 def _least(coefficients: Terms, constant: int, effort: Iterator[int]) -> float:
     """Intervals, improved by replacing the outermost atom with a bound in terms of the rest."""
     plain = constant + sum(c * bounds(atom)[c < 0] for atom, c in coefficients.items())
-    related = [a for a in coefficients if a.op not in ("dim", "cast", "symbol") and not _is_box(a)]
+    related = [
+        a for a in coefficients if a.op not in (Op.DIM, Op.CAST, Op.SYMBOL) and not _is_box(a)
+    ]
     if len(coefficients) < 2 or not related or next(effort, None) is None:
         return plain
     atom = max(related, key=lambda a: a.serial)
@@ -96,33 +99,33 @@ def _least(coefficients: Terms, constant: int, effort: Iterator[int]) -> float:
         merged = {a: k for a, k in merged.items() if k}
         return -_floor(-_least(merged, constant * scale + (offset + shift) * c, effort), scale)
 
-    if atom.op == "var" and c < 0:
+    if atom.op is Op.VAR and c < 0:
         return max(plain, replaced(atom.extent, -1))
-    if atom.op == "floormod" and c < 0 and least(atom.args[1]) >= 1:
+    if atom.op is Op.FLOORMOD and c < 0 and least(atom.args[1]) >= 1:
         return max(plain, replaced(atom.args[1], -1))
-    if atom.op == "floordiv" and atom.args[1].op == "const":
+    if atom.op is Op.FLOORDIV and atom.args[1].op is Op.CONST:
         divisor = atom.args[1].data
         plain = max(plain, replaced(atom.args[0], 1 - divisor if c > 0 else 0, divisor))
-    elif atom.op in ("min", "max", "select"):
-        either_will_do = atom.op == ("max" if c > 0 else "min")
+    elif atom.op in (Op.MIN, Op.MAX, Op.SELECT):
+        either_will_do = atom.op is (Op.MAX if c > 0 else Op.MIN)
         plain = max(plain, (max if either_will_do else min)(replaced(a) for a in atom.args[-2:]))
-    elif atom.op == "product" and c < 0 and (upper := _product_upper_bound(atom)) is not None:
+    elif atom.op is Op.PRODUCT and c < 0 and (upper := _product_upper_bound(atom)) is not None:
         plain = max(plain, replaced(upper))
     return max(plain, c * bounds(atom)[c < 0] + _least(rest, constant, effort))
 
 
 def _is_box(atom: Expr) -> bool:
-    return atom.op == "var" and atom.extent.op == "const"
+    return atom.op is Op.VAR and atom.extent.op is Op.CONST
 
 
 def _product_upper_bound(product: Expr) -> Expr | None:
     """`product` with its last variable at its greatest."""
     from opkiln.dsl.ir import index  # which simplifies by these bounds
 
-    last = next((f for f in reversed(product.args) if f.op == "var"), None)
+    last = next((f for f in reversed(product.args) if f.op is Op.VAR), None)
     if last is None or any(least(factor) < 0 for factor in product.args):
         return None
     others = list(product.args)
     others.remove(last)
-    cofactor = others[0] if len(others) == 1 else node("product", INDEX, tuple(others))
+    cofactor = others[0] if len(others) == 1 else node(Op.PRODUCT, INDEX, tuple(others))
     return index.multiply(cofactor, index.add(last.extent, -1))

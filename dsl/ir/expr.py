@@ -2,31 +2,17 @@
 
 Nodes are immutable and interned, so `a is b` tests structural equality. Make them with the
 constructors of the sibling modules, which keep them canonical.
-
-    op                      args                        data
-    const                                               the value
-    dim                                                 the name of a run-time dimension
-    var                     extent                      a Token; ranges over [0, extent)
-    symbol                                              a Token; any value of its dtype
-    sum                     atoms                       (coefficients, constant)
-    load                    indices                     the Tensor
-    reduce                  where, sources, axes        the Reducer
-    result                  a reduce                    which of its values
-    any other operation     operands
-
-Every operation is total: a load outside its tensor gives some value and touches no memory, and an
-integer division by zero gives 0. So both sides of a select may be computed.
 """
 
 import functools
-import importlib
 import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
+
+from opkiln.dsl.ir.ops import Op
 
 # The dtype of positions and sizes: integers that are taken never to overflow.
 INDEX = "index"
@@ -52,7 +38,7 @@ class Tensor:
 class Expr:
     __slots__ = ("__weakref__", "args", "bounds", "data", "dtype", "free", "op", "reads", "serial")
 
-    op: str
+    op: Op
     dtype: str
     args: tuple["Expr", ...]
     data: Any
@@ -62,37 +48,37 @@ class Expr:
     bounds: tuple[float, float] | None  # a cache for `bounds.bounds`
 
     def __add__(self, other: "Expr | float") -> "Expr":
-        return _apply("add", self, other)
+        return Op.ADD(self, other)
 
     def __radd__(self, other: float) -> "Expr":
-        return _apply("add", other, self)
+        return Op.ADD(other, self)
 
     def __sub__(self, other: "Expr | float") -> "Expr":
-        return _apply("sub", self, other)
+        return Op.SUB(self, other)
 
     def __rsub__(self, other: float) -> "Expr":
-        return _apply("sub", other, self)
+        return Op.SUB(other, self)
 
     def __mul__(self, other: "Expr | float") -> "Expr":
-        return _apply("mul", self, other)
+        return Op.MUL(self, other)
 
     def __rmul__(self, other: float) -> "Expr":
-        return _apply("mul", other, self)
+        return Op.MUL(other, self)
 
     def __truediv__(self, other: "Expr | float") -> "Expr":
-        return _apply("div", self, other)
+        return Op.DIV(self, other)
 
     def __rtruediv__(self, other: float) -> "Expr":
-        return _apply("div", other, self)
+        return Op.DIV(other, self)
 
     def __floordiv__(self, other: "Expr | int") -> "Expr":
-        return _apply("floordiv", self, other)
+        return Op.FLOORDIV(self, other)
 
     def __mod__(self, other: "Expr | int") -> "Expr":
-        return _apply("floormod", self, other)
+        return Op.FLOORMOD(self, other)
 
     def __neg__(self) -> "Expr":
-        return _apply("mul", self, -1)
+        return Op.MUL(self, -1)
 
     def __repr__(self) -> str:
         from opkiln.dsl.ir.show import show
@@ -108,21 +94,12 @@ class Expr:
         return variable.data in self.free
 
 
-def _apply(op: str, a: Expr | float, b: Expr | float) -> Expr:
-    return _values().apply(op, a, b)
-
-
-@functools.cache
-def _values() -> ModuleType:
-    return importlib.import_module("opkiln.dsl.ir.values")  # which is built on this module
-
-
 _NOTHING: frozenset[Any] = frozenset()
 _nodes: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
-def node(op: str, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> Expr:
+def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> Expr:
     """The one node with these fields, just as given."""
     # As keys, 0.0 would equal -0.0 and NaN nothing.
     key = (op, dtype, args, repr(data) if type(data) is float else data)
@@ -133,7 +110,7 @@ def node(op: str, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> 
         return found
 
 
-def _create(op: str, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
+def _create(op: Op, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
     made = Expr()
     made.op, made.dtype, made.args, made.data = op, dtype, args, data
     made.serial, made.bounds = next(_serials), None
@@ -142,11 +119,11 @@ def _create(op: str, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
         if not arg.free <= free:
             free = free | arg.free if free else arg.free
         # A variable only stands for a position, even where its extent comes from data.
-        if op != "var" and not arg.reads <= reads:
+        if op is not Op.VAR and not arg.reads <= reads:
             reads = reads | arg.reads if reads else arg.reads
-    if op in ("var", "symbol"):
+    if op in (Op.VAR, Op.SYMBOL):
         free = free | {data}
-    elif op == "reduce":
+    elif op is Op.REDUCE:
         axes = args[1 + data.arity :]
         free = free - {axis.data for axis in axes}
         reads = reads.union(*(axis.extent.reads for axis in axes))
@@ -163,24 +140,24 @@ def integer(value: "Expr | int") -> Expr:
 
 @functools.lru_cache(4096)
 def _integer(value: int) -> Expr:
-    return node("const", INDEX, (), value)
+    return node(Op.CONST, INDEX, (), value)
 
 
 ZERO, ONE = integer(0), integer(1)
-TRUE, FALSE = node("const", "bool", (), True), node("const", "bool", (), False)
+TRUE, FALSE = node(Op.CONST, "bool", (), True), node(Op.CONST, "bool", (), False)
 
 
 def dimension(name: str) -> Expr:
-    return node("dim", INDEX, (), name)
+    return node(Op.DIM, INDEX, (), name)
 
 
 def variable(name: str, extent: Expr | int) -> Expr:
     """A new variable over [0, extent)."""
-    return node("var", INDEX, (integer(extent),), Token(name))
+    return node(Op.VAR, INDEX, (integer(extent),), Token(name))
 
 
 def symbol(name: str, dtype: str) -> Expr:
-    return node("symbol", dtype, (), Token(name))
+    return node(Op.SYMBOL, dtype, (), Token(name))
 
 
 def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
@@ -189,14 +166,14 @@ def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
 
 def constant_of(e: Expr) -> Any:
     """The value of `e` if it is a constant, else None."""
-    return e.data if e.op == "const" else None
+    return e.data if e.op is Op.CONST else None
 
 
 def terms(e: Expr) -> tuple[dict[Expr, int], int]:
     """An index expression as coefficients by atom, and a constant."""
-    if e.op == "sum":
+    if e.op is Op.SUM:
         return dict(zip(e.args, e.data[0], strict=True)), e.data[1]
-    return ({}, e.data) if e.op == "const" else ({e: 1}, 0)
+    return ({}, e.data) if e.op is Op.CONST else ({e: 1}, 0)
 
 
 def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
@@ -206,10 +183,10 @@ def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
         return integer(constant)
     if len(atoms) == 1 and constant == 0 and coefficients[atoms[0]] == 1:
         return atoms[0]
-    return node("sum", INDEX, tuple(atoms), (tuple([coefficients[a] for a in atoms]), constant))
+    return node(Op.SUM, INDEX, tuple(atoms), (tuple([coefficients[a] for a in atoms]), constant))
 
 
-def walk(*roots: Expr, skip: tuple[str, ...] = ()) -> Iterator[Expr]:
+def walk(*roots: Expr, skip: tuple[Op, ...] = ()) -> Iterator[Expr]:
     """Every node once, operands first. It enters no variable, nor any op in `skip`."""
     seen: set[Expr] = set()
     stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
@@ -217,7 +194,7 @@ def walk(*roots: Expr, skip: tuple[str, ...] = ()) -> Iterator[Expr]:
         for e in stack[-1][1]:
             if e not in seen:
                 seen.add(e)
-                if e.args and e.op != "var" and e.op not in skip:
+                if e.args and e.op is not Op.VAR and e.op not in skip:
                     stack.append((e, iter(e.args)))
                     break
                 yield e
@@ -226,5 +203,5 @@ def walk(*roots: Expr, skip: tuple[str, ...] = ()) -> Iterator[Expr]:
                 yield finished
 
 
-def find(op: str, *roots: Expr, skip: tuple[str, ...] = ()) -> list[Expr]:
+def find(op: Op, *roots: Expr, skip: tuple[Op, ...] = ()) -> list[Expr]:
     return [e for e in walk(*roots, skip=skip) if e.op == op]

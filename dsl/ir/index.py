@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from opkiln.dsl.ir.bounds import INFINITY, bounds, greatest, least
 from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Token, from_terms, integer, node, terms
+from opkiln.dsl.ir.ops import Op
 
 Index = Expr | int
 
@@ -50,21 +51,21 @@ def product(values: Iterable[Index]) -> Expr:
 
 
 def factors(atom: Expr) -> tuple[Expr, ...]:
-    return atom.args if atom.op == "product" else (atom,)
+    return atom.args if atom.op is Op.PRODUCT else (atom,)
 
 
 def _monomial(parts: Sequence[Expr]) -> Expr:
     if len(parts) < 2:
         return parts[0] if parts else ONE
-    return node("product", INDEX, tuple(sorted(parts, key=lambda part: part.serial)))
+    return node(Op.PRODUCT, INDEX, tuple(sorted(parts, key=lambda part: part.serial)))
 
 
 def floordiv(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
-    if b.op != "const":
+    if b.op is not Op.CONST:
         if a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1):
             return ZERO
-        return node("floordiv", INDEX, (a, b))
+        return node(Op.FLOORDIV, INDEX, (a, b))
     divisor = b.data
     if divisor <= 0:
         return floordiv(multiply(a, -1), -divisor) if divisor else ZERO
@@ -84,15 +85,15 @@ def _irreducible_quotient(coefficients: dict[Expr, int], constant: int, divisor:
     shared = {math.gcd(c, divisor) for c in coefficients.values()}
     for g in sorted({*shared, math.gcd(*shared)} - {1}, reverse=True):
         fine = floordiv(from_terms({a: c for a, c in coefficients.items() if c % g}, constant), g)
-        if fine.op == "const":
+        if fine.op is Op.CONST:
             coarse = {a: c // g for a, c in coefficients.items() if c % g == 0}
             return floordiv(from_terms(coarse, fine.data), divisor // g)
     if len(coefficients) == 1:
         ((atom, c),) = coefficients.items()
-        if c == 1 and atom.op == "floordiv" and atom.args[1].op == "const":
+        if c == 1 and atom.op is Op.FLOORDIV and atom.args[1].op is Op.CONST:
             inner = atom.args[1].data
             return floordiv(add(atom.args[0], constant * inner), inner * divisor)
-    return node("floordiv", INDEX, (dividend, integer(divisor)))
+    return node(Op.FLOORDIV, INDEX, (dividend, integer(divisor)))
 
 
 def ceildiv(a: Index, b: Index) -> Expr:
@@ -109,23 +110,23 @@ def floormod(a: Index, b: Index) -> Expr:
     if b is ZERO:
         return ZERO
     quotient = floordiv(a, b)
-    if b.op == "const" or quotient is ZERO:
+    if b.op is Op.CONST or quotient is ZERO:
         return subtract(a, multiply(quotient, b))
-    return node("floormod", INDEX, (a, b))
+    return node(Op.FLOORMOD, INDEX, (a, b))
 
 
 def minimum(a: Index, b: Index) -> Expr:
-    return _extremum("min", integer(a), integer(b))
+    return _extremum(Op.MIN, integer(a), integer(b))
 
 
 def maximum(a: Index, b: Index) -> Expr:
-    return _extremum("max", integer(a), integer(b))
+    return _extremum(Op.MAX, integer(a), integer(b))
 
 
-def _extremum(op: str, a: Expr, b: Expr) -> Expr:
+def _extremum(op: Op, a: Expr, b: Expr) -> Expr:
     low, high = bounds(subtract(a, b))
     if low >= 0 or high <= 0:
-        return a if (low >= 0) == (op == "max") else b
+        return a if (low >= 0) == (op is Op.MAX) else b
     return node(op, INDEX, (a, b) if a.serial < b.serial else (b, a))
 
 
@@ -140,7 +141,7 @@ def rejoined(position: Sequence[Index], extents: Sequence[Index]) -> list[tuple[
     """Each index with its extent, where a quotient and its remainder count as one."""
     pairs: list[tuple[Expr, Expr]] = []
     for value, extent in zip(map(integer, position), map(integer, extents), strict=True):
-        if pairs and value.op == "floormod" and value.args[1] is extent:
+        if pairs and value.op is Op.FLOORMOD and value.args[1] is extent:
             (outer, count), quotient = pairs[-1], floordiv(*value.args)
             if terms(outer)[0].get(quotient) == 1:
                 pairs[-1] = (outer - quotient) * extent + value.args[0], count * extent
@@ -162,9 +163,9 @@ def depends_on(atom: Expr, variables: Set[Token]) -> bool:
     """Whether the value of `atom`, and not just the range of a variable in it, follows them."""
     if atom.free.isdisjoint(variables):
         return False
-    if atom.op in ("var", "symbol"):
+    if atom.op in (Op.VAR, Op.SYMBOL):
         return atom.data in variables
-    return atom.op == "reduce" or any(depends_on(arg, variables) for arg in atom.args)
+    return atom.op is Op.REDUCE or any(depends_on(arg, variables) for arg in atom.args)
 
 
 def separate(e: Expr, variables: Set[Token]) -> tuple[Expr, Expr]:
@@ -202,19 +203,19 @@ def extreme(e: Expr, variables: Set[Token], *, upper: bool) -> Expr | None:
 
 
 def _atom_extreme(atom: Expr, variables: Set[Token], upper: bool) -> Expr | None:
-    if atom.op == "var":
+    if atom.op is Op.VAR:
         return add(atom.extent, -1) if upper else ZERO
-    if atom.op in ("min", "max", "floordiv", "product"):
+    if atom.op in (Op.MIN, Op.MAX, Op.FLOORDIV, Op.PRODUCT):
         parts = [extreme(arg, variables, upper=upper) for arg in atom.args]
         known = [part for part in parts if part is not None]
         if len(known) == len(parts):
-            if atom.op in ("min", "max"):
+            if atom.op in (Op.MIN, Op.MAX):
                 return _extremum(atom.op, *known)
-            if atom.op == "product" and all(least(arg) >= 0 for arg in atom.args):
+            if atom.op is Op.PRODUCT and all(least(arg) >= 0 for arg in atom.args):
                 return product(known)
-            if atom.op == "floordiv" and known[1] is atom.args[1] and least(known[1]) >= 0:
+            if atom.op is Op.FLOORDIV and known[1] is atom.args[1] and least(known[1]) >= 0:
                 return floordiv(*known)
-    if atom.op == "floormod" and upper and atom.args[1].free.isdisjoint(variables):
+    if atom.op is Op.FLOORMOD and upper and atom.args[1].free.isdisjoint(variables):
         return maximum(add(atom.args[1], -1), 0)
     value = greatest(atom) if upper else least(atom)
     return integer(int(value)) if abs(value) < INFINITY else None

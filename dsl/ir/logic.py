@@ -7,6 +7,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, from_terms, node, terms
 from opkiln.dsl.ir.index import Index
+from opkiln.dsl.ir.ops import Op
 
 # An index from data is held to this. No tensor is longer, and a range check cannot overflow.
 FARTHEST = 2**48
@@ -19,7 +20,7 @@ def not_negative(e: Expr) -> Expr:
     coefficients, constant = terms(e)
     g = math.gcd(*coefficients.values())
     coefficients, constant = {a: c // g for a, c in coefficients.items()}, constant // g
-    quotients = [a for a in coefficients if a.op == "floordiv" and a.args[1].op == "const"]
+    quotients = [a for a in coefficients if a.op is Op.FLOORDIV and a.args[1].op is Op.CONST]
     if len(quotients) == 1 and abs(coefficients[quotients[0]]) == 1:
         # Clearing the quotient leaves an affine condition, which loops can be split on.
         sign = coefficients[quotients[0]]
@@ -28,7 +29,7 @@ def not_negative(e: Expr) -> Expr:
         if not _may_overflow(rest, divisor):
             slack = 0 if sign > 0 else divisor - 1
             return not_negative(index.linear([(dividend, sign), (rest, divisor)], slack))
-    return node("ge0", "bool", (from_terms(coefficients, constant),))
+    return node(Op.GE0, "bool", (from_terms(coefficients, constant),))
 
 
 def _may_overflow(e: Expr, scale: int) -> bool:
@@ -50,7 +51,7 @@ def is_zero(e: Expr) -> Expr:
     if constant % g:
         return FALSE
     reduced = from_terms({a: c // g for a, c in coefficients.items()}, constant // g)
-    return node("eq0", "bool", (reduced,))
+    return node(Op.EQ0, "bool", (reduced,))
 
 
 def below(a: Index, b: Index) -> Expr:
@@ -62,29 +63,29 @@ def within(position: Expr, extent: Index) -> Expr:
 
 
 def negate(condition: Expr) -> Expr:
-    if condition.op == "const":
+    if condition.op is Op.CONST:
         return FALSE if condition.data else TRUE
-    if condition.op == "not":
+    if condition.op is Op.NOT:
         return condition.args[0]
-    if condition.op == "ge0":
+    if condition.op is Op.GE0:
         return below(condition.args[0], 0)
-    if condition.op == "or":
+    if condition.op is Op.OR:
         return all_of(negate(arg) for arg in condition.args)
-    return node("not", "bool", (condition,))
+    return node(Op.NOT, "bool", (condition,))
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return _junction("and", conditions, TRUE, FALSE)
+    return _junction(Op.AND, conditions, TRUE, FALSE)
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:
-    return _junction("or", conditions, FALSE, TRUE)
+    return _junction(Op.OR, conditions, FALSE, TRUE)
 
 
-def _junction(op: str, conditions: Iterable[Expr], neutral: Expr, decisive: Expr) -> Expr:
+def _junction(op: Op, conditions: Iterable[Expr], neutral: Expr, decisive: Expr) -> Expr:
     parts = dict.fromkeys(p for c in conditions for p in (c.args if c.op == op else (c,)))
     parts.pop(neutral, None)
-    if decisive in parts or any(p.op == "not" and p.args[0] in parts for p in parts):
+    if decisive in parts or any(p.op is Op.NOT and p.args[0] in parts for p in parts):
         return decisive
     if len(parts) < 2:
         return next(iter(parts), neutral)
@@ -94,16 +95,16 @@ def _junction(op: str, conditions: Iterable[Expr], neutral: Expr, decisive: Expr
 def conjuncts(condition: Expr) -> tuple[Expr, ...]:
     if condition is TRUE:
         return ()
-    return condition.args if condition.op == "and" else (condition,)
+    return condition.args if condition.op is Op.AND else (condition,)
 
 
 def implies(fact: Expr, condition: Expr) -> bool:
     """Whether `condition` is known to hold wherever `fact` does."""
     facts = conjuncts(fact)
-    margins = [f.args[0] for f in facts if f.op in ("ge0", "eq0")]
-    margins += [index.multiply(f.args[0], -1) for f in facts if f.op == "eq0"]
+    margins = [f.args[0] for f in facts if f.op in (Op.GE0, Op.EQ0)]
+    margins += [index.multiply(f.args[0], -1) for f in facts if f.op is Op.EQ0]
     return fact is FALSE or all(
         goal in facts
-        or (goal.op == "ge0" and any(least(index.subtract(goal.args[0], m)) >= 0 for m in margins))
+        or (goal.op is Op.GE0 and any(least(index.subtract(goal.args[0], m)) >= 0 for m in margins))
         for goal in conjuncts(condition)
     )

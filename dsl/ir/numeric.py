@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,43 +11,16 @@ import numpy as np
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import bounds
 from opkiln.dsl.ir.expr import INDEX, Expr, Token, find, walk
+from opkiln.dsl.ir.ops import Op
 
 # What a run-time dimension, or a count that comes from data, is taken to be when costs are guessed.
 TYPICAL_SIZE = 64
 _ENUMERATED_POINTS = 4096
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "floordiv": np.floor_divide,
-    "floormod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "not": np.logical_not,
-    "select": np.where,
-    "exp": np.exp,
-    "log": np.log,
-    "log1p": np.log1p,
-    "fabs": np.abs,
-    "sqrt": np.sqrt,
-    "tanh": np.tanh,
-    "pow": np.power,
-    "ge0": lambda a: np.greater_equal(a, 0),
-    "eq0": lambda a: np.equal(a, 0),
-    "product": lambda *args: math.prod(args),
-    "and": lambda *args: functools.reduce(np.logical_and, args),
-    "or": lambda *args: functools.reduce(np.logical_or, args),
-}
-
 
 def is_evaluable(e: Expr) -> bool:
-    leaves = ("const", "dim", "var", "symbol", "sum", "cast")
-    return all(part.op in leaves or part.op in _OPERATIONS for part in walk(e))
+    leaves = (Op.CONST, Op.DIM, Op.VAR, Op.SYMBOL, Op.SUM, Op.CAST)
+    return all(part.op in leaves or part.op.row.numpy for part in walk(e))
 
 
 def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
@@ -55,26 +28,27 @@ def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
     known: dict[Expr, Any] = {}
     with np.errstate(all="ignore"):
         for part in walk(e):
-            args = [] if part.op == "var" else [known[arg] for arg in part.args]
-            if part.op == "const":
+            args = [] if part.op is Op.VAR else [known[arg] for arg in part.args]
+            if part.op is Op.CONST:
                 known[part] = part.data
-            elif part.op in ("dim", "var", "symbol"):
+            elif part.op in (Op.DIM, Op.VAR, Op.SYMBOL):
                 known[part] = point[part.data]
-            elif part.op == "sum":
+            elif part.op is Op.SUM:
                 known[part] = sum(map(operator.mul, args, part.data[0]), part.data[1])
-            elif part.op == "cast":
+            elif part.op is Op.CAST:
                 known[part] = np.asarray(args[0]).astype(
                     np.int64 if part.dtype == INDEX else part.dtype
                 )
             else:
-                known[part] = _OPERATIONS[part.op](*args)
+                assert part.op.row.numpy is not None
+                known[part] = part.op.row.numpy(*args)
     return known[e]
 
 
 def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, int]:
     """Every variable of `e` in the middle of its range, and every dimension at `dimension`."""
-    point: dict[Token | str, int] = {d.data: dimension for d in find("dim", e)}
-    for v in find("var", e):
+    point: dict[Token | str, int] = {d.data: dimension for d in find(Op.DIM, e)}
+    for v in find(Op.VAR, e):
         point[v.data] = typical(v.extent, dimension) // 2
     return point
 
@@ -82,12 +56,12 @@ def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, i
 @functools.lru_cache(1024)
 def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
     """A guess at the value of an index expression."""
-    if e.op == "const":
+    if e.op is Op.CONST:
         return e.data
     if e.reads or not is_evaluable(e):
         return TYPICAL_SIZE
     point = typical_point(e, dimension)
-    if e.op == "sum":  # in Python's integers, as a guess may be vast
+    if e.op is Op.SUM:  # in Python's integers, as a guess may be vast
         return sum(
             (c * typical(a, dimension) for a, c in zip(e.args, e.data[0], strict=True)), e.data[1]
         )
@@ -101,9 +75,14 @@ def volume(axes: Iterable[Expr], dimension: int = TYPICAL_SIZE) -> int:
 
 def tight_bounds(e: Expr) -> tuple[float, float]:
     """`bounds`, made exact where there are few enough points to try them all."""
-    axes = find("var", e)
+    axes = find(Op.VAR, e)
     size = index.product(axis.extent for axis in axes)
-    if e.reads or find("dim", e) or size.op != "const" or not 0 < size.data <= _ENUMERATED_POINTS:
+    if (
+        e.reads
+        or find(Op.DIM, e)
+        or size.op is not Op.CONST
+        or not 0 < size.data <= _ENUMERATED_POINTS
+    ):
         return bounds(e)
     grid = np.indices([axis.extent.data for axis in axes], sparse=True)
     results = evaluate(e, {axis.data: line for axis, line in zip(axes, grid, strict=True)})

@@ -12,6 +12,7 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import FALSE, ONE, TRUE, Expr, node, symbol, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.values import apply, const, is_nan, select
 
@@ -20,7 +21,7 @@ Values = tuple[Expr, ...]
 
 @dataclass(frozen=True, eq=False)
 class Reducer:
-    kind: str  # "add", "mul", "max", "min", or "custom"
+    kind: Op | None  # ADD, MUL, MAX or MIN; None for any other
     left: Values  # symbols for what has been folded so far
     right: Values  # symbols for the next element
     results: Values
@@ -39,50 +40,50 @@ class Reducer:
 
     def fold(self, total: Sequence[Expr], element: Sequence[Expr], where: Expr) -> Values:
         """`total` with `element` taken in if `where` holds."""
-        if self.kind != "custom":
+        if self.kind is not None:
             return self.combine(total, [select(where, element[0], self.identity[0])])
         combined = self.combine(total, element)
         return tuple(select(where, new, old) for new, old in zip(combined, total, strict=True))
 
 
-def _worst(kind: str, dtype: str) -> Expr:
+def _worst(kind: Op, dtype: str) -> Expr:
     if dtype in FLOATS:
-        return const(-math.inf if kind == "max" else math.inf, dtype)
+        return const(-math.inf if kind is Op.MAX else math.inf, dtype)
     if dtype == "bool":
-        return const(kind == "min", dtype)
-    return const(np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max, dtype)
+        return const(kind is Op.MIN, dtype)
+    return const(np.iinfo(dtype).min if kind is Op.MAX else np.iinfo(dtype).max, dtype)
 
 
 @functools.cache
-def builtin(kind: str, dtype: str) -> Reducer:
+def builtin(kind: Op, dtype: str) -> Reducer:
     a, b = symbol("a", dtype), symbol("b", dtype)
-    identity = _worst(kind, dtype) if kind in ("max", "min") else const(kind == "mul", dtype)
+    identity = _worst(kind, dtype) if kind in (Op.MAX, Op.MIN) else const(kind is Op.MUL, dtype)
     if dtype == "bool":
-        result = (logic.any_of if kind in ("max", "add") else logic.all_of)([a, b])
+        result = (logic.any_of if kind in (Op.MAX, Op.ADD) else logic.all_of)([a, b])
     else:
         result = apply(kind, a, b)
     return Reducer(kind, (a,), (b,), (result,), (identity,), reorderable=True)
 
 
 @functools.cache
-def first_extreme(kind: str, dtype: str, position_dtype: str) -> Reducer:
-    """Over (value, position): the "max" or "min", NaN before all, and its lowest position."""
+def first_extreme(kind: Op, dtype: str, position_dtype: str) -> Reducer:
+    """Over (value, position): the maximum or minimum, NaN before all, and its lowest position."""
     a, i, b, j = (symbol(n, t) for n, t in zip("aibj", [dtype, position_dtype] * 2, strict=True))
-    is_earlier = apply("lt", i, j)
+    is_earlier = Op.LT(i, j)
     wins = logic.any_of(
         [
-            apply("lt", b, a) if kind == "max" else apply("lt", a, b),
-            logic.all_of([apply("eq", a, b), is_earlier]),
+            Op.LT(b, a) if kind is Op.MAX else Op.LT(a, b),
+            logic.all_of([Op.EQ(a, b), is_earlier]),
             logic.all_of([is_nan(a), logic.any_of([logic.negate(is_nan(b)), is_earlier])]),
         ]
     )
-    identity = (_worst(kind, dtype), _worst("min", position_dtype))
+    identity = (_worst(kind, dtype), _worst(Op.MIN, position_dtype))
     results = (select(wins, a, b), select(wins, i, j))
-    general = Reducer("custom", (a, i), (b, j), results, identity, reorderable=True)
-    is_as_good = apply("le", b, a) if kind == "max" else apply("le", a, b)
+    general = Reducer(None, (a, i), (b, j), results, identity, reorderable=True)
+    is_as_good = Op.LE(b, a) if kind is Op.MAX else Op.LE(a, b)
     loses = logic.all_of([logic.negate(is_as_good), logic.negate(is_nan(a))])
     # The identity has the greatest position, and so gives way on a tie.
-    rising = (select(loses, b, a), select(loses, j, apply("min", i, j)))
+    rising = (select(loses, b, a), select(loses, j, Op.MIN(i, j)))
     return replace(general, when_rising=replace(general, results=rising))
 
 
@@ -98,14 +99,14 @@ class Reduction:
     @classmethod
     def of(cls, e: Expr) -> "Reduction":
         """From a reduce node or one of its results."""
-        e = e.args[0] if e.op == "result" else e
+        e = e.args[0] if e.op is Op.RESULT else e
         split = 1 + e.data.arity
         return cls(e.data, e.args[split:], e.args[1:split], e.args[0])
 
     @property
     def node(self) -> Expr:
         args = (self.where, *self.sources, *self.axes)
-        return node("reduce", self.sources[0].dtype, args, self.reducer)
+        return node(Op.REDUCE, self.sources[0].dtype, args, self.reducer)
 
     def results(self) -> Values:
         identity = self.reducer.identity
@@ -115,8 +116,8 @@ class Reduction:
             return self.at(unit).results()
         if self.axes:
             whole = self.node
-            return tuple(node("result", s.dtype, (whole,), i) for i, s in enumerate(self.sources))
-        if self.reducer.kind == "custom":
+            return tuple(node(Op.RESULT, s.dtype, (whole,), i) for i, s in enumerate(self.sources))
+        if self.reducer.kind is None:
             return self.reducer.fold(identity, self.sources, self.where)
         return (select(self.where, self.sources[0], identity[0]),)
 
@@ -169,5 +170,5 @@ class Reduction:
         return outer, inner, blocks, remainder
 
 
-def reduce(kind: str, source: Expr, axes: Sequence[Expr], where: Expr = TRUE) -> Expr:
+def reduce(kind: Op, source: Expr, axes: Sequence[Expr], where: Expr = TRUE) -> Expr:
     return Reduction(builtin(kind, source.dtype), tuple(axes), (source,), where).results()[0]

@@ -2,18 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from opkiln.dsl.ir import index, logic, values
+from opkiln.dsl.ir import index, values
 from opkiln.dsl.ir.expr import INDEX, Expr, Token, integer, node, variable
-
-_BUILDERS: dict[str, Callable[..., Expr]] = {
-    "product": lambda *args: index.product(args),
-    "ge0": logic.not_negative,
-    "eq0": logic.is_zero,
-    "not": logic.negate,
-    "and": lambda *args: logic.all_of(args),
-    "or": lambda *args: logic.any_of(args),
-    "select": values.select,
-}
+from opkiln.dsl.ir.ops import Dtypes, Op
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
@@ -21,13 +12,11 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
     args = tuple(args)
     if args == e.args:
         return e
-    if e.op == "sum":
+    if e.op is Op.SUM:
         return index.linear(zip(args, e.data[0], strict=True), e.data[1])
-    if e.op in _BUILDERS:
-        return _BUILDERS[e.op](*args)
-    if e.op == "cast":
+    if e.op is Op.CAST:
         return values.cast(args[0], e.dtype)
-    if e.data is None and e.op != "reinterpret":
+    if e.data is None and e.op.row.dtypes is not Dtypes.CONVERT:
         return values.apply(e.op, *args)
     return node(e.op, e.dtype, args, e.data)
 
@@ -51,7 +40,7 @@ def replace(roots: Iterable[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
 
     def visit(e: Expr) -> Expr:
         if e not in done:
-            done[e] = e if e.op == "var" else rebuild(e, [visit(arg) for arg in e.args])
+            done[e] = e if e.op is Op.VAR else rebuild(e, [visit(arg) for arg in e.args])
         return done[e]
 
     return [visit(root) for root in roots]
@@ -79,10 +68,10 @@ class _Substitution:
         if e.free.isdisjoint(self.mapping):
             return e
         if e not in self.done:
-            if e.op in ("var", "symbol") and e.data in self.mapping:
+            if e.op in (Op.VAR, Op.SYMBOL) and e.data in self.mapping:
                 self.done[e] = self.mapping[e.data]
             else:
-                visit = self._under(e) if e.op == "reduce" else self
+                visit = self._under(e) if e.op is Op.REDUCE else self
                 self.done[e] = rebuild(e, [visit(arg) for arg in e.args])
         return self.done[e]
 
@@ -101,4 +90,4 @@ class _Substitution:
 
 def with_extent(axis: Expr, extent: Expr | int) -> Expr:
     """The same variable over another range."""
-    return node("var", INDEX, (integer(extent),), axis.data)
+    return node(Op.VAR, INDEX, (integer(extent),), axis.data)

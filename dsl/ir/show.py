@@ -1,58 +1,61 @@
 """Expressions as text, for messages and plans."""
 
 from opkiln.dsl.ir.expr import Expr, terms
+from opkiln.dsl.ir.ops import Op
 
 _INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "product": "*",
-    "div": "/",
-    "floordiv": "//",
-    "floormod": "%",
-    "lt": "<",
-    "le": "<=",
-    "eq": "==",
-    "and": "and",
-    "or": "or",
+    Op.ADD: "+",
+    Op.SUB: "-",
+    Op.MUL: "*",
+    Op.PRODUCT: "*",
+    Op.DIV: "/",
+    Op.FLOORDIV: "//",
+    Op.FLOORMOD: "%",
+    Op.LT: "<",
+    Op.LE: "<=",
+    Op.EQ: "==",
+    Op.AND: Op.AND,
+    Op.OR: Op.OR,
 }
 _DEPTH = 8
 
 
 def show(e: Expr, depth: int = _DEPTH) -> str:
-    if e.op in ("const", "dim"):
+    if e.op in (Op.CONST, Op.DIM):
         return str(e.data)
-    if e.op in ("var", "symbol"):
+    if e.op in (Op.VAR, Op.SYMBOL):
         return e.data.name
     if depth == 0:
         return "..."
-    if e.op == "sum":
+    if e.op is Op.SUM:
         return _show_sum(e, depth)
     if e.op in _INFIX:
         return f" {_INFIX[e.op]} ".join(_operand(arg, depth) for arg in e.args)
-    if e.op == "not" and e.args[0].op == "eq0":
+    if e.op is Op.NOT and e.args[0].op is Op.EQ0:
         return f"{show(e.args[0].args[0], depth - 1)} != 0"
     args = [show(arg, depth - 1) for arg in e.args]
-    if e.op in ("ge0", "eq0"):
-        return f"{args[0]} {'>=' if e.op == 'ge0' else '=='} 0"
-    if e.op == "load":
+    if e.op in (Op.GE0, Op.EQ0):
+        return f"{args[0]} {'>=' if e.op is Op.GE0 else '=='} 0"
+    if e.op is Op.LOAD:
         return f"{e.data.name}[{', '.join(args)}]"
-    if e.op == "result" or (e.op == "cast" and e.dtype == "index"):
+    if e.op is Op.RESULT or (e.op is Op.CAST and e.dtype == "index"):
         return args[0]
-    name = {"cast": e.dtype, "reduce": f"reduce_{getattr(e.data, 'kind', '')}"}.get(e.op, e.op)
+    if e.op is Op.REDUCE:
+        return f"reduce_{e.data.kind or 'custom'}({', '.join(args)})"
+    name = e.dtype if e.op is Op.CAST else e.op
     return f"{name}({', '.join(args)})"
 
 
 def _operand(e: Expr, depth: int) -> str:
     text = show(e, depth - 1)
-    return f"({text})" if e.op in _INFIX or e.op == "sum" else text
+    return f"({text})" if e.op in _INFIX or e.op is Op.SUM else text
 
 
 def _show_sum(e: Expr, depth: int) -> str:
     coefficients, constant = terms(e)
-    for quotient in (atom for atom in coefficients if atom.op == "floordiv"):
+    for quotient in (atom for atom in coefficients if atom.op is Op.FLOORDIV):
         dividend, divisor = quotient.args
-        if divisor.op == "const" and terms(e) == ({dividend: 1, quotient: -divisor.data}, 0):
+        if divisor.op is Op.CONST and terms(e) == ({dividend: 1, quotient: -divisor.data}, 0):
             return f"{_operand(dividend, depth)} % {divisor.data}"
     parts = [
         (c, _operand(atom, depth) if abs(c) == 1 else f"{abs(c)} * {_operand(atom, depth)}")

@@ -11,6 +11,7 @@ from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension
 from opkiln.dsl.ir.show import show, show_shape
+from opkiln.dsl.ir.verify import verified
 from opkiln.dsl.reader.externs import Extern, cut, needed
 from opkiln.dsl.reader.ranges import checks_of
 from opkiln.dsl.reader.stages import StageReader, copy_of
@@ -86,7 +87,8 @@ def read_pieces(declaration: "Declaration") -> tuple[Graph, list[Graph | Extern]
                 "inputs; take it as an argument"
             )
     graph = replace(graph, stages=stages)
-    return graph, cut(graph, used) if used else [graph]
+    pieces = cut(graph, used) if used else [graph]
+    return graph, [verified(p, "reading") if isinstance(p, Graph) else p for p in pieces]
 
 
 def _noted(stage: Stage, reader: StageReader) -> Stage:

@@ -12,6 +12,7 @@ from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest, least
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, constant_of, integer, node
+from opkiln.dsl.ir.ops import INTRINSICS, MATH, Op
 from opkiln.dsl.ir.values import (
     apply,
     cast,
@@ -24,42 +25,34 @@ from opkiln.dsl.ir.values import (
 )
 from opkiln.dsl.nodes import dtype_of, operands
 
-# The intrinsics that are operations of the same name here.
-MATH = (
-    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid", "erf"),
-    *("fabs", "floor", "ceil", "trunc", "round", "fmod", "copysign", "nextafter", "fma"),
-)
-BIT_COUNTS = ("popcount", "clz")
 BINARY = {
-    "Add": "add",
-    "Sub": "sub",
-    "Mul": "mul",
-    "Div": "div",
-    "Mod": "truncmod",
-    "FloorDiv": "floordiv",
-    "FloorMod": "floormod",
-    "Min": "min",
-    "Max": "max",
-    "LShift": "shl",
-    "RShift": "shr",
-    "BitwiseAnd": "bitand",
-    "BitwiseOr": "bitor",
-    "BitwiseXor": "bitxor",
+    "Add": Op.ADD,
+    "Sub": Op.SUB,
+    "Mul": Op.MUL,
+    "Div": Op.DIV,
+    "Mod": Op.TRUNCMOD,
+    "FloorDiv": Op.FLOORDIV,
+    "FloorMod": Op.FLOORMOD,
+    "Min": Op.MIN,
+    "Max": Op.MAX,
+    "LShift": Op.SHL,
+    "RShift": Op.SHR,
+    "BitwiseAnd": Op.BITAND,
+    "BitwiseOr": Op.BITOR,
+    "BitwiseXor": Op.BITXOR,
 }
 _COMPARISONS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "LT": lambda a, b: apply("lt", a, b),
-    "LE": lambda a, b: apply("le", a, b),
-    "GT": lambda a, b: apply("lt", b, a),
-    "GE": lambda a, b: apply("le", b, a),
-    "EQ": lambda a, b: apply("eq", a, b),
-    "NE": lambda a, b: logic.negate(apply("eq", a, b)),
+    "LT": lambda a, b: Op.LT(a, b),
+    "LE": lambda a, b: Op.LE(a, b),
+    "GT": lambda a, b: Op.LT(b, a),
+    "GE": lambda a, b: Op.LE(b, a),
+    "EQ": lambda a, b: Op.EQ(a, b),
+    "NE": lambda a, b: logic.negate(Op.EQ(a, b)),
 }
-_ON_TRUTHS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    **dict.fromkeys(("bitand", "min", "mul"), lambda a, b: logic.all_of([a, b])),
-    **dict.fromkeys(("bitor", "max", "add"), lambda a, b: logic.any_of([a, b])),
-    "bitxor": lambda a, b: logic.negate(apply("eq", a, b)),
+_ON_TRUTHS: dict[Op, Callable[[Expr, Expr], Expr]] = {
+    **dict.fromkeys((Op.BITAND, Op.MIN, Op.MUL), lambda a, b: logic.all_of([a, b])),
+    **dict.fromkeys((Op.BITOR, Op.MAX, Op.ADD), lambda a, b: logic.any_of([a, b])),
+    Op.BITXOR: lambda a, b: logic.negate(Op.EQ(a, b)),
 }
 _POSITION_DTYPES = ("int32", "int64")
 _LARGEST_PRODUCT_POWER = 8
@@ -156,7 +149,7 @@ class ExpressionReader:
             )
         if kind in ("Not", "BitwiseNot"):
             a = self.value(e.a)
-            return logic.negate(a) if a.dtype == "bool" else apply("bitxor", a, -1)
+            return logic.negate(a) if a.dtype == "bool" else Op.BITXOR(a, -1)
         if kind == "Select":
             return self._select(e)
         if kind == "Cast":
@@ -168,14 +161,14 @@ class ExpressionReader:
             raise self._refusal("has a reduction inside an expression; give it a stage of its own")
         raise self._refusal(f"uses a {kind} node; write it with scalar te arithmetic")
 
-    def _binary(self, e: Any, op: str) -> Expr:
+    def _binary(self, e: Any, op: Op) -> Expr:
         dtype = self._dtype(e)
         op = (
-            {"div": "truncdiv"}.get(op, op)
+            {Op.DIV: Op.TRUNCDIV}.get(op, op)
             if dtype not in FLOATS
-            else {"truncmod": "fmod"}.get(op, op)
+            else {Op.TRUNCMOD: Op.FMOD}.get(op, op)
         )
-        if dtype in FLOATS and op.startswith("floor"):
+        if dtype in FLOATS and op in (Op.FLOORDIV, Op.FLOORMOD):
             raise self._refusal(f"applies {type(e).__name__} to floats; use te.floor(a / b)")
         a, b = self.exact(e.a), self.exact(e.b)
         if a.dtype == b.dtype == INDEX and (result := _on_indices(op, a, b)) is not None:
@@ -205,7 +198,7 @@ class ExpressionReader:
         source = self.exact(operand)
         if source.dtype == INDEX and dtype in _POSITION_DTYPES:
             return source
-        if source.op == "const" and dtype_of(operand) == dtype:
+        if source.op is Op.CONST and dtype_of(operand) == dtype:
             return source
         if dtype == "float64" and not (self.has_float64 or source.reads or source.free):
             source = self._in_float64(operand)  # such as 1.0 / n, beside a value that was widened
@@ -214,9 +207,9 @@ class ExpressionReader:
         )
         result = cast(source, self._number_dtype(dtype) if is_number else working_dtype(dtype))
         # A count stays exact, so that a mean of many halves can divide by it.
-        is_data = source.reads or (source.dtype in FLOATS and source.op != "const")
+        is_data = source.reads or (source.dtype in FLOATS and source.op is not Op.CONST)
         if dtype in HALVES and is_data and self.rounds and not _is_rounded(result, dtype):
-            return node("rounded", result.dtype, (result,), dtype)
+            return node(Op.ROUNDED, result.dtype, (result,), dtype)
         return result
 
     def _in_float64(self, e: Any) -> Expr:
@@ -234,19 +227,19 @@ class ExpressionReader:
             return self.exact(e.args[0])
         if name == "reinterpret":
             return self._reinterpret(e.args[0], self._dtype(e))
-        if name not in (*MATH, *BIT_COUNTS, *_COMPOSED):
+        if name not in (*INTRINSICS, *_COMPOSED):
             raise self._refusal(
                 f"calls {name}, which is not supported; write it with te's arithmetic and "
                 f"{', '.join(MATH)}"
             )
         if name in _COMPOSED:
             return _COMPOSED[name](*map(self.stored, e.args))
-        args = self._alike(*e.args)
-        if name in BIT_COUNTS:
-            return cast(apply(name, *args), dtype_of(e))
+        op, args = INTRINSICS[name], self._alike(*e.args)
+        if name not in MATH:
+            return cast(op(*args), dtype_of(e))
         if args[0].dtype not in FLOATS:
             raise self._refusal(f"applies {name} to {args[0].dtype}; cast it to a floating type")
-        result = (_as_products(*args) if name == "pow" else None) or apply(name, *args)
+        result = (_as_products(*args) if op is Op.POW else None) or op(*args)
         return (
             result
             if dtype_of(e) == dtype_of(e.args[0])
@@ -267,10 +260,10 @@ class ExpressionReader:
 
 
 def _is_rounded(e: Expr, half: str) -> bool:
-    return (e.op == "rounded" and e.data == half) or (e.op == "cast" and e.args[0].dtype == half)
+    return (e.op is Op.ROUNDED and e.data == half) or (e.op is Op.CAST and e.args[0].dtype == half)
 
 
-def _never_wraps(op: str, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
+def _never_wraps(op: Op, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
     """Whether an operation on data gives as an index what it gives in `dtype`."""
     limit = min(np.iinfo(dtype).max, _LARGEST_POSITION)
     if all(-limit - 1 <= least(e) and greatest(e) <= limit for e in (a, b, result)):
@@ -279,24 +272,24 @@ def _never_wraps(op: str, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
     if other.reads or abs(constant_of(other) or 0) > limit:
         return False
     # With an axis or a size in it, a sum is arithmetic on positions, which is 64-bit.
-    return op in ("min", "max") or (
-        op in ("add", "sub") and (other.op != "const" or data.op != "cast")
+    return op in (Op.MIN, Op.MAX) or (
+        op in (Op.ADD, Op.SUB) and (other.op is not Op.CONST or data.op is not Op.CAST)
     )
 
 
-def _on_indices(op: str, a: Expr, b: Expr) -> Expr | None:
+def _on_indices(op: Op, a: Expr, b: Expr) -> Expr | None:
     """An integer operation as index arithmetic, if it can be written so."""
-    if op in ("add", "sub", "mul", "floordiv", "floormod", "min", "max"):
+    if op in (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.MIN, Op.MAX):
         return apply(op, a, b)
-    if op in ("div", "truncdiv", "truncmod") and least(b) >= 0:
+    if op in (Op.DIV, Op.TRUNCDIV, Op.TRUNCMOD) and least(b) >= 0:
         quotient = select(logic.not_negative(a), a // b, -(-a // b))
-        if op != "truncmod":
+        if op is not Op.TRUNCMOD:
             return quotient
         return a % b if least(a) >= 0 else a - quotient * b if least(b) > 0 else None
     amount = constant_of(b)
-    if op in ("shl", "shr") and amount in range(31):
-        return a * 2**amount if op == "shl" else a // 2**amount
-    if op == "bitand" and amount is not None and amount >= 0 and amount & (amount + 1) == 0:
+    if op in (Op.SHL, Op.SHR) and amount in range(31):
+        return a * 2**amount if op is Op.SHL else a // 2**amount
+    if op is Op.BITAND and amount is not None and amount >= 0 and amount & (amount + 1) == 0:
         return index.floormod(a, integer(amount + 1))
     return None
 
@@ -313,19 +306,19 @@ def _as_products(base: Expr, exponent: Expr) -> Expr | None:
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
     """In three steps, as the whole power of two may be out of range where the result is not."""
     reach = 3 * (np.finfo(x.dtype).maxexp - 3)
-    n = apply("max", apply("min", cast(exponent, x.dtype), reach), -reach)
-    third = apply("trunc", n / 3)
-    return x * apply("exp2", third) * apply("exp2", third) * apply("exp2", n - third * 2)
+    n = Op.MAX(Op.MIN(cast(exponent, x.dtype), reach), -reach)
+    third = Op.TRUNC(n / 3)
+    return x * Op.EXP2(third) * Op.EXP2(third) * Op.EXP2(n - third * 2)
 
 
 def _is_finite(x: Expr) -> Expr:
-    return apply("lt", apply("fabs", x), float("inf")) if x.dtype in FLOATS else const(1, "bool")
+    return Op.LT(Op.FABS(x), float("inf")) if x.dtype in FLOATS else const(1, "bool")
 
 
 _COMPOSED: dict[str, Callable[..., Expr]] = {
     "isnan": is_nan,
     "isfinite": _is_finite,
     "isinf": lambda x: logic.all_of([logic.negate(_is_finite(x)), logic.negate(is_nan(x))]),
-    "nearbyint": lambda x: apply("round", x),
+    "nearbyint": lambda x: Op.ROUND(x),
     "ldexp": _ldexp,
 }

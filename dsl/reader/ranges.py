@@ -11,15 +11,24 @@ from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, Expr, Tensor, Token, find, variable, walk
-from opkiln.dsl.ir.numeric import evaluate, is_evaluable
+from opkiln.dsl.ir.numeric import evaluate
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.show import show, show_shape
-from opkiln.dsl.ir.values import apply, cast, const
+from opkiln.dsl.ir.values import cast, const
 
 NO_FAULT = -(2**63)
 _POINTS = 2**16  # tried in the search for a read out of range
 _PATHS_PER_NODE = 4
+# An index with any other operation in it is checked at run time. A graph's checks are part of the
+# key of its tuning record, so this list does not grow with the table of operations.
+_SEARCHED = {
+    *(Op.CONST, Op.DIM, Op.VAR, Op.SYMBOL, Op.SUM, Op.PRODUCT, Op.CAST, Op.GE0, Op.EQ0),
+    *(Op.LT, Op.LE, Op.EQ, Op.NOT, Op.AND, Op.OR, Op.SELECT, Op.MIN, Op.MAX, Op.FABS),
+    *(Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FLOORDIV, Op.FLOORMOD),
+    *(Op.EXP, Op.LOG, Op.LOG1P, Op.SQRT, Op.TANH, Op.POW),
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ def _reads(stage: Stage) -> Iterator[Access]:
             if len(paths) > _PATHS_PER_NODE:
                 paths[:] = [logic.any_of(paths)]
 
-    extents = [axis.extent for r in find("reduce", *stage.values) for axis in Reduction.of(r).axes]
+    extents = [axis.extent for r in find(Op.REDUCE, *stage.values) for axis in Reduction.of(r).axes]
     for value in stage.values:
         reach(value, stage.axes)
     for e in sorted(walk(*stage.values, *extents), key=lambda part: -part.serial):
@@ -77,33 +86,33 @@ def _reads(stage: Stage) -> Iterator[Access]:
             for path in paths:
                 for part, inner_axes, condition in _parts(e):
                     reach(part, axes + inner_axes, path, condition)
-                if e.op == "load":
+                if e.op is Op.LOAD:
                     yield from (Access(e.data, i, p, axes, path) for i, p in enumerate(e.args))
 
 
 def _parts(e: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
     """The operands of `e`, each with the further axes and the condition under which it counts."""
-    if e.op == "reduce":
+    if e.op is Op.REDUCE:
         reduction = Reduction.of(e)
         for i, axis in enumerate(reduction.axes):
             yield axis.extent, reduction.axes[:i], TRUE
         yield reduction.where, reduction.axes, TRUE
         yield from ((source, reduction.axes, reduction.where) for source in reduction.sources)
-    elif e.op == "select":
+    elif e.op is Op.SELECT:
         condition, a, b = e.args
         yield from ((condition, (), TRUE), (a, (), condition), (b, (), logic.negate(condition)))
-    elif e.op in ("and", "or"):
+    elif e.op in (Op.AND, Op.OR):
         for i, arg in enumerate(e.args):
             earlier = [*e.args[:i], *(later for later in e.args[i + 1 :] if not later.reads)]
-            yield arg, (), logic.all_of(earlier if e.op == "and" else map(logic.negate, earlier))
+            yield arg, (), logic.all_of(earlier if e.op is Op.AND else map(logic.negate, earlier))
     else:
         yield from ((arg, (), TRUE) for arg in e.args)
 
 
 def _scattered_writes(stage: Stage) -> Iterator[Access]:
     """The positions from data that a scatter's condition compares with its first output axis."""
-    axes = tuple(a for r in find("reduce", *stage.values) for a in Reduction.of(r).axes)
-    for position in find("cast", *find("eq0", *stage.values)):
+    axes = tuple(a for r in find(Op.REDUCE, *stage.values) for a in Reduction.of(r).axes)
+    for position in find(Op.CAST, *find(Op.EQ0, *stage.values)):
         if position.dtype == INDEX:
             yield Access(stage.outputs[0], 0, position, axes, TRUE)
 
@@ -112,9 +121,9 @@ def _search(stage: Stage, access: Access) -> bool:
     """Raise if the access can be shown to fail. True if every point was tried and none does."""
     fails = logic.all_of([access.path, logic.negate(access.is_inside)])
     parts = [fails, access.position, *(axis.extent for axis in access.axes)]
-    if not all(map(is_evaluable, parts)):
+    if not all(e.op in _SEARCHED for e in walk(*parts)):
         return False
-    names = sorted({d.data for d in find("dim", *parts, *access.tensor.shape)})
+    names = sorted({d.data for d in find(Op.DIM, *parts, *access.tensor.shape)})
     outcomes = [_try_points(access, fails, sizes) for sizes in _trial_sizes(names)]
     if all(point is not None for point, _ in outcomes):
         point = outcomes[0][0] or {}
@@ -204,7 +213,9 @@ def _first_fault(access: Access) -> Expr:
     apart = [c for c in conditions if c.free and not c.free & tied]
     masked = set[Token]().union(*(link.free for link in links if not link.free & tied))
     happens = [logic.below(0, a.extent) for a in access.axes if a.data not in tied | masked]
-    happens.append(reduce("max", logic.all_of(apart), [a for a in access.axes if a.data in masked]))
+    happens.append(
+        reduce(Op.MAX, logic.all_of(apart), [a for a in access.axes if a.data in masked])
+    )
     where = logic.all_of([*happens, *(c for c in conditions if c not in apart)])
-    reported = apply("max", cast(access.position, "int64"), const(NO_FAULT + 1, "int64"))
-    return reduce("max", reported, [axis for axis in access.axes if axis.data in tied], where)
+    reported = Op.MAX(cast(access.position, "int64"), const(NO_FAULT + 1, "int64"))
+    return reduce(Op.MAX, reported, [axis for axis in access.axes if axis.data in tied], where)

@@ -15,14 +15,12 @@ from opkiln.dsl.dtypes import FLOATS, HALVES
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir.expr import FALSE, Expr, symbol, tokens, walk
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
+from opkiln.dsl.ir.ops import Law, Op
 from opkiln.dsl.ir.reductions import Reducer, builtin
 from opkiln.dsl.ir.values import const, select, working_dtype
 from opkiln.dsl.nodes import dtype_of
 from opkiln.dsl.reader.expressions import ExpressionReader
 
-# A combiner made of these sees only how its operands are ordered.
-_ORDER_ONLY = ("symbol", "select", "lt", "le", "eq", "not", "and", "or", "min", "max")
-_ANALYTIC = ("const", "add", "sub", "mul", "div", "exp", "log", "log1p")
 _LARGEST_PROBED_ARITY = 2
 
 
@@ -37,24 +35,24 @@ def read_reducer(combiner: Any, reader: ExpressionReader) -> Reducer:
             f"the reducer of stage {reader.stage} uses a tensor or an axis; it may only combine "
             "its operands, so move the rest into the reduced expression"
         )
-    reducer = Reducer("custom", left, right, results, identity, reorderable=False)
+    reducer = Reducer(None, left, right, results, identity, reorderable=False)
     return replace(reducer, reorderable=_selects_in_any_order(reducer))
 
 
-def builtin_kind(reducer: Reducer, component: int) -> str | None:
+def builtin_kind(reducer: Reducer, component: int) -> Op | None:
     """The built-in reducer that one value is folded by, if it is folded by itself with one."""
     result = reducer.results[component]
     if set(result.args) != {reducer.left[component], reducer.right[component]}:
         return None
-    kind = {"and": "min", "or": "max"}.get(result.op, result.op)
-    return kind if kind in ("add", "mul", "max", "min") else None
+    kind = {Op.AND: Op.MIN, Op.OR: Op.MAX}.get(result.op, result.op)
+    return kind if kind in (Op.ADD, Op.MUL, Op.MAX, Op.MIN) else None
 
 
-def is_neutral(start: Expr, kind: str, declared_dtype: str) -> bool:
+def is_neutral(start: Expr, kind: Op, declared_dtype: str) -> bool:
     """Whether a reducer's own starting value means "nothing yet"."""
     if start is builtin(kind, start.dtype).identity[0]:
         return True
-    if kind not in ("max", "min") or start.op != "const" or start.dtype not in FLOATS:
+    if kind not in (Op.MAX, Op.MIN) or start.op is not Op.CONST or start.dtype not in FLOATS:
         return False
     # TVM starts from the lowest finite value, which would hide -inf.
     largest = (
@@ -62,7 +60,7 @@ def is_neutral(start: Expr, kind: str, declared_dtype: str) -> bool:
         if declared_dtype in HALVES
         else None
     )
-    return start.data * (-1 if kind == "max" else 1) >= (largest or np.finfo(start.dtype).max)
+    return start.data * (-1 if kind is Op.MAX else 1) >= (largest or np.finfo(start.dtype).max)
 
 
 def probes(reducer: Reducer, count: int, *, with_nan: bool = True) -> list[list[np.ndarray]]:
@@ -94,9 +92,7 @@ def from_start(reducer: Reducer) -> Reducer:
     count = reducer.arity
     so_far = [select(left[-1], left[i], right[count + i]) for i in range(count)]
     results = (*reducer.combine(so_far, right[:count]), *left[count:-1], right[-1])
-    return Reducer(
-        "custom", left, right, results, (*reducer.identity * 2, FALSE), reorderable=False
-    )
+    return Reducer(None, left, right, results, (*reducer.identity * 2, FALSE), reorderable=False)
 
 
 def is_log_sum_exp(reducer: Reducer) -> bool:
@@ -112,19 +108,19 @@ def is_log_sum_exp(reducer: Reducer) -> bool:
     gaps = {const(0, a.dtype)}  # likewise for 0 and the difference of the two
     for e in walk(result):
         parts = {part for part in e.args if part.dtype != "bool"}
-        sizes = {part.args[0] if part.op == "fabs" else part for part in parts}
-        is_infinity = e.op == "const" and np.isinf(e.data)
-        if is_infinity or (e.op in ("select", "min", "max") and parts <= ordered):
+        sizes = {part.args[0] if part.op is Op.FABS else part for part in parts}
+        is_infinity = e.op is Op.CONST and np.isinf(e.data)
+        if is_infinity or (e.op in (Op.SELECT, Op.MIN, Op.MAX) and parts <= ordered):
             ordered.add(e)
-        elif e.op == "sub" and parts <= ordered:
+        elif e.op is Op.SUB and parts <= ordered:
             gaps.add(e)
-        elif e.op == "fabs" and not parts <= ordered | gaps:
+        elif e.op is Op.FABS and not parts <= ordered | gaps:
             return False
-        elif e.op in ("lt", "le", "eq", "min", "max"):
-            is_infinity_test = sizes <= ordered and any(part.op == "const" for part in parts)
+        elif e.op in (Op.LT, Op.LE, Op.EQ, Op.MIN, Op.MAX):
+            is_infinity_test = sizes <= ordered and any(part.op is Op.CONST for part in parts)
             if not (parts <= ordered or parts <= gaps or is_infinity_test):
                 return False
-        elif e.op not in (*_ANALYTIC, *_ORDER_ONLY, "fabs"):
+        elif e.op is not Op.FABS and not e.op.row.laws & (Law.ANALYTIC | Law.ORDER_ONLY):
             return False
     x, y = np.meshgrid(*[np.array([-60, -17.3, -2.1, -0.4, 0, 0.7, 3.9, 11.2, 60])] * 2)
     actual = combined(reducer, result, [x], [y])
@@ -137,7 +133,7 @@ def _fold(reducer: Reducer, a: Sequence[Any], b: Sequence[Any]) -> list[np.ndarr
 
 def only_compares(reducer: Reducer) -> bool:
     return reducer.arity <= _LARGEST_PROBED_ARITY and all(
-        part.op in _ORDER_ONLY for part in walk(*reducer.results)
+        Law.ORDER_ONLY in part.op.row.laws for part in walk(*reducer.results)
     )
 
 

@@ -12,6 +12,7 @@ from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, select, working_dtype
 from opkiln.dsl.nodes import dtype_of, operations_in_order, tensors_read
@@ -138,13 +139,13 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
     if None in kinds:
         return [_started(Reduction(reducer, tuple(axes), tuple(sources), where), starts)]
     parts: list[tuple[Reduction, _Finish | None]] = []
-    for i, kind in enumerate(map(str, kinds)):
+    for i, kind in enumerate(filter(None, kinds)):
         declared, own_start = dtype_of(body.source[i]), reducer.identity[i]
         start = starts[i : i + 1] or ([] if is_neutral(own_start, kind, declared) else [own_start])
         source, counts = reader.stored(body.source[i]), where
         plain = builtin(kind, source.dtype)
         if (
-            source.op == "select" and source.args[2] is plain.identity[0]
+            source.op is Op.SELECT and source.args[2] is plain.identity[0]
         ):  # `where=` by another name
             source, counts = source.args[1], logic.all_of([where, source.args[0]])
         finish = functools.partial(plain.combine, [cast(s, source.dtype) for s in start])
@@ -155,10 +156,10 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
 def _started(reduction: Reduction, starts: Sequence[Expr]) -> tuple[Reduction, _Finish | None]:
     """A reduction by the user's own reducer, which folds from `starts` if there are any."""
     reducer = reduction.reducer
-    if all(start.op == "const" for start in starts):
+    if all(start.op is Op.CONST for start in starts):
         reducer = replace(reducer, identity=tuple(starts) or reducer.identity)
         return replace(reduction, reducer=reducer), None
-    if is_log_sum_exp(reducer) and is_neutral(reducer.identity[0], "max", starts[0].dtype):
+    if is_log_sum_exp(reducer) and is_neutral(reducer.identity[0], Op.MAX, starts[0].dtype):
         return reduction, functools.partial(reducer.combine, starts)
     sources = (*reduction.sources, *starts, TRUE)
     carried = replace(reduction, reducer=from_start(reducer), sources=sources)

@@ -13,8 +13,8 @@ import numpy as np
 from tvm import ir, te, tirx, topi
 
 from opkiln.dsl.dtypes import FLOATS, HALVES
+from opkiln.dsl.ir.ops import MATH
 from opkiln.dsl.nodes import dtype_of
-from opkiln.dsl.reader.expressions import MATH
 from opkiln.dsl.tracing.questions import Original, as_expression, is_scalar, number
 from opkiln.dsl.tracing.state import DECLARING, caller, current
 

@@ -14,6 +14,7 @@ from opkiln.dsl.errors import ArgumentTypeError, Error
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import INDEX, Expr, dimension, find, walk
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.show import show
 from opkiln.dsl.reader.expressions import ExpressionReader
 
@@ -61,7 +62,7 @@ class Guards:
         return ExpressionReader("a size", _refuse, self._dimension, has_float64=True).exact(e)
 
     def truth(self, condition: Expr, asker: CodeType | None) -> bool:
-        if not find("dim", condition):
+        if not find(Op.DIM, condition):
             return bool(self.number(condition))
         is_formula = all(e.dtype in (INDEX, "bool") for e in walk(condition))
         if not is_formula or len(self.conditions) >= _MOST_GUARDS:
@@ -71,7 +72,7 @@ class Guards:
         return answer
 
     def number(self, e: Expr) -> Any:
-        if find("dim", e) or not is_evaluable(e):
+        if find(Op.DIM, e) or not is_evaluable(e):
             self._refuse_number(e)
         return np.asarray(evaluate(e, {})).item()
 
@@ -82,7 +83,7 @@ class Guards:
         extents = {self.read(n) for n in operation.output(0).shape}
         for size in (self.read(n) for tensor in operation.input_tensors for n in tensor.shape):
             is_one = logic.is_zero(size - 1)
-            if size not in extents and find("dim", size) and self.truth(is_one, None):
+            if size not in extents and find(Op.DIM, size) and self.truth(is_one, None):
                 self._refuse_number(size)
 
     def meeting_the_assertion(self, error: Error) -> "Guards | None":
@@ -97,7 +98,7 @@ class Guards:
         if raiser.f_code is not self.conditions[latest]:
             return None
         wanted = logic.all_of([*earlier, logic.negate(latest)])
-        for name in (e.data for e in find("dim", latest)):
+        for name in (e.data for e in find(Op.DIM, latest)):
             candidates = self._candidates(wanted)
             meets = evaluate(wanted, {**self._sizes, name: candidates})
             if np.any(meets):
@@ -107,7 +108,7 @@ class Guards:
 
     def _candidates(self, condition: Expr) -> np.ndarray:
         """Sizes that may meet `condition`: those near its numbers, and all that are not large."""
-        numbers = [e.data[1] for e in find("sum", condition)] + list(self._sizes.values())
+        numbers = [e.data[1] for e in find(Op.SUM, condition)] + list(self._sizes.values())
         near = [abs(n) * scale + step for n in numbers for scale in (1, 2, 3, 4) for step in (0, 1)]
         return np.array([*range(2**16, -1, -1), *near])
 

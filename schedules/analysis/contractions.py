@@ -12,6 +12,7 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, terms, tokens, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
@@ -54,7 +55,7 @@ class Contraction:
     def factors(self) -> tuple[Expr, Expr] | None:
         """The left and right side, if this is a floating-point sum of their products."""
         source = self.reduction.sources[0]
-        if self.reduction.reducer.kind == "add" and source.op == "mul" and source.dtype in FLOATS:
+        if self.reduction.reducer.kind is Op.ADD and source.op is Op.MUL and source.dtype in FLOATS:
             for left, right in (source.args, source.args[::-1]):
                 if not uses_any(left, self.columns) and not uses_any(right, self.rows):
                     return left, right
@@ -121,7 +122,7 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
         results = dict(zip(reduction.results(), dense.results(), strict=True))
         store, with_gaps = store.with_values(replace_nodes(store.values, results)), store
         reduction, node = dense, dense.node
-    loads = find("load", *reduction.sources)
+    loads = find(Op.LOAD, *reduction.sources)
     users = {axis: frozenset(load for load in loads if load.uses(axis)) for axis in axes}
     for phase in () if joins_phases else filter(reduction.where.uses, phases):
         users[phase] = frozenset(loads)
@@ -134,7 +135,7 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
     if not sides:
         return "its operands do not each ignore an axis that the other uses"
     rows, columns = max(sides, key=lambda pair: math.prod(map(volume, pair)))
-    for part in (*logic.conjuncts(reduction.where), *find("reduce", *reduction.sources)):
+    for part in (*logic.conjuncts(reduction.where), *find(Op.REDUCE, *reduction.sources)):
         if uses_any(part, rows) and uses_any(part, columns):
             return "a condition or an inner reduction ties its two sides together"
     for side, other in ((rows, columns), (columns, rows)):
@@ -148,7 +149,7 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
 
 def _shift(node: Expr, axis: Expr) -> int:
     """What is added to `axis` before it is divided."""
-    dividends = (terms(e.args[0]) for e in find("floordiv", node) if e.dtype == "index")
+    dividends = (terms(e.args[0]) for e in find(Op.FLOORDIV, node) if e.dtype == "index")
     return next((shift for steps, shift in dividends if steps == {axis: 1}), 0)
 
 
@@ -162,7 +163,7 @@ def _split_by_period(
 
     def in_whole_steps(e: Expr) -> Expr | None:
         """A condition that holds in all phases or in none should not mention them."""
-        quotient = e.args[0] // step if e.op == "ge0" and e.uses(phase) else phase
+        quotient = e.args[0] // step if e.op is Op.GE0 and e.uses(phase) else phase
         return None if quotient.uses(phase) else logic.not_negative(quotient)
 
     store = store.at({axis: position}).only_where(logic.within(position, axis.extent))

@@ -6,38 +6,27 @@ from collections.abc import Iterator, Sequence
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, find, walk
 from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.reader.expressions import MATH
-
-_COSTS = {
-    **dict.fromkeys(MATH, 24),
-    **dict.fromkeys(("fabs", "floor", "ceil", "trunc", "round", "copysign"), 1),
-    **dict.fromkeys(("const", "var", "symbol", "dim", "result", "reduce", "write"), 0),
-    **dict.fromkeys(("div", "sqrt", "floordiv", "floormod", "truncdiv", "truncmod"), 6),
-    **dict.fromkeys(("min", "max", "fma"), 2),
-    "exp": 14,
-    "rsqrt": 12,
-    "pow": 50,
-}
 
 
 def own_cost(e: Expr) -> int:
     """Of one node. Arithmetic on positions mostly leaves the inner loop, and is free."""
     if not e.reads and e.dtype in (INDEX, "bool"):
         return 0
-    if e.op == "select" and not e.args[0].reads:
+    if e.op is Op.SELECT and not e.args[0].reads:
         return 0
-    return _COSTS.get(e.op, 1)
+    return e.op.row.cost
 
 
 def occurrences(
     roots: Sequence[Expr], within: tuple[Expr, ...] = ()
 ) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
     """Every node, with the axes of the reductions around it that make it run again."""
-    for e in walk(*roots, skip=("reduce",)):
+    for e in walk(*roots, skip=(Op.REDUCE,)):
         last = max((i for i, axis in enumerate(within) if e.uses(axis)), default=-1)
         yield e, within[: last + 1]
-        if e.op == "reduce":
+        if e.op is Op.REDUCE:
             reduction = Reduction.of(e)
             inner = (*within[: last + 1], *reduction.axes)
             yield from occurrences([reduction.where, *reduction.sources], inner)
@@ -47,7 +36,7 @@ def cost(roots: Sequence[Expr], dimension: int = TYPICAL_SIZE) -> int:
     """Of computing `roots` once."""
     total = 0
     for e, within in occurrences(roots):
-        if e.op == "reduce":
+        if e.op is Op.REDUCE:
             reduction = Reduction.of(e)
             folding = sum(
                 max(own_cost(part), 1) for part in walk(*reduction.reducer.results) if part.args
@@ -68,4 +57,4 @@ def size_in_bytes(tensor: Tensor, dimension: int = TYPICAL_SIZE) -> int:
 
 def outer_reductions(roots: Sequence[Expr]) -> list[Expr]:
     """The reduce nodes that are inside no other."""
-    return find("reduce", *roots, skip=("reduce",))
+    return find(Op.REDUCE, *roots, skip=(Op.REDUCE,))

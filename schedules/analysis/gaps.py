@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, constant_of, terms, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 
 
@@ -12,10 +13,10 @@ def without_gaps(reduction: Reduction) -> Reduction | None:
 
     A gap is where a test of divisibility fails, in `where` or in a factor that is then 0.
     """
-    if reduction.reducer.kind != "add":
+    if reduction.reducer.kind is not Op.ADD:
         return None
     dense, tried = reduction, set[Expr]()
-    while gap := next((c for c in _tests(dense) if c.op == "eq0" and c not in tried), None):
+    while gap := next((c for c in _tests(dense) if c.op is Op.EQ0 and c not in tried), None):
         tried.add(gap)
         dense = _stepping_over(dense, gap.args[0])
     return None if dense is reduction or not dense.axes else dense
@@ -24,15 +25,15 @@ def without_gaps(reduction: Reduction) -> Reduction | None:
 def _tests(reduction: Reduction) -> list[Expr]:
     """The conditions that must hold for a term not to be 0."""
     source, tests = reduction.sources[0], list(logic.conjuncts(reduction.where))
-    for factor in source.args if source.op == "mul" else ():
-        if factor.op == "select" and constant_of(factor.args[2]) == 0:
+    for factor in source.args if source.op is Op.MUL else ():
+        if factor.op is Op.SELECT and constant_of(factor.args[2]) == 0:
             tests += logic.conjuncts(factor.args[0])
     return tests
 
 
 def _stepping_over(reduction: Reduction, remainder: Expr) -> Reduction:
     """With an axis stepping through just the values for which `remainder` is 0, if one can."""
-    quotients = [a for a in terms(remainder)[0] if a.op == "floordiv" and a.args[1].op == "const"]
+    quotients = [a for a in terms(remainder)[0] if a.op is Op.FLOORDIV and a.args[1].op is Op.CONST]
     if len(quotients) != 1 or remainder.reads:
         return reduction
     dividend, step = quotients[0].args[0], quotients[0].args[1].data

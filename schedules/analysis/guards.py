@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import TRUE, Expr, tokens
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.rewrite import with_extent
 from opkiln.dsl.ir.values import select
@@ -43,7 +44,7 @@ def unguard(contraction: Contraction) -> Unguarded:
                 region = region_of(other, axes)
                 is_box = all(axis.extent.free.isdisjoint(tokens(axes)) for axis in axes)
                 value, over = (region.value, region.axes) if is_box else (other, axes)
-                hazards.append(reduce("add", value * 0, over))
+                hazards.append(reduce(Op.ADD, value * 0, over))
         reduction = replace(reduction, sources=(left * right,), where=TRUE)
     results = zip(reduction.results(), reduction.reducer.identity, strict=True)
     store = contraction.finished([select(logic.all_of(on_result), *pair) for pair in results])
@@ -59,9 +60,9 @@ def _shortened(reduction: Reduction, axis: Expr, spatial: tuple[Expr, ...]) -> R
     others = tokens([*spatial, *reduction.axes]) - {axis.data}
     extent, used = axis.extent, []
     for condition in logic.conjuncts(reduction.where):
-        if condition.op == "ge0" and condition.free.isdisjoint(others) and not condition.reads:
+        if condition.op is Op.GE0 and condition.free.isdisjoint(others) and not condition.reads:
             slope = index.coefficient(condition.args[0], axis)
-            if slope is not None and slope.op == "const" and slope.data < 0:
+            if slope is not None and slope.op is Op.CONST and slope.data < 0:
                 extent = index.minimum(extent, (condition.args[0] - slope * axis) // -slope + 1)
                 used.append(condition)
     if not used or not extent.free:

@@ -13,6 +13,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, tokens
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import const
@@ -40,13 +41,13 @@ class Scatter:
 def term_of(node: Expr, axes: Sequence[Expr]) -> Term | None:
     reduction, positions = Reduction.of(node), dict[Expr, Expr]()
     for condition in logic.conjuncts(reduction.where):
-        if condition.op != "eq0" or condition.free.isdisjoint(tokens(reduction.axes)):
+        if condition.op is not Op.EQ0 or condition.free.isdisjoint(tokens(reduction.axes)):
             continue
         equation = substitute(condition.args[0], positions)
         for axis in axes:
             factor = index.coefficient(equation, axis)
             is_free = axis not in positions and not any(k.uses(axis) for k in reduction.axes)
-            if is_free and factor is not None and factor.op == "const" and abs(factor.data) == 1:
+            if is_free and factor is not None and factor.op is Op.CONST and abs(factor.data) == 1:
                 position = axis - equation * factor
                 positions = {a: substitute(p, {axis: position}) for a, p in positions.items()}
                 positions[axis] = position
@@ -64,7 +65,7 @@ def with_all_results(stage: Stage) -> Stage:
     """A scatter keeps its running values in its outputs, so it needs them all, wanted or not."""
     if (
         not stage.values
-        or stage.values[0].op != "result"
+        or stage.values[0].op is not Op.RESULT
         or not has_scatter(stage.axes, stage.values)
     ):
         return stage
@@ -89,12 +90,12 @@ def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | str:
     if tuple(values) == Reduction.of(next(iter(found))).results():
         return Scatter(reducer, reducer.identity, (first,))
     addends = _addends(values[0]) if len(values) == 1 else []
-    scattered = [found[e.args[0]] for e in addends if e.op == "result" and e.args[0] in found]
-    rest = [e for e in addends if e.op != "result" or e.args[0] not in found]
+    scattered = [found[e.args[0]] for e in addends if e.op is Op.RESULT and e.args[0] in found]
+    rest = [e for e in addends if e.op is not Op.RESULT or e.args[0] not in found]
     if (
         not scattered
         or has_scatter(axes, rest)
-        or any(t.reduction.reducer.kind != "add" for t in scattered)
+        or any(t.reduction.reducer.kind is not Op.ADD for t in scattered)
     ):
         return "more is computed from a scatter than a sum"
     start = sum(rest[1:], rest[0]) if rest else const(0, values[0].dtype)
@@ -104,6 +105,6 @@ def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | str:
 def _addends(e: Expr) -> list[Expr]:
     return (
         [*_addends(e.args[0]), *_addends(e.args[1])]
-        if e.op == "add" and outer_reductions([e])
+        if e.op is Op.ADD and outer_reductions([e])
         else [e]
     )

@@ -6,23 +6,24 @@ from collections.abc import Sequence
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, find, terms, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import size_in_bytes
 
 
 def flat_offset(read: Expr) -> Expr:
     """Of a load or a fetch."""
-    return read.args[0] if read.op == "fetch" else index.row_major(read.args, read.data.shape)
+    return read.args[0] if read.op is Op.FETCH else index.row_major(read.args, read.data.shape)
 
 
 def principal_offset(value: Expr) -> Expr:
     """Of the read from the largest tensor, which decides the order in memory."""
-    return _offset_in_largest(find("load", value))
+    return _offset_in_largest(find(Op.LOAD, value))
 
 
 def leading_offset(reduction: Reduction) -> Expr:
     """The same, among the reads that move with the axes of `reduction`."""
-    reads = (e for e in walk(*reduction.sources, reduction.where) if e.op in ("load", "fetch"))
+    reads = (e for e in walk(*reduction.sources, reduction.where) if e.op in (Op.LOAD, Op.FETCH))
     return _offset_in_largest([e for e in reads if any(map(e.uses, reduction.axes))])
 
 
@@ -38,9 +39,9 @@ def stride(offset: Expr, axis: Expr) -> float:
             continue
         if (factor := index.coefficient(atom, axis)) is not None:
             total += c * typical(factor)
-        elif atom.op == "floordiv" and not atom.reads:
+        elif atom.op is Op.FLOORDIV and not atom.reads:
             total += c * stride(atom.args[0], axis) / max(typical(atom.args[1]), 1)
-        elif atom.op in ("min", "max", "select") and not atom.reads:
+        elif atom.op in (Op.MIN, Op.MAX, Op.SELECT) and not atom.reads:
             total += c * max(stride(side, axis) for side in atom.args[-2:])
         else:
             return math.inf
@@ -58,8 +59,8 @@ def period(roots: Sequence[Expr], axis: Expr) -> int:
     """After how many steps of `axis` every quotient by a constant has grown by a whole number."""
     periods = [
         quotient.args[1].data // math.gcd(quotient.args[1].data, terms(quotient.args[0])[0][axis])
-        for quotient in find("floordiv", *roots)
-        if quotient.dtype == "index" and quotient.args[1].op == "const"
+        for quotient in find(Op.FLOORDIV, *roots)
+        if quotient.dtype == "index" and quotient.args[1].op is Op.CONST
         if axis in terms(quotient.args[0])[0]
     ]
     return math.lcm(*periods)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, find, from_terms, terms, tokens, variable
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 
@@ -23,7 +24,7 @@ class Region:
 def region_of(value: Expr, inner: Sequence[Expr]) -> Region:
     """The box that `value` covers as the axes `inner` take all their values."""
     positions = {axis: axis for axis in inner if index.depends_on(value, {axis.data})}
-    indices = [position for e in find("load", value) for position in e.args]
+    indices = [position for e in find(Op.LOAD, value) for position in e.args]
     for form in dict.fromkeys(index.separate(position, tokens(inner))[0] for position in indices):
         coefficients, _ = terms(form)
         if len(coefficients) < 2 or not all(axis in positions for axis in coefficients):
@@ -46,7 +47,7 @@ def _in_terms_of(value: Expr, form: Expr, replacement: Expr) -> Expr:
     first = next(iter(pattern))
 
     def matched(e: Expr) -> Expr | None:
-        if e.op != "sum":
+        if e.op is not Op.SUM:
             return None
         coefficients, _ = terms(e)
         scale = coefficients.get(first, 0) // pattern[first]

@@ -9,6 +9,7 @@ from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
 from opkiln.schedules.cpu.emit.function import StepEmitter
@@ -56,7 +57,7 @@ def _trips(axes: Sequence[Expr]) -> Expr:
 
 
 def _operations(roots: Sequence[Expr]) -> Expr:
-    total = integer(1 + sum(own_cost(e) for e in walk(*roots, skip=("reduce",))))
+    total = integer(1 + sum(own_cost(e) for e in walk(*roots, skip=(Op.REDUCE,))))
     for reduction in map(Reduction.of, outer_reductions(roots)):
         total += _trips(reduction.axes) * _operations([reduction.where, *reduction.sources])
     return total

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, tokens
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.choices import Choices
 from opkiln.schedules.cpu.loops import Statement, tensors_of
 from opkiln.schedules.limits import Limits
@@ -56,5 +57,5 @@ class Context:
 
     def is_constant(self, *roots: Expr) -> bool:
         """Whether `roots` can be computed at build time, at every point of their variables."""
-        extents = [v.extent for v in find("var", *roots)]
-        return all(e.reads <= self.constants for e in roots) and not find("dim", *roots, *extents)
+        extents = [v.extent for v in find(Op.VAR, *roots)]
+        return all(e.reads <= self.constants for e in roots) and not find(Op.DIM, *roots, *extents)

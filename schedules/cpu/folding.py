@@ -7,6 +7,7 @@ from math import inf
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
@@ -47,7 +48,7 @@ def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> 
     offset, taps = leading_offset(reduction), reduction.axes
 
     def slides(tap: Expr, axis: Expr) -> bool:
-        return tap.extent.op == "const" and 0 < stride(offset, tap) == stride(offset, axis) < inf
+        return tap.extent.op is Op.CONST and 0 < stride(offset, tap) == stride(offset, axis) < inf
 
     down = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)][-1:]
     column = replace(reduction, axes=tuple(down))
@@ -69,7 +70,7 @@ def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int)
     row = inside(replace(reduction, axes=(axis,)), in_order)
     extent = index.maximum(axis.extent, 0)
     count = extent // width
-    if count.op == "const" and count.data < 2 * accumulators:
+    if count.op is Op.CONST and count.data < 2 * accumulators:
         accumulators = 1
     rounds, spare = (
         variable(axis.data.name, count // accumulators),

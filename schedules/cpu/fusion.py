@@ -9,6 +9,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import load
@@ -123,7 +124,7 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
 def _rounded_up(axes: Sequence[Expr], points: float) -> float:
     """To whole planes if that is not much more, as a cut moves their borders to run time."""
     for place in range(1, len(axes)):
-        is_fixed = all(axis.extent.op == "const" for axis in axes[place:])
+        is_fixed = all(axis.extent.op is Op.CONST for axis in axes[place:])
         if is_fixed and points < volume(axes[place:]) <= _STRETCH * points:
             return volume(axes[place:]) if volume(axes[:place]) >= ENOUGH_TILES else points
     return points
@@ -155,7 +156,7 @@ def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
         or any(step == stride(flat_offset(read), k) for k in reduction.axes)
         for reduction in map(Reduction.of, outer_reductions(stage.values))
         if not folds.is_short(reduction)
-        for read in find("load", *reduction.sources)
+        for read in find(Op.LOAD, *reduction.sources)
         if all(map(read.uses, reduction.axes))
     )
 
@@ -212,8 +213,8 @@ def _in_tiles(
         return tuple(position - origins.get(i, ZERO) for i, position in enumerate(indices))
 
     def from_tile(e: Expr) -> Expr | None:
-        is_local = e.op == "load" and e.data in local
-        return node("load", e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
+        is_local = e.op is Op.LOAD and e.data in local
+        return node(Op.LOAD, e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
 
     return [
         Store((local[tensor],), moved(tensor, store.indices), (value,), store.where)

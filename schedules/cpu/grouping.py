@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import cost, elements, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
@@ -31,7 +32,7 @@ class SharedAxis:
 
     def add(self, stage: Stage, axis: Expr) -> None:
         self.of_stage[stage] = axis
-        for e in find("load", *stage.values):
+        for e in find(Op.LOAD, *stage.values):
             if axis in e.args:
                 self.dims.setdefault(e.data, e.args.index(axis))
         if axis in stage.axes:
@@ -145,7 +146,7 @@ def _join(group: Group, stage: Stage) -> bool:
     common = touched(group.stages) & stage.reads
     if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
         return False
-    loads, own = find("load", *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()
+    loads, own = find(Op.LOAD, *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()
     for axis in group.axes:
         followers = [e for e in loads if e.data in axis.dims]
         # What the group makes exists only for this tile; what it merely reads is a hint.
@@ -181,4 +182,4 @@ def _join(group: Group, stage: Stage) -> bool:
 
 
 def _extents(stage: Stage) -> list[Expr]:
-    return [axis.extent for e in find("reduce", *stage.values) for axis in Reduction.of(e).axes]
+    return [axis.extent for e in find(Op.REDUCE, *stage.values) for axis in Reduction.of(e).axes]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, node
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast, working_dtype
 from opkiln.schedules.stores import Store, with_fetches
@@ -94,7 +95,7 @@ def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
 
 def fetch(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
     """An element that the caller knows to be inside `tensor`."""
-    element = node("fetch", tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
+    element = node(Op.FETCH, tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
     return cast(element, working_dtype(tensor.dtype))
 
 
@@ -102,7 +103,7 @@ def flatten(*stores: Store) -> tuple[Expr, ...]:
     """The writes for `stores`, whose indices must be in range wherever they apply."""
     writes = [
         node(
-            "write",
+            Op.WRITE,
             "void",
             (s.where, s.offset, *s.values),
             s.tensors,
@@ -116,9 +117,9 @@ def guarded(roots: Sequence[Expr], axis: Expr, condition: Expr) -> list[Expr]:
     """`roots` with every access that moves with `axis` made only where `condition` holds."""
 
     def guard(e: Expr) -> Expr | None:
-        if e.op == "fetch" and e.uses(axis):
+        if e.op is Op.FETCH and e.uses(axis):
             return node(e.op, e.dtype, (e.args[0], logic.all_of([e.args[1], condition])), e.data)
-        if e.op == "write":
+        if e.op is Op.WRITE:
             return node(e.op, e.dtype, (logic.all_of([e.args[0], condition]), *e.args[1:]), e.data)
         return None
 

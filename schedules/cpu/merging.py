@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from opkiln.dsl.ir.expr import Expr, find, tokens, variable, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import stride
@@ -32,7 +33,7 @@ def merge_axes(axes: Sequence[Expr], roots: Sequence[Expr]) -> tuple[list[Expr],
 
 
 def _bounds_another(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
-    reduced = [k for e in find("reduce", *roots) for k in Reduction.of(e).axes]
+    reduced = [k for e in find(Op.REDUCE, *roots) for k in Reduction.of(e).axes]
     return any(other.extent.uses(axis) for other in (*axes, *reduced))
 
 
@@ -42,7 +43,7 @@ def _advance_together(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
     uses = [
         arg
         for e in walk(*roots)
-        if e.op not in ("sum", "product", "var")
+        if e.op not in (Op.SUM, Op.PRODUCT, Op.VAR)
         for arg in e.args
         if arg.dtype == "index" and not arg.free.isdisjoint(both)
     ]
@@ -55,9 +56,9 @@ def _advance_together(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
 def _is_tiny_row(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
     """Whether the writes stay contiguous, and each read too or else moves by whole rows."""
     length = typical(inner.extent)
-    offsets = [e.args[1] for e in find("write", *roots)]
-    if inner.extent.op != "const" or length > _TINY_ROW or not offsets:
+    offsets = [e.args[1] for e in find(Op.WRITE, *roots)]
+    if inner.extent.op is not Op.CONST or length > _TINY_ROW or not offsets:
         return False
-    reads = [e.args[0] for e in find("fetch", *roots)]
+    reads = [e.args[0] for e in find(Op.FETCH, *roots)]
     steps = [(stride(offset, outer), stride(offset, inner)) for offset in offsets + reads]
     return steps[0] == (length, 1) and all(step in ((length, 1), (0, 0), (1, 0)) for step in steps)

@@ -11,6 +11,7 @@ from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.schedules import folds
 from opkiln.schedules.analysis.costs import cost, occurrences, outer_reductions, own_cost
@@ -96,7 +97,7 @@ def plan(
         return _reducing_along_lanes(context, axes, writes, lane, config)
     assert vector is not None
     order = (*(axis for axis in axes if axis is not vector), vector)
-    turned = {turning_axis(e, vector, axes) for e in find("fetch", *writes)}
+    turned = {turning_axis(e, vector, axes) for e in find(Op.FETCH, *writes)}
     writes = folds.rewrite_reductions(writes, lambda r: folding.across_outputs(r, vector, axes))
     required = {axis: unrolling.turned_copies(axis, writes) for axis in turned if axis is not None}
     unroll = unrolling.copies_by_axis(
@@ -114,8 +115,10 @@ def plan(
 
 def _is_slight(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:
     """Whether it takes less time in all its tiles than a call does, so that small code is best."""
-    reduced = [k for e in find("reduce", *writes) for k in Reduction.of(e).axes]
-    around = [axis for axis in dict.fromkeys([*axes, *find("var", *writes)]) if axis not in reduced]
+    reduced = [k for e in find(Op.REDUCE, *writes) for k in Reduction.of(e).axes]
+    around = [
+        axis for axis in dict.fromkeys([*axes, *find(Op.VAR, *writes)]) if axis not in reduced
+    ]
     is_known = not any(greatest(axis) > _SLIGHT_WORK for axis in (*around, *reduced))
     return is_known and volume(around) * cost(writes) <= _SLIGHT_WORK
 
@@ -123,7 +126,7 @@ def _is_slight(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:
 def _sums_far_rows(writes: Sequence[Expr]) -> bool:
     """So many and so far apart that a cache line is gone before its second half is wanted."""
     return any(
-        e.op == "fetch"
+        e.op is Op.FETCH
         and volume(within) > CACHE_WAYS
         and all(stride(e.args[0], k) % CACHE_WAY == 0 for k in within)
         for e, within in occurrences(writes)
@@ -159,7 +162,7 @@ def _costs(axes: Sequence[Expr], writes: Sequence[Expr], lanes: int) -> dict[Exp
 
 def _best_reduced_axis(reduction: Reduction, lanes: int) -> tuple[float, Expr | None]:
     """The least cost, and the axis for it: this reduction's, or one of a reduction inside it."""
-    inner = [k for e in find("reduce", reduction.node) for k in _reducible_axes(Reduction.of(e))]
+    inner = [k for e in find(Op.REDUCE, reduction.node) for k in _reducible_axes(Reduction.of(e))]
     options = [(cost_with(k, lanes, (), [reduction.node]), k) for k in (None, *reversed(inner))]
     return min(options, key=lambda option: option[0])
 
@@ -171,7 +174,7 @@ def _reducing_along_lanes(
         _best_reduced_axis(Reduction.of(e), lane.extent.data)[1] for e in outer_reductions(writes)
     ]
     # Rows of unknown length may be short, so several share the cost of starting their loops.
-    is_unknown = any(axis and axis.extent.op != "const" for axis in along)
+    is_unknown = any(axis and axis.extent.op is not Op.CONST for axis in along)
     is_light = sum(1 for e in walk(*writes) if own_cost(e)) <= _LIGHT
     required = dict.fromkeys(axes[-1:] if is_unknown and is_light else (), unrolling.HIDES_LATENCY)
     unroll = unrolling.copies_by_axis(

@@ -9,6 +9,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cpu.context import Context
@@ -31,7 +32,7 @@ def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
 def along_streams(context: Context, nest: Nest) -> Nest:
     """Each large input is asked for some way further along the nest's own path through it."""
     far = _far_tensors(context, [nest])
-    fetches = [e for e in find("fetch", *nest.writes) if e.data in far]
+    fetches = [e for e in find(Op.FETCH, *nest.writes) if e.data in far]
     reads = {e.data: e.args[0] for e in fetches}
     hints = [
         Prefetch(t, t, _further(nest, offset), is_due_soon=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, Expr, find, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import load
@@ -36,7 +37,7 @@ def inner_contraction(axes: Sequence[Expr], store: Store) -> tuple[Reduction, Ex
             or not outer.reducer.reorderable
         ):
             continue
-        for result in find("result", *outer.sources, skip=("result",)):
+        for result in find(Op.RESULT, *outer.sources, skip=(Op.RESULT,)):
             found = contractions.match([*axes, *outer.axes], store.with_values([result]))
             if isinstance(found, contractions.Contraction) and any(map(result.uses, outer.axes)):
                 return outer, result

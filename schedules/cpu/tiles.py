@@ -9,6 +9,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, integer, variable
 from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical
+from opkiln.dsl.ir.ops import Op
 
 _SMALL_SIZE = 8
 _MANY = 16
@@ -111,7 +112,7 @@ def box_sizes(
             max(typical(axis.extent, dimension), 1),
             multiples[place] if multiples else 1,
         )
-        is_known = axis.extent.op == "const"
+        is_known = axis.extent.op is Op.CONST
         if extent <= left and (is_known or place):
             sizes.append(None)
         elif is_known:
@@ -153,7 +154,7 @@ def bounded_box(axes: Sequence[Expr], points: int) -> list[Cut]:
     sizes: list[Expr | int | None] = [*box_sizes(axes, points)]
     for place, axis in enumerate(axes):
         longest = index.upper_bound(axis.extent)
-        if sizes[place] is None and longest is not None and longest.op != "const":
+        if sizes[place] is None and longest is not None and longest.op is not Op.CONST:
             sizes[place] = index.maximum(index.ceildiv(longest, index.ceildiv(longest, points)), 1)
     fitted = fitted_sizes(axes, sizes, integer(points), [1] * len(axes))
     return [Cut.of(axis, size) for axis, size in zip(axes, fitted, strict=True)]
@@ -171,11 +172,11 @@ def fitted_sizes(
     for place in reversed(range(len(axes))):
         extent, multiple = axes[place].extent, multiples[place]
         extent = index.upper_bound(extent) or integer(typical(extent))
-        if sizes[place] is not None and points.op != "const" and extent is not ONE:
+        if sizes[place] is not None and points.op is not Op.CONST and extent is not ONE:
             units = index.ceildiv(extent, multiple)
             count = index.ceildiv(units, index.maximum(points // multiple, 1))
             fitted[place] = index.maximum(index.ceildiv(units, count), 1) * multiple
-        if sizes[place] is not None and extent.op == "const" and extent.data >= _MANY:
+        if sizes[place] is not None and extent.op is Op.CONST and extent.data >= _MANY:
             break
         points = points // extent
     return fitted

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opkiln.dsl.ir.expr import ZERO, Expr, find, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
@@ -67,7 +68,7 @@ def copies_by_axis(
             take(axis, min(rows, extent))
         elif savings[axis] >= 0.2 and (loops or (rank == 0 and is_sliding)):
             is_whole = (
-                extent <= min(left, _LONGEST_WHOLE if loops else 5) and axis.extent.op == "const"
+                extent <= min(left, _LONGEST_WHOLE if loops else 5) and axis.extent.op is Op.CONST
             )
             spare = context.machine.vector_registers // _PER_ROW if savings[axis] > 0.5 else 2
             take(axis, extent if is_whole else _even(min(left, 4 if loops else spare), extent))
@@ -91,12 +92,12 @@ def _even(most: int, extent: int) -> int:
 def _shared_work(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:
     """The arithmetic that is the same at each step of `axis`, yet tied to the loop inside it."""
     shared = (e for e in walk(*writes) if e.uses(vector) and not e.uses(axis))
-    return sum(own_cost(e) for e in shared if e.op != "fetch")
+    return sum(own_cost(e) for e in shared if e.op is not Op.FETCH)
 
 
 def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:
     """The share of the innermost loads that the next step along `axis` makes too."""
-    reads = [(e, len(within)) for e, within in occurrences(writes) if e.op == "fetch"]
+    reads = [(e, len(within)) for e, within in occurrences(writes) if e.op is Op.FETCH]
     depth = max((depth for _, depth in reads), default=0)
     here = {(e.data, e.args[0]) for e, d in reads if d == depth and (depth or e.free)}
     offsets = substitute_all([offset for _, offset in here], {axis: axis + 1})
@@ -107,6 +108,6 @@ def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:
 def turned_copies(axis: Expr, writes: Sequence[Expr]) -> int:
     """A whole cache line if the body is small: far rows may push each other out of the cache."""
     is_small = (
-        not find("reduce", *writes) and sum(1 for _ in walk(*writes)) * _LINE <= _LARGEST_BODY // 2
+        not find(Op.REDUCE, *writes) and sum(1 for _ in walk(*writes)) * _LINE <= _LARGEST_BODY // 2
     )
     return _LINE if is_small and axis.extent % _LINE is ZERO else TURNED_SIDE

@@ -10,7 +10,8 @@ from decimal import Decimal
 
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr, node
-from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.values import cast, const, is_nan, reinterpret, select
 from opkiln.schedules.rewrites.arithmetic import bits_of
 
 # (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
@@ -71,7 +72,7 @@ _FORMATS = {"float32": (23, 127), "float64": (52, 1023)}
 
 
 def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
-    return apply("muladd", a, b, c)
+    return Op.MULADD(a, b, c)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -83,7 +84,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
     """NaN passes through."""
-    return apply("lesser", high, apply("greater", low, x))
+    return Op.LESSER(high, Op.GREATER(low, x))
 
 
 def _small_expm1(r: Expr) -> Expr:
@@ -92,7 +93,7 @@ def _small_expm1(r: Expr) -> Expr:
 
 def _power_of_two(biased: Expr, dtype: str) -> Expr:
     """From an integer whose low bits are the biased exponent."""
-    return reinterpret(apply("shift_left", biased, _FORMATS[dtype][0]), dtype)
+    return reinterpret(Op.SHIFT_LEFT(biased, _FORMATS[dtype][0]), dtype)
 
 
 def _scaled_exp(r: Expr, biased: Expr) -> Expr:
@@ -100,7 +101,7 @@ def _scaled_exp(r: Expr, biased: Expr) -> Expr:
 
     Scaling in two steps gives subnormal results and overflow by itself.
     """
-    half = apply("shift_right", biased, 1)
+    half = Op.SHIFT_RIGHT(biased, 1)
     first, second = (_power_of_two(k, r.dtype) for k in (half, biased - half))
     return _fma(_small_expm1(r), first, first) * second
 
@@ -130,8 +131,8 @@ def _moderate_exp(x: Expr, minus: float = 0) -> Expr:
 def _exp2(z: Expr) -> Expr:
     """Of a float32 or float64, as a float32."""
     z = _clamp(z, -151, 129)
-    n = apply("round", z)
-    whole = node("convert", "int32", (apply("greater", n, -151),))
+    n = Op.ROUND(z)
+    whole = node(Op.CONVERT, "int32", (Op.GREATER(n, -151),))
     return _scaled_exp(cast(z - n, "float32") * _LN2, whole + 254)
 
 
@@ -139,18 +140,16 @@ def _split(x: Expr) -> tuple[Expr, Expr]:
     """m and e such that x = m * 2**e, with m within a factor of the square root of 2 from 1."""
     fraction, bias = _FORMATS[x.dtype]
     root = (bias - 1 << fraction) + round((2**0.5 - 1) * 2**fraction)  # the bits of sqrt(1 / 2)
-    is_subnormal = apply("lt", x, 2.0 ** (1 - bias))
+    is_subnormal = Op.LT(x, 2.0 ** (1 - bias))
     shifted = bits_of(select(is_subnormal, x * 2.0**fraction, x)) - root
-    mantissa = reinterpret(apply("bitand", shifted, 2**fraction - 1) + root, x.dtype)
-    exponent = cast(cast(apply("shift_right", shifted, fraction), "int32"), x.dtype)
+    mantissa = reinterpret(Op.BITAND(shifted, 2**fraction - 1) + root, x.dtype)
+    exponent = cast(cast(Op.SHIFT_RIGHT(shifted, fraction), "int32"), x.dtype)
     return mantissa, exponent - select(is_subnormal, const(fraction, x.dtype), 0)
 
 
 def _at_log_edges(x: Expr, ordinary: Expr) -> Expr:
-    at_or_below_zero = select(apply("eq", x, 0), const(-math.inf, x.dtype), math.nan)
-    return select(
-        apply("lt", 0, x), select(apply("lt", x, math.inf), ordinary, x), at_or_below_zero
-    )
+    at_or_below_zero = select(Op.EQ(x, 0), const(-math.inf, x.dtype), math.nan)
+    return select(Op.LT(0, x), select(Op.LT(x, math.inf), ordinary, x), at_or_below_zero)
 
 
 def _log_of_mantissa(mantissa: Expr) -> Expr:
@@ -182,76 +181,72 @@ def _log10(x: Expr) -> Expr:
 def _log1p(x: Expr) -> Expr:
     u = x + 1
     lost = (x - (u - 1)) / u  # what rounding u cost
-    return select(apply("eq", u, 1), x, _log(u) + select(is_nan(lost), 0, lost))
+    return select(Op.EQ(u, 1), x, _log(u) + select(is_nan(lost), 0, lost))
 
 
 def _tanh(x: Expr) -> Expr:
-    size, square = apply("fabs", x), x * x
+    size, square = Op.FABS(x), x * x
     if x.dtype == "float64":
-        grown = _moderate_exp(apply("lesser", 40, size + size), minus=1)
-        return apply("copysign", grown / (grown + 2), x)
+        grown = _moderate_exp(Op.LESSER(40, size + size), minus=1)
+        return Op.COPYSIGN(grown / (grown + 2), x)
     near = _fma(size * square, _polynomial(square, _TANH), size)
-    far = 1 - 2 / (_moderate_exp(apply("lesser", 20, size + size)) + 1)
-    return apply("copysign", select(apply("le", 0.625, size), far, near), x)
+    far = 1 - 2 / (_moderate_exp(Op.LESSER(20, size + size)) + 1)
+    return Op.COPYSIGN(select(Op.LE(0.625, size), far, near), x)
 
 
 def _erf(x: Expr) -> Expr:
-    size = apply("lesser", 4, apply("fabs", x))
+    size = Op.LESSER(4, Op.FABS(x))
     near = _fma(size, _polynomial(size * size, _ERF_NEAR), size)
     far = 1 - _moderate_exp(_polynomial(size - 1, _ERF_FAR))
-    return apply("copysign", select(apply("le", 1, size), far, near), x)
+    return Op.COPYSIGN(select(Op.LE(1, size), far, near), x)
 
 
 def _power(x: Expr, y: Expr) -> Expr:
     """The logarithm is taken in float64, as `y` magnifies its error."""
-    size = apply("fabs", x)
+    size = Op.FABS(x)
     mantissa, exponent = (cast(part, "float64") for part in _split(size))
     s = (mantissa - 1) / (mantissa + 1)
     series = _polynomial(s * s, [2 / _LN2 / odd for odd in range(1, 13, 2)])
     logarithm = _at_log_edges(cast(size, "float64"), _fma(s, series, exponent))
-    is_one = logic.any_of(
-        [apply("eq", y, 0), logic.all_of([apply("eq", size, 1), logic.negate(is_nan(y))])]
-    )
+    is_one = logic.any_of([Op.EQ(y, 0), logic.all_of([Op.EQ(size, 1), logic.negate(is_nan(y))])])
     result = select(is_one, 1, _exp2(logarithm * cast(y, "float64")))
-    is_whole = apply("eq", apply("floor", y), y)
-    is_odd = logic.all_of([is_whole, logic.negate(apply("eq", apply("floor", y * 0.5), y * 0.5))])
-    has_no_root = logic.all_of(
-        [apply("lt", x, 0), apply("lt", -math.inf, x), logic.negate(is_whole)]
-    )
-    signed = select(is_odd, apply("copysign", result, x), result)
-    return select(apply("eq", x, 1), 1, select(has_no_root, math.nan, signed))
+    is_whole = Op.EQ(Op.FLOOR(y), y)
+    is_odd = logic.all_of([is_whole, logic.negate(Op.EQ(Op.FLOOR(y * 0.5), y * 0.5))])
+    has_no_root = logic.all_of([Op.LT(x, 0), Op.LT(-math.inf, x), logic.negate(is_whole)])
+    signed = select(is_odd, Op.COPYSIGN(result, x), result)
+    return select(Op.EQ(x, 1), 1, select(has_no_root, math.nan, signed))
 
 
 def _sine(x: Expr, lead: float) -> Expr:
     """Of `x` plus `lead` turns. Whole turns drop out exactly, however large `x` is."""
     products = [cast(x, "float64") * piece for piece in _TURNS]
-    first, *others = (product - apply("round", product) for product in products)
+    first, *others = (product - Op.ROUND(product) for product in products)
     turns = sum(others, first)
-    halves = apply("round", _fma(turns, 2, 2 * lead))
+    halves = Op.ROUND(_fma(turns, 2, 2 * lead))
     r = cast((turns + _fma(halves, -0.5, lead)) * (2 * math.pi), "float32")
     size = _fma(r * (r * r), _polynomial(r * r, _SIN), r)
     half = cast(halves, "float32") * 0.5
-    return select(apply("eq", apply("floor", half), half), size, -size)
+    return select(Op.EQ(Op.FLOOR(half), half), size, -size)
 
 
-_FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    "exp": _exp,
-    "exp2": _exp2,
-    "log": _log,
-    "log2": _log2,
-    "log10": _log10,
-    "log1p": _log1p,
-    "sin": lambda x: select(apply("eq", x, 0), x, _sine(x, 0)),
-    "cos": lambda x: _sine(x, 0.25),
-    "tanh": _tanh,
-    "erf": _erf,
-    "pow": _power,
+_FUNCTIONS: dict[Op, Callable[..., Expr]] = {
+    Op.EXP: _exp,
+    Op.EXP2: _exp2,
+    Op.LOG: _log,
+    Op.LOG2: _log2,
+    Op.LOG10: _log10,
+    Op.LOG1P: _log1p,
+    Op.SIN: lambda x: select(Op.EQ(x, 0), x, _sine(x, 0)),
+    Op.COS: lambda x: _sine(x, 0.25),
+    Op.TANH: _tanh,
+    Op.ERF: _erf,
+    Op.POW: _power,
 }
-_IN_FLOAT64 = ("exp", "log", "log2", "log10", "log1p", "tanh")
+_IN_FLOAT64 = (Op.EXP, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.TANH)
 
 
 def expand(e: Expr) -> Expr | None:
-    if e.op == "accumulate" and e.args[1].op == "exp":  # which ends in a product, to be fused
-        return apply("accumulate", e.args[0], _exp(*e.args[1].args))
+    if e.op is Op.ACCUMULATE and e.args[1].op is Op.EXP:  # which ends in a product, to be fused
+        return Op.ACCUMULATE(e.args[0], _exp(*e.args[1].args))
     known = {"float32": _FUNCTIONS, "float64": _IN_FLOAT64}.get(e.dtype, ())
     return _FUNCTIONS[e.op](*e.args) if e.op in known else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opkiln.dsl.ir.expr import Expr, find
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import occurrences, own_cost
 from opkiln.schedules.analysis.strides import stride
@@ -18,14 +19,14 @@ CACHE_WAYS, CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
 
 def can_vectorise(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
     """All lanes must loop alike."""
-    reduced = [k for e in find("reduce", *roots) for k in Reduction.of(e).axes]
+    reduced = [k for e in find(Op.REDUCE, *roots) for k in Reduction.of(e).axes]
     return not any(other.extent.uses(axis) for other in (*axes, *reduced))
 
 
 def turning_axis(read: Expr, vector: Expr, axes: Sequence[Expr]) -> Expr | None:
     """An axis whose unrolling lets a read across rows be a read of rows, then a transposition."""
     if (
-        read.op != "fetch"
+        read.op is not Op.FETCH
         or not 4 < stride(read.args[0], vector) < math.inf
         or read.args[1].uses(vector)
     ):
@@ -42,28 +43,28 @@ def cost_with(
     filled = extent / math.ceil(extent / lanes)
     total = 0.0
     for e, within in occurrences(roots):
-        each: float = max(own_cost(e), e.op == "write")
+        each: float = max(own_cost(e), e.op is Op.WRITE)
         runs = volume(within)
-        if e.op == "reduce":
+        if e.op is Op.REDUCE:
             reduction = Reduction.of(e)
             each, runs = 2 * reduction.reducer.arity - 1, runs * volume(reduction.axes)
             if vector and vector in reduction.axes:
                 total += _FOLD_ACROSS_LANES * each * volume(within)
-                total += _UNKNOWN_ROW * runs / extent * (vector.extent.op != "const")
-        if vector in axes or vector in within or (e.op == "reduce" and vector in e.args):
+                total += _UNKNOWN_ROW * runs / extent * (vector.extent.op is not Op.CONST)
+        if vector in axes or vector in within or (e.op is Op.REDUCE and vector in e.args):
             assert vector is not None
-            if e.op in ("fetch", "write"):
+            if e.op in (Op.FETCH, Op.WRITE):
                 each = _access_cost(e, vector, lanes, filled, axes)
-            each /= filled if e.uses(vector) or e.op == "reduce" or within else extent
+            each /= filled if e.uses(vector) or e.op is Op.REDUCE or within else extent
         total += each * runs
     return total
 
 
 def _access_cost(e: Expr, vector: Expr, lanes: int, filled: float, axes: Sequence[Expr]) -> float:
-    step = stride(e.args[0] if e.op == "fetch" else e.args[1], vector)
+    step = stride(e.args[0] if e.op is Op.FETCH else e.args[1], vector)
     if step in (0, 1):
         return 1
-    if e.op == "write":
+    if e.op is Op.WRITE:
         is_thrashing = filled >= CACHE_WAYS and step % CACHE_WAY == 0
         return (8 if is_thrashing else 2) * filled
     if step * filled <= 4 * lanes:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, find, integer, node, variable, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules import folds
 from opkiln.schedules.stores import Store, with_fetches
 
@@ -88,13 +89,15 @@ class Kernel:
 
     def written(self) -> list[Tensor]:
         roots = list(_expressions(self.body))
-        found = [e.data for e in find("put", *roots)] + [e.data[0] for e in find("atomic", *roots)]
+        found = [e.data for e in find(Op.PUT, *roots)] + [
+            e.data[0] for e in find(Op.ATOMIC, *roots)
+        ]
         return list(dict.fromkeys(found))
 
     def buffers(self) -> list[Tensor]:
         """The tensors in global memory that it touches."""
         roots = list(_expressions(self.body))
-        roots += [axis.extent for axis in find("var", *roots)]
+        roots += [axis.extent for axis in find(Op.VAR, *roots)]
         read = sorted({t for e in walk(*roots) for t in e.reads}, key=lambda t: t.serial)
         own = {*self.shared, *self.private}
         return [t for t in dict.fromkeys([*read, *self.written()]) if t not in own]
@@ -112,19 +115,19 @@ def _expressions(statements: Sequence[Statement]) -> Iterator[Expr]:
 
 def fetch(tensor: Tensor, offset: Expr | int) -> Expr:
     """An element that is known to lie inside `tensor`."""
-    return node("fetch", tensor.dtype, (integer(offset), TRUE), tensor)
+    return node(Op.FETCH, tensor.dtype, (integer(offset), TRUE), tensor)
 
 
 def put(tensor: Tensor, offset: Expr | int, value: Expr, guard: Expr = TRUE) -> Expr:
-    return node("put", "void", (integer(offset), guard, value), tensor)
+    return node(Op.PUT, "void", (integer(offset), guard, value), tensor)
 
 
 def address(tensor: Tensor, offset: Expr | int) -> Expr:
-    return node("address", "handle", (integer(offset),), tensor)
+    return node(Op.ADDRESS, "handle", (integer(offset),), tensor)
 
 
 def call(function: str, *arguments: Expr | int) -> Expr:
-    return node("call", "void", tuple(map(integer, arguments)), function)
+    return node(Op.CALL, "void", tuple(map(integer, arguments)), function)
 
 
 def puts(store: Store) -> list[Expr]:
@@ -150,5 +153,5 @@ def positions(flat: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
 def shared_out(flat: Expr, thread: Expr, body: Sequence[Statement]) -> Statement:
     """A loop in which the values of `thread` take the values of `flat` in turn."""
     step = variable("step", index.ceildiv(flat.extent, thread.extent))
-    is_short = step.extent.op == "const" and step.extent.data <= 8
+    is_short = step.extent.op is Op.CONST and step.extent.data <= 8
     return Loop(step, [At(flat, step * thread.extent + thread, body)], unrolled=is_short)

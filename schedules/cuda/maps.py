@@ -11,6 +11,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.strides import stride
@@ -48,16 +49,16 @@ def over(context: Context, axes: Sequence[Expr], effects: Sequence[Expr]) -> Ker
 
 def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
     """How many neighbouring points one thread may take with wider accesses, in rising order."""
-    if not axes or find("atomic", *roots):
+    if not axes or find(Op.ATOMIC, *roots):
         return [1]
-    accesses = [e for e in walk(*roots) if e.op in ("fetch", "put")]
-    reads = [e for e in accesses if e.op == "fetch" and e.uses(axes[-1])]
+    accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.PUT)]
+    reads = [e for e in accesses if e.op is Op.FETCH and e.uses(axes[-1])]
     dense = [e for e in accesses if stride(e.args[0], axes[-1]) == 1]
     if not dense or (reads and not set(reads) & set(dense)):
         return [1]
     most = min(
         VECTOR_BYTES // min(itemsize(e.data.dtype) for e in dense),
-        _MOST_NODES // sum(1 for e in walk(*roots) if e.reads or e.op == "put"),
+        _MOST_NODES // sum(1 for e in walk(*roots) if e.reads or e.op is Op.PUT),
         _MOST_LANES,
     )
     # Where every access is at the flat position, a vector may run on into the next row.

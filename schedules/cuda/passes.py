@@ -10,6 +10,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, variable
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import load
@@ -62,7 +63,7 @@ def in_pieces(
     for axis in axes:
         if pieces < 2:
             break
-        if axis.extent.op == "const" and axis.extent.data <= pieces and len(left) > 1:
+        if axis.extent.op is Op.CONST and axis.extent.data <= pieces and len(left) > 1:
             moved[axis] = variable("piece", axis.extent)
             cut.append(moved[axis])
             left.remove(axis)
@@ -71,7 +72,7 @@ def in_pieces(
         length = index.ceildiv(axis.extent, pieces)
         if typical(length, _LONG) >= 64:
             length = index.round_up(length, 8)  # so that each piece starts on a vector
-        count = index.ceildiv(axis.extent, length) if length.op == "const" else pieces
+        count = index.ceildiv(axis.extent, length) if length.op is Op.CONST else pieces
         piece = variable("piece", count)
         remaining = axis.extent - piece * length
         rest = variable(axis.data.name, length if even else index.minimum(length, remaining))

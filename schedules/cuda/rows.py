@@ -12,6 +12,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node, tokens, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.schedules import folds
@@ -94,18 +95,18 @@ def gather(stages: Sequence[Stage]) -> list[Member]:
 def _joined(members: Sequence[Member], stage: Stage) -> Member | None:
     rows, own = real_axes(members[0].stage), real_axes(stage)
     owners = {tensor: member for member in members for tensor in member.stage.outputs}
-    if any(not axis.extent.reads.isdisjoint(owners) for axis in find("var", *stage.values)):
+    if any(not axis.extent.reads.isdisjoint(owners) for axis in find(Op.VAR, *stage.values)):
         return None
 
     def recomputed(e: Expr) -> Expr | None:
         """Elements that another thread may have written are computed again."""
-        owner = owners.get(e.data) if e.op == "load" else None
+        owner = owners.get(e.data) if e.op is Op.LOAD else None
         if owner is None or not owner.inner or outer_reductions(owner.stage.values):
             return None
         return transform([owner.stage.value_at(e.data, e.args)], recomputed)[0]
 
     store = Store.of(stage).with_values(transform(stage.values, recomputed))
-    reads = [e for e in find("load", *store.values) if e.data in owners]
+    reads = [e for e in find(Op.LOAD, *store.values) if e.data in owners]
     if any(owners[e.data].inner for e in reads):
         return None
     renamed = dict(zip(own, rows, strict=False))
@@ -119,7 +120,7 @@ def _joined(members: Sequence[Member], stage: Stage) -> Member | None:
     ):
         return None
     store, inner = store.at(renamed), tuple(axis for axis in own if axis not in renamed)
-    reads = [e for e in find("load", *store.values) if e.data in owners]
+    reads = [e for e in find(Op.LOAD, *store.values) if e.data in owners]
     is_on_row = all(e.args == owners[e.data].store.indices for e in reads)
     is_coalesced = not inner or (inner[-1] is own[-1] and not shareable(store.values))
     return Member(stage, store, inner) if is_on_row and is_coalesced else None
@@ -139,7 +140,7 @@ def plan(context: Context, members: Sequence[Member], lanes: int, kept: Set[Tens
     for member in members:
         store = member.store
         store = store.with_values(
-            transform(store.values, lambda e: held.get(e.data) if e.op == "load" else None)
+            transform(store.values, lambda e: held.get(e.data) if e.op is Op.LOAD else None)
         )
         effects = substitute_all(puts(store.only_where(is_real)), positions(row, rows))
         if not member.inner:
@@ -178,7 +179,7 @@ class _Team:
             return reduction.results()
         combine, totals = reduction.reducer.combine, self.hold(self._own_terms(reduction))
         for bit in range(min(self.lanes, WARP).bit_length() - 1):
-            others = [node("shuffle", t.dtype, (t, integer(1 << bit))) for t in totals]
+            others = [node(Op.SHUFFLE, t.dtype, (t, integer(1 << bit))) for t in totals]
             totals = self.hold(combine(totals, others))
         if self.lanes <= WARP:
             return totals

@@ -11,6 +11,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, node, variable
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.analysis.strides import by_stride, leading_offset
@@ -34,7 +35,7 @@ def rule(context: Context, stage: Stage) -> list[Kernel] | str:
         return scatter
     store, axes, dtype = Store.of(stage), real_axes(stage), stage.outputs[0].dtype
     is_exact = dtype not in FLOATS
-    has_atomics = scatter.reducer.kind != "custom" and itemsize(dtype) >= 4
+    has_atomics = scatter.reducer.kind is not None and itemsize(dtype) >= 4
     kernels = [maps.over(context, axes, puts(store.with_values(scatter.start)))]
     for term in scatter.terms:
         rest = [axis for axis in axes if axis not in term.positions]
@@ -59,7 +60,7 @@ def _arrival(store: Store, term: scatters.Term) -> Store:
 
 def _with_atomics(context: Context, store: Store, term: scatters.Term, rest: list[Expr]) -> Kernel:
     (write,) = puts(_arrival(store, term))
-    effect = node("atomic", "void", write.args, (write.data, term.reduction.reducer.kind))
+    effect = node(Op.ATOMIC, "void", write.args, (write.data, term.reduction.reducer.kind))
     ragged = [k for k in term.reduction.axes if k.extent.free or k.extent.reads]
     spread = [axis for axis in (*rest, *term.reduction.axes) if axis not in ragged]
     spread = by_stride(spread, leading_offset(term.reduction))
@@ -76,7 +77,7 @@ def _in_order(context: Context, store: Store, term: scatters.Term, rest: list[Ex
     arrival = _arrival(store, term).only_where(logic.within(position - owner * share, share))
     # The guard keeps a thread from reading outputs that another is writing.
     old = [
-        node("fetch", tensor.dtype, (arrival.offset, arrival.where), tensor)
+        node(Op.FETCH, tensor.dtype, (arrival.offset, arrival.where), tensor)
         for tensor in store.tensors
     ]
     effects = puts(arrival.with_values(term.reduction.reducer.combine(old, arrival.values)))

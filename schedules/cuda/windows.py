@@ -7,6 +7,7 @@ from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, find, variable
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions
@@ -39,9 +40,9 @@ class WindowConfig:
 def rule(context: Context, stage: Stage) -> list[Kernel] | str:
     nodes, axes = outer_reductions(stage.values), real_axes(stage)
     taps = Reduction.of(nodes[0]).axes if len(nodes) == 1 else ()
-    if not taps or any(k.extent.op != "const" for k in taps):
+    if not taps or any(k.extent.op is not Op.CONST for k in taps):
         return "it has not just one reduction of a fixed length"
-    loads = find("load", *Reduction.of(nodes[0]).sources, skip=("reduce",))
+    loads = find(Op.LOAD, *Reduction.of(nodes[0]).sources, skip=(Op.REDUCE,))
     slides = [i for e in loads for i in e.args if any(map(i.uses, taps)) and not i.reads]
     sliding = [axis for axis in axes if any(i.uses(axis) for i in slides)][-2:]
     if not sliding or volume(taps) < 2 * _LEAST_REUSE:
@@ -61,7 +62,7 @@ def rule(context: Context, stage: Stage) -> list[Kernel] | str:
         region = region_of(e, [*points, *taps])
         size = size_of(region.axes)
         if (
-            size.op == "const"
+            size.op is Op.CONST
             and any(map(e.uses, points))
             and not any(i.reads for i in e.args)
             and volume(filter(e.uses, [*points, *taps])) >= _LEAST_REUSE * size.data > 0

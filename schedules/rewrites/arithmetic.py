@@ -1,13 +1,4 @@
-"""Operations whose edge cases hardware gets wrong or traps on, in terms of those it gets right.
-
-The operations that come out and do not occur in a stage graph:
-
-    muladd(a, b, c)     a * b + c, rounded once if the machine can, else twice
-    greater(a, b)       a if a > b else b, so b if either is NaN; `lesser` likewise
-    divide, remainder   of integers, towards zero, by a divisor that cannot trap
-    shift_left, shift_right     by less than the width
-    convert             a floating-point number, known to be in range, to an integer
-"""
+"""Operations whose edge cases hardware gets wrong or traps on, in terms of those it gets right."""
 
 from collections.abc import Callable
 
@@ -16,14 +7,15 @@ import numpy as np
 from opkiln.dsl.dtypes import FLOATS, HALVES, itemsize
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import INDEX, Expr, constant_of, node
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
 
 
 def within_reach(value: Expr) -> Expr:
     """An integer from data, made safe to compute positions with."""
     if value.dtype in ("int64", "uint64"):
-        value = apply("lesser", value, logic.FARTHEST)
-    return apply("greater", value, -logic.FARTHEST) if value.dtype == "int64" else value
+        value = Op.LESSER(value, logic.FARTHEST)
+    return Op.GREATER(value, -logic.FARTHEST) if value.dtype == "int64" else value
 
 
 def bits_of(value: Expr) -> Expr:
@@ -31,33 +23,31 @@ def bits_of(value: Expr) -> Expr:
 
 
 def _extreme(e: Expr) -> Expr:
-    a, b = e.args if e.args[1].op != "const" else e.args[::-1]
+    a, b = e.args if e.args[1].op is not Op.CONST else e.args[::-1]
     # `a` is the running value of a reduction, so the test for NaN is kept off its path.
-    plain = "greater" if e.op == "max" else "lesser"
-    if e.dtype not in FLOATS or (a.op == "const" and a.data == a.data):
+    plain = Op.GREATER if e.op is Op.MAX else Op.LESSER
+    if e.dtype not in FLOATS or (a.op is Op.CONST and a.data == a.data):
         return apply(plain, a, b)
     result = bits_of(apply(plain, b, a))
-    return reinterpret(
-        apply("bitor", result, select(is_nan(b), const(-1, result.dtype), 0)), e.dtype
-    )
+    return reinterpret(Op.BITOR(result, select(is_nan(b), const(-1, result.dtype), 0)), e.dtype)
 
 
 def _division(e: Expr) -> Expr:
     a, b = e.args
     is_signed = not e.dtype.startswith("u")
-    by_zero, by_minus_one = apply("eq", b, 0), apply("eq", b, -1) if is_signed else const(0, "bool")
+    by_zero, by_minus_one = Op.EQ(b, 0), Op.EQ(b, -1) if is_signed else const(0, "bool")
     divisor = select(logic.any_of([by_zero, by_minus_one]), 1, b)
-    quotient, remainder = apply("divide", a, divisor), apply("remainder", a, divisor)
-    if e.op.startswith("floor") and is_signed:
-        signs_differ = apply("lt", apply("bitxor", remainder, divisor), 0)
-        is_above = logic.all_of([logic.negate(apply("eq", remainder, 0)), signs_differ])
+    quotient, remainder = Op.DIVIDE(a, divisor), Op.REMAINDER(a, divisor)
+    if e.op in (Op.FLOORDIV, Op.FLOORMOD) and is_signed:
+        signs_differ = Op.LT(Op.BITXOR(remainder, divisor), 0)
+        is_above = logic.all_of([logic.negate(Op.EQ(remainder, 0)), signs_differ])
         quotient, remainder = (
             select(is_above, quotient - 1, quotient),
             select(is_above, remainder + divisor, remainder),
         )
     return (
         remainder
-        if e.op.endswith("mod")
+        if e.op in (Op.FLOORMOD, Op.TRUNCMOD)
         else select(by_zero, 0, select(by_minus_one, 0 - a, quotient))
     )
 
@@ -65,25 +55,25 @@ def _division(e: Expr) -> Expr:
 def _shift(e: Expr) -> Expr:
     a, amount = e.args
     width = 8 * itemsize(e.dtype)
-    fits = logic.all_of([apply("le", 0, amount), apply("lt", amount, width)])
+    fits = logic.all_of([Op.LE(0, amount), Op.LT(amount, width)])
     shifted = apply(
-        "shift_left" if e.op == "shl" else "shift_right", a, select(fits, amount, width - 1)
+        Op.SHIFT_LEFT if e.op is Op.SHL else Op.SHIFT_RIGHT, a, select(fits, amount, width - 1)
     )
-    return shifted if e.op == "shr" and e.dtype.startswith("int") else select(fits, shifted, 0)
+    return shifted if e.op is Op.SHR and e.dtype.startswith("int") else select(fits, shifted, 0)
 
 
 def _cast(e: Expr) -> Expr | None:
     (value,) = e.args
     if value.dtype == "bfloat16":
         return reinterpret(
-            apply("shift_left", cast(reinterpret(value, "uint16"), "uint32"), 16), "float32"
+            Op.SHIFT_LEFT(cast(reinterpret(value, "uint16"), "uint32"), 16), "float32"
         )
-    if e.dtype in HALVES and value.op == "rounded" and value.data == e.dtype:
+    if e.dtype in HALVES and value.op is Op.ROUNDED and value.data == e.dtype:
         return cast(value.args[0], e.dtype)
     if e.dtype == "bfloat16":
         bits = reinterpret(select(is_nan(value), float("nan"), value), "uint32")
-        to_even = apply("bitand", apply("shift_right", bits, 16), 1) + 0x7FFF
-        return reinterpret(cast(apply("shift_right", bits + to_even, 16), "uint16"), e.dtype)
+        to_even = Op.BITAND(Op.SHIFT_RIGHT(bits, 16), 1) + 0x7FFF
+        return reinterpret(cast(Op.SHIFT_RIGHT(bits + to_even, 16), "uint16"), e.dtype)
     if value.dtype in FLOATS and e.dtype not in FLOATS:
         return _to_integer(value, e.dtype)
     return None
@@ -100,25 +90,25 @@ def _to_integer(value: Expr, dtype: str) -> Expr:
     )
     limits, scalar = np.iinfo(wide), np.dtype(value.dtype).type
     highest = float(np.nextafter(scalar(limits.max + 1), scalar(0)))
-    clamped = apply("lesser", apply("greater", value, float(limits.min)), highest)
-    return cast(node("convert", wide, (clamped,)), dtype)
+    clamped = Op.LESSER(Op.GREATER(value, float(limits.min)), highest)
+    return cast(node(Op.CONVERT, wide, (clamped,)), dtype)
 
 
 def _sigmoid(e: Expr) -> Expr:
     """In a form whose exponential cannot overflow."""
-    small = apply("exp", -apply("fabs", e.args[0]))
-    return select(apply("lt", e.args[0], 0), small, 1) / (small + 1)
+    small = Op.EXP(-Op.FABS(e.args[0]))
+    return select(Op.LT(e.args[0], 0), small, 1) / (small + 1)
 
 
 def _fused(total: Expr, term: Expr) -> Expr | None:
     """`total + term` in one rounding, if `term` is a product, perhaps negated or masked."""
-    if term.op == "mul":
+    if term.op is Op.MUL:
         a, b = term.args
-        if constant_of(b) == -1 and a.op == "mul":
+        if constant_of(b) == -1 and a.op is Op.MUL:
             a, b = -a.args[0], a.args[1]
-        return apply("muladd", a, b, total)
+        return Op.MULADD(a, b, total)
     # A masked term rounds as it does where its mask is known to hold.
-    if term.op == "select" and constant_of(term.args[2]) == 0:
+    if term.op is Op.SELECT and constant_of(term.args[2]) == 0:
         return (fused := _fused(total, term.args[1])) and select(term.args[0], fused, total)
     return None
 
@@ -129,19 +119,19 @@ def _accumulate(e: Expr) -> Expr:
     return _fused(a, b) or _fused(b, a) or a + b
 
 
-_EXPANSIONS: dict[str, Callable[[Expr], Expr | None]] = {
-    **dict.fromkeys(("min", "max"), _extreme),
-    **dict.fromkeys(("floordiv", "floormod", "truncdiv", "truncmod"), _division),
-    **dict.fromkeys(("shl", "shr"), _shift),
-    "accumulate": _accumulate,
-    "sigmoid": _sigmoid,
-    "rounded": lambda e: node("cast", e.dtype, (cast(e.args[0], e.data),)),
-    "rsqrt": lambda e: 1 / apply("sqrt", e.args[0]),
+_EXPANSIONS: dict[Op, Callable[[Expr], Expr | None]] = {
+    **dict.fromkeys((Op.MIN, Op.MAX), _extreme),
+    **dict.fromkeys((Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD), _division),
+    **dict.fromkeys((Op.SHL, Op.SHR), _shift),
+    Op.ACCUMULATE: _accumulate,
+    Op.SIGMOID: _sigmoid,
+    Op.ROUNDED: lambda e: node(Op.CAST, e.dtype, (cast(e.args[0], e.data),)),
+    Op.RSQRT: lambda e: 1 / Op.SQRT(e.args[0]),
 }
 
 
 def expand(e: Expr) -> Expr | None:
     """`e` with its top operation rewritten, or None if that needs no care."""
-    if e.op == "cast":
+    if e.op is Op.CAST:
         return _cast(e)
     return _EXPANSIONS[e.op](e) if e.op in _EXPANSIONS and e.dtype != INDEX else None

@@ -7,6 +7,7 @@ import numpy as np
 from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast
@@ -19,7 +20,7 @@ def with_known_extremes(graph: Graph) -> Graph:
 
 
 def _known(e: Expr) -> Expr | None:
-    if e.op != "result" or (kind := _kind(Reduction.of(e).reducer)) is None:
+    if e.op is not Op.RESULT or (kind := _kind(Reduction.of(e).reducer)) is None:
         return None
     reduction = Reduction.of(e)
     value, position = reduction.sources
@@ -32,12 +33,12 @@ def _known(e: Expr) -> Expr | None:
     return cast(known.results()[e.data], e.dtype)
 
 
-def _kind(reducer: Reducer) -> str | None:
+def _kind(reducer: Reducer) -> Op | None:
     dtypes = [operand.dtype for operand in reducer.left]
     if dtypes[1:] not in (["int32"], ["int64"]) or "bool" in dtypes or not only_compares(reducer):
         return None
     a, b = probes(reducer, 2)
-    for kind in ("max", "min"):
+    for kind in (Op.MAX, Op.MIN):
         known = first_extreme(kind, *dtypes)
         if reducer.identity == known.identity and all(
             np.array_equal(combined(reducer, own, a, b), combined(known, due, a, b), equal_nan=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from opkiln.dsl.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
@@ -90,7 +91,7 @@ class _Inliner:
             _Use(i, e, within)
             for i in self._readers_of(tensors)
             for e, within in occurrences(self.stages[i].values)
-            if e.op == "load" and e.data in tensors
+            if e.op is Op.LOAD and e.data in tensors
         ]
         size = size_in_bytes(tensors[0], _LONG)
         has_windows = any(len(terms(i)[0]) > 1 for use in uses for i in use.load.args)
@@ -128,7 +129,7 @@ class _Inliner:
     def _pays(self, stage: Stage, uses: list[_Use]) -> bool:
         each, size = cost(stage.values), elements(stage.outputs[0])
         if each <= 1 and not any(
-            index.reads for e in find("load", *stage.values) for index in e.args
+            index.reads for e in find(Op.LOAD, *stage.values) for index in e.args
         ):
             return True
         if stage.outputs[0] in self.constants and any(
@@ -153,7 +154,7 @@ class _Inliner:
         reader = self.stages[use.reader]
         if use.within or volume(reader.axes) > elements(use.load.data):
             return False
-        shifted = [terms(i)[0] for i in use.load.args if i.op != "const"]
+        shifted = [terms(i)[0] for i in use.load.args if i.op is not Op.CONST]
         if not all(
             len(t) == 1 and next(iter(t)) in reader.axes and 1 in t.values() for t in shifted
         ):
@@ -180,10 +181,10 @@ class _Inliner:
             if len(copy.outputs) != 1 or copy.outputs[0] not in self.results:
                 continue
             (result,), (value,) = copy.outputs, copy.values
-            source = value.args[0] if value.op == "cast" else value
+            source = value.args[0] if value.op is Op.CAST else value
             here = tuple(ZERO if axis.extent is ONE else axis for axis in copy.axes)
             if (
-                source.op != "load"
+                source.op is not Op.LOAD
                 or source.data.shape != result.shape
                 or source.args not in (here, copy.axes)
             ):
@@ -236,7 +237,7 @@ def _with_inlined(reader: Stage, producer: Stage) -> Stage:
     def inlined(e: Expr) -> Expr | None:
         return (
             producer.value_at(e.data, e.args)
-            if e.op == "load" and e.data in producer.outputs
+            if e.op is Op.LOAD and e.data in producer.outputs
             else None
         )
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.costs import elements, occurrences
@@ -35,9 +36,9 @@ def _reordered(tensor: Tensor, dim: int, suffix: str = "") -> tuple[Tensor, int]
 
 def _reading(stage: Stage, moves: Moves) -> Stage:
     def moved(e: Expr) -> Expr | None:
-        if e.op != "load" or e.data not in moves:
+        if e.op is not Op.LOAD or e.data not in moves:
             return None
-        return node("load", e.dtype, _moved_last(e.args, moves[e.data][1]), moves[e.data][0])
+        return node(Op.LOAD, e.dtype, _moved_last(e.args, moves[e.data][1]), moves[e.data][0])
 
     if stage.reads.isdisjoint(moves):
         return stage
@@ -59,7 +60,7 @@ def transpose_small_operands(graph: Graph) -> Graph:
         if moves and not is_contraction(stage):
             for source, (copy, dim) in moves.items():
                 axes = tuple(variable(f"i{i}", size) for i, size in enumerate(source.shape))
-                element = node("load", source.dtype, axes, source)
+                element = node(Op.LOAD, source.dtype, axes, source)
                 stages.append(Stage((copy,), _moved_last(axes, dim), (element,)))
             stage = _reading(stage, moves)
         stages.append(stage)
@@ -68,13 +69,13 @@ def transpose_small_operands(graph: Graph) -> Graph:
 
 def _crosswise(stage: Stage) -> list[tuple[Expr, int]]:
     """Such loads, each with the dimension that the stage's innermost axis moves along."""
-    inner, loads = _innermost(stage), find("load", *stage.values)
-    if inner is None or volume([inner]) < _LEAST_ROW or len(find("reduce", *stage.values)) != 1:
+    inner, loads = _innermost(stage), find(Op.LOAD, *stage.values)
+    if inner is None or volume([inner]) < _LEAST_ROW or len(find(Op.REDUCE, *stage.values)) != 1:
         return []
     return [
         (e, e.args.index(inner))
         for e, within in occurrences(stage.values)
-        if e.op == "load" and within and inner in e.args and stride(flat_offset(e), inner) > 1
+        if e.op is Op.LOAD and within and inner in e.args and stride(flat_offset(e), inner) > 1
         if _LEAST_REUSE * elements(e.data) <= volume([*stage.axes, *within])
         if sum(other.data is e.data for other in loads) == 1
     ]
@@ -96,7 +97,7 @@ def keep_channels_innermost(graph: Graph) -> Graph:
             return None
         found = {stage: place}
         for reader in (r for t in stage.outputs for r in readers[t] if not is_contraction(r)):
-            for e in find("load", *reader.values):
+            for e in find(Op.LOAD, *reader.values):
                 if e.data in stage.outputs:
                     axis = e.args[place]
                     more = (

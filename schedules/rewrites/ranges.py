@@ -6,6 +6,7 @@ from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr
 from opkiln.dsl.ir.numeric import tight_bounds
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform, with_extent
 
@@ -18,7 +19,7 @@ def with_fixed_ranges(graph: Graph) -> Graph:
 
 
 def _fixed(e: Expr) -> Expr | None:
-    if e.op != "result":
+    if e.op is not Op.RESULT:
         return None
     reduction = Reduction.of(e)
     for place in range(len(reduction.axes)):

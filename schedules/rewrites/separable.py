@@ -28,7 +28,7 @@ def _separated(stage: Stage) -> list[Stage]:
         return [stage]
     reduction = Reduction.of(nodes[0])
     if (
-        reduction.reducer.kind == "custom"
+        reduction.reducer.kind is None
         or not reduction.reducer.reorderable
         or len(reduction.axes) < 2
         or any(k.extent.free for k in reduction.axes)

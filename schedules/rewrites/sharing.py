@@ -6,6 +6,7 @@ import numpy as np
 
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, node
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import load
@@ -38,24 +39,24 @@ def share_extremes(graph: Graph) -> Graph:
 
 def _key(stage: Stage) -> object:
     """Equal for stages that reduce to the same extreme; None for any other stage."""
-    if stage.values[0].op != "result":
+    if stage.values[0].op is not Op.RESULT:
         return None
     reduction = Reduction.of(stage.values[0])
     if (kind := _extreme_kind(reduction.reducer)) is None:
         return None
     renamed: dict[Expr, Expr] = {}
     for axis, token in zip((*stage.axes, *reduction.axes), _NUMBERED, strict=False):
-        renamed[axis] = node("var", INDEX, (substitute(axis.extent, renamed),), token)
+        renamed[axis] = node(Op.VAR, INDEX, (substitute(axis.extent, renamed),), token)
     parts = substitute_all([reduction.where, reduction.sources[0]], renamed)
     return kind, len(stage.axes), *renamed.values(), *parts
 
 
-def _extreme_kind(reducer: Reducer) -> str | None:
-    if reducer.kind != "custom" or not only_compares(reducer):
-        return reducer.kind if reducer.kind in ("max", "min") else None
+def _extreme_kind(reducer: Reducer) -> Op | None:
+    if reducer.kind is not None or not only_compares(reducer):
+        return reducer.kind if reducer.kind in (Op.MAX, Op.MIN) else None
     a, b = probes(reducer, 2)
     values = combined(reducer, reducer.results[0], a, b)
-    for kind, expected in (("max", np.maximum), ("min", np.minimum)):
+    for kind, expected in ((Op.MAX, np.maximum), (Op.MIN, np.minimum)):
         starts_alike = reducer.identity[0] is builtin(kind, reducer.left[0].dtype).identity[0]
         if starts_alike and np.array_equal(values, expected(a[0], b[0]), equal_nan=True):
             return kind

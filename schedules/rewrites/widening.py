@@ -5,6 +5,7 @@ from dataclasses import replace
 from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.scatters import has_scatter
@@ -21,13 +22,17 @@ def widen_long_scatters(graph: Graph) -> Graph:
 
 def _widened(stage: Stage) -> list[Stage]:
     value = stage.values[0]
-    if value.op != "result" or value.dtype != "float32" or not has_scatter(stage.axes, [value]):
+    if (
+        value.op is not Op.RESULT
+        or value.dtype != "float32"
+        or not has_scatter(stage.axes, [value])
+    ):
         return [stage]
     reduction = Reduction.of(value)
     is_long = volume(reduction.axes, _MANY_TERMS) >= _MANY_TERMS
-    if reduction.reducer.kind != "add" or not is_long or volume(stage.axes) > _MOST_OUTPUTS:
+    if reduction.reducer.kind is not Op.ADD or not is_long or volume(stage.axes) > _MOST_OUTPUTS:
         return [stage]
     wide = Tensor(stage.label, stage.outputs[0].shape, "float64")
-    total = reduce("add", cast(reduction.sources[0], wide.dtype), reduction.axes, reduction.where)
+    total = reduce(Op.ADD, cast(reduction.sources[0], wide.dtype), reduction.axes, reduction.where)
     narrowed = cast(load(wide, Store.of(stage).indices), value.dtype)
     return [Stage((wide,), stage.axes, (total,)), replace(stage, values=(narrowed,))]

@@ -9,8 +9,7 @@ from tvm import sym, te, tirx
 
 import opkiln
 from opkiln import ops
-from opkiln.dsl.autodiff.rules import RULES
-from opkiln.dsl.reader.expressions import MATH
+from opkiln.dsl.ir.ops import MATH
 from opkiln.dsl.trace import trace
 from tests.target import assert_checks, run
 
@@ -25,7 +24,7 @@ def axes(*extents):
 
 
 def test_every_intrinsic_has_a_rule():
-    assert set(MATH) <= set(RULES)
+    assert all(op.row.gradient for op in MATH.values())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -1,5 +1,6 @@
 """A reducer of the user's is folded and differentiated as written, whatever laws it lacks."""
 
+import dataclasses
 import itertools
 import math
 import types
@@ -12,7 +13,7 @@ from tvm import te, tirx
 
 import opkiln
 from opkiln import ops
-from opkiln.dsl.autodiff.rules import RULES
+from opkiln.dsl.ir.ops import Op
 from opkiln.tools.kernel import program_of
 from tests.target import assert_checks, build, run
 
@@ -196,6 +197,6 @@ def test_bits_that_carry_no_gradient_are_allowed():
 
 
 def test_an_operation_with_no_rule_is_refused(monkeypatch):
-    monkeypatch.delitem(RULES, "erf")
+    monkeypatch.setattr(Op.ERF, "row", dataclasses.replace(Op.ERF.row, gradient=None))
     with pytest.raises(opkiln.Error, match="through erf, which has no derivative"):
         build(opkiln.grad(lambda x: te.compute(x.shape, lambda i: te.erf(x[i]))), [(3,), (3,)])

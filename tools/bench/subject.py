@@ -13,6 +13,7 @@ from tvm import te, tirx
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.reader import read_graph
 from opkiln.dsl.trace import Declaration, trace
@@ -57,7 +58,7 @@ def operations(row: Row) -> int:
     terms = row.terms or sum(
         volume([*stage.axes, *Reduction.of(stage.values[0]).axes])
         for stage in read_graph(forward_of(row)).stages
-        if stage.values[0].op == "result"
+        if stage.values[0].op is Op.RESULT
     )
     # The gradient of a minimum or a maximum visits only the winners.
     passes = 1 + min(len(row.shapes), 2) if row.is_training and not row.kinks else 1

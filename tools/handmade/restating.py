@@ -13,11 +13,12 @@ from opkiln.dsl.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, constant_of, find, walk
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.tir import fenced, may_be_fused
 
-_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
+_DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 
 
 def restate(graph: Graph) -> tuple[Any, tuple[tuple[Expr, str], ...]]:
@@ -46,16 +47,16 @@ def restate(graph: Graph) -> tuple[Any, tuple[tuple[Expr, str], ...]]:
 
 
 def _is_whole_tensor(value: Expr, output: Tensor) -> bool:
-    return value.op == "load" and value.data.dtype == output.dtype
+    return value.op is Op.LOAD and value.data.dtype == output.dtype
 
 
 def _reduction_axes(stage: Stage) -> Sequence[Expr]:
-    return Reduction.of(stage.values[0]).axes if stage.values[0].op == "result" else ()
+    return Reduction.of(stage.values[0]).axes if stage.values[0].op is Op.RESULT else ()
 
 
 def _unconditional(stage: Stage) -> Stage:
     """TVM drops a reduction's `where`, so a term that it leaves out becomes the identity."""
-    if stage.values[0].op != "result":
+    if stage.values[0].op is not Op.RESULT:
         return stage
     reduction = Reduction.of(stage.values[0])
     pairs = zip(reduction.sources, reduction.reducer.identity, strict=True)
@@ -79,7 +80,7 @@ def _refuse_traps(graph: Graph, stages: Sequence[Stage]) -> None:
         name = f"stage {stage.label}"
         if any(axis.extent.free or axis.extent.reads for axis in _reduction_axes(stage)):
             refuse(f"{name} reduces over a varying range", "TVM leaves an empty one unwritten")
-        if any(e.data == "bfloat16" for e in find("rounded", *stage.values)):
+        if any(e.data == "bfloat16" for e in find(Op.ROUNDED, *stage.values)):
             refuse(f"{name} casts to bfloat16", "TVM's conversion loses NaNs")
         for e in walk(*stage.values):
             is_from_data = e.op in _DIVISIONS and (e.dtype != INDEX or e.args[1].reads)
@@ -91,25 +92,25 @@ class _CarefulWriter(Writer):
     summed: Sequence[Expr] = ()  # the terms of the stage's sum, which may be fused into it
 
     def write(self, stage: Stage) -> None:
-        reduction = Reduction.of(stage.values[0]) if stage.values[0].op == "result" else None
-        self.summed = reduction.sources if reduction and reduction.reducer.kind == "add" else ()
+        reduction = Reduction.of(stage.values[0]) if stage.values[0].op is Op.RESULT else None
+        self.summed = reduction.sources if reduction and reduction.reducer.kind is Op.ADD else ()
         super().write(stage)
 
     def _node(self, e: Expr, args: list[Any]) -> Any:
-        if e.dtype in FLOATS and e.op in ("max", "min"):  # TVM's own forgets a NaN
+        if e.dtype in FLOATS and e.op in (Op.MAX, Op.MIN):  # TVM's own forgets a NaN
             return tirx.call_llvm_pure_intrin(e.dtype, f"llvm.{e.op}imum", *args)
-        if e.dtype in FLOATS and e.op == "sub":  # TVM folds x - x and (x + y) - y
+        if e.dtype in FLOATS and e.op is Op.SUB:  # TVM folds x - x and (x + y) - y
             return tirx.Add(args[0], tirx.Mul(args[1], tirx.const(-1, e.dtype)))
         if may_be_fused(e) and e not in self.summed:
             return fenced(super()._node(e, args))
-        if e.op == "tanh":  # TVM's own is 0 near 0
+        if e.op is Op.TANH:  # TVM's own is 0 near 0
             return tirx.call_pure_extern(
                 e.dtype, "tanhf" if e.dtype == "float32" else "tanh", *args
             )
-        if e.op in ("lt", "le", "eq") and e.args[0].dtype in FLOATS:
+        if e.op in (Op.LT, Op.LE, Op.EQ) and e.args[0].dtype in FLOATS:
             # TVM rewrites comparisons and their negations as if there were no NaN.
             comparison = super()._node(e, args)
-            if e.op == "eq" and e.args[0] is e.args[1]:
+            if e.op is Op.EQ and e.args[0] is e.args[1]:
                 return tirx.Not(tirx.isnan(args[0]))
             return tirx.all(*(tirx.Not(tirx.isnan(arg)) for arg in args), comparison)
         return super()._node(e, args)

@@ -10,6 +10,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, find, walk
 from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
@@ -73,7 +74,7 @@ class Sides:
         self.is_whole = context.is_whole(self.right, [*columns, *contraction.batch, *self.depth])
 
     def is_read_in_place(self, operand: Expr) -> bool:
-        if operand.op != "load" or inside(operand.args, operand.data.shape) is not TRUE:
+        if operand.op is not Op.LOAD or inside(operand.args, operand.data.shape) is not TRUE:
             return False
         return stride(flat_offset(operand), self.depth[-1]) < _FAR_STRIDE
 
@@ -126,7 +127,7 @@ class Sides:
     def _mean_depth(self) -> float:
         """Over the phases of a stride, which differ in their taps."""
         size = index.product(axis.extent for axis in self.depth)
-        phases = [a for a in self.contraction.batch if size.uses(a) and a.extent.op == "const"]
+        phases = [a for a in self.contraction.batch if size.uses(a) and a.extent.op is Op.CONST]
         points = itertools.product(*(range(min(a.extent.data, _MOST_PHASES)) for a in phases))
         sizes = [typical(substitute(size, dict(zip(phases, p, strict=True)))) for p in points]
         return sum(sizes) / max(len(sizes), 1)
@@ -182,7 +183,7 @@ def estimate(context: Context, declared: Contraction) -> Estimate:
 def _run(operand: Expr, axes: Sequence[Expr]) -> list[Expr]:
     offset = principal_offset(operand)
     run, step = [axes[-1]], stride(offset, axes[-1])
-    if axes[-1].extent.op != "const" and find("ge0", *with_fetches([operand])):
+    if axes[-1].extent.op is not Op.CONST and find(Op.GE0, *with_fetches([operand])):
         return run  # to test a border, each lane would have to divide
     for axis in reversed(axes[:-1]):
         if stride(offset, axis) != step * volume(run):

@@ -22,6 +22,7 @@ from opkiln.dsl.ir.expr import (
     variable,
 )
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
@@ -121,15 +122,15 @@ class _Task:
         depth = tokens([*block.axes, *tiles.outer_axes(self.depth)])
 
         def looked_up(e: Expr) -> Expr | None:
-            start, rest = index.separate(e.args[0], {row.data}) if e.op == "fetch" else (ZERO, e)
-            is_plain = len(block.axes) < 2 and not find("floordiv", start)
+            start, rest = index.separate(e.args[0], {row.data}) if e.op is Op.FETCH else (ZERO, e)
+            is_plain = len(block.axes) < 2 and not find(Op.FLOORDIV, start)
             if start is ZERO or is_plain or start.reads or index.depends_on(start, depth):
                 return None
             size = index.round_up(tiles.capacity(self.rows), self.axes.tile.rows)
             table = self.context.new_scratch("starts", [size], "int64")
             fills.append(Nest((row,), flatten(Store.single(table, [row], cast(start, "int64")))))
             offset = cast(fetch(table, [row]), INDEX) + rest
-            return node("fetch", e.dtype, (offset, e.args[1]), e.data)
+            return node(Op.FETCH, e.dtype, (offset, e.args[1]), e.data)
 
         where, *sources = transform([block.where, *block.sources], looked_up)
         return Reduction(block.reducer, block.axes, tuple(sources), where), fills
@@ -145,7 +146,7 @@ class _Task:
         )
         store = store.at(self.at_row | tiles.unravelled(self.columns, column))
         if index.coefficient(store.offset, self.axes.column) is not ONE or any(
-            e.uses(self.axes.column) for e in find("floordiv", *flatten(store))
+            e.uses(self.axes.column) for e in find(Op.FLOORDIV, *flatten(store))
         ):
             return None
         store = store.only_where(logic.below(column, tiles.points(self.columns)))

@@ -8,6 +8,7 @@ from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, ZERO, Expr, Token, walk
 from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace
 
 # A run-time dimension is taken to be long enough to have an interior.
@@ -25,11 +26,11 @@ class Interior:
     def edges(self, extent: Expr, most: int) -> tuple[range, range]:
         """The steps before and after it that are known now, unless they are over `most`."""
         before, after = range(0), range(0)
-        if self.start.op == "const":
+        if self.start.op is Op.CONST:
             before = range(
-                min(self.start.data, extent.data) if extent.op == "const" else self.start.data
+                min(self.start.data, extent.data) if extent.op is Op.CONST else self.start.data
             )
-            if self.stop.op == extent.op == "const":
+            if self.stop.op is extent.op is Op.CONST:
                 after = range(max(self.stop.data, before.stop), extent.data)
         is_few = len(before) + len(after) <= min(most, _MOST_PEELED)
         return (before, after) if is_few else (range(0), range(0))
@@ -70,22 +71,22 @@ def _linear_test(margin: Expr, axis: Expr, inner: Set[Token]) -> tuple[int, Expr
     """`slope, rest` such that `margin` is not negative wherever `slope * axis + rest` is not."""
     worst = index.extreme(margin, inner, upper=False)
     test = TRUE if worst is None else logic.not_negative(worst)
-    slope = index.coefficient(test.args[0], axis) if test.op == "ge0" else None
-    if slope is None or slope.op != "const" or slope is ZERO:
+    slope = index.coefficient(test.args[0], axis) if test.op is Op.GE0 else None
+    if slope is None or slope.op is not Op.CONST or slope is ZERO:
         return None
     return slope.data, test.args[0] - slope * axis
 
 
 def _outcomes(e: Expr) -> list[tuple[list[Expr], Expr]]:
     """What `e` becomes where some margins are not negative."""
-    if e.op == "ge0":
+    if e.op is Op.GE0:
         return [([e.args[0]], TRUE), ([-e.args[0] - 1], FALSE)]
-    if e.op == "eq0":
+    if e.op is Op.EQ0:
         return [([e.args[0] - 1], FALSE), ([-e.args[0] - 1], FALSE)]
-    if e.op in ("min", "max") and e.dtype == INDEX:
+    if e.op in (Op.MIN, Op.MAX) and e.dtype == INDEX:
         a, b = e.args
-        return [([a - b], a if e.op == "max" else b), ([b - a], b if e.op == "max" else a)]
-    if e.op == "floordiv" and e.dtype == INDEX and e.args[1].op == "const":
+        return [([a - b], a if e.op is Op.MAX else b), ([b - a], b if e.op is Op.MAX else a)]
+    if e.op is Op.FLOORDIV and e.dtype == INDEX and e.args[1].op is Op.CONST:
         (a, b), (low, high) = e.args, bounds(e)
         if high - low <= 2 and b.data >= _SHORTEST_PERIOD:  # an index that wraps around
             limits = {q: (a - b * q, b * (q + 1) - 1 - a) for q in range(int(low), int(high) + 1)}

@@ -10,6 +10,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, find, from_terms, node, terms
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import cast
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -26,7 +27,7 @@ def by_lane(scope: Scope, e: Expr) -> np.ndarray | None:
         lane is None
         or not e.free <= {lane.data}
         or e.reads
-        or find("dim", e)
+        or find(Op.DIM, e)
         or not is_evaluable(e)
     ):
         return None
@@ -46,18 +47,18 @@ def index_value(scope: Scope, e: Expr) -> Value:
     dtype = "int32" if lanes > 1 and _is_narrow(e) else "int64"
     if lanes > 1 and (known := by_lane(scope, e)) is not None:
         return tir.numbers(known.tolist(), dtype)
-    if e.op == "dim":
+    if e.op is Op.DIM:
         return scope.shared.dimensions[e.data]
-    if e.op == "cast":
+    if e.op is Op.CAST:
         return tir.convert(scope.value(within_reach(e.args[0])), dtype)
-    if e.op == "sum":
+    if e.op is Op.SUM:
         return _sum(scope, e, dtype, lanes)
     args = [tir.convert(scope.value(arg, lanes), dtype) for arg in e.args if arg.dtype == INDEX]
-    if e.op == "select":
+    if e.op is Op.SELECT:
         return tirx.Select(scope.value(e.args[0]), *args)
-    if e.op in ("floordiv", "floormod"):
+    if e.op in (Op.FLOORDIV, Op.FLOORMOD):
         return _division(scope, e, args, dtype, lanes)
-    return functools.reduce({"product": tirx.Mul, "min": tirx.Min, "max": tirx.Max}[e.op], args)
+    return functools.reduce({Op.PRODUCT: tirx.Mul, Op.MIN: tirx.Min, Op.MAX: tirx.Max}[e.op], args)
 
 
 def _sum(scope: Scope, e: Expr, dtype: str, lanes: int) -> Value:
@@ -81,24 +82,24 @@ def _sum(scope: Scope, e: Expr, dtype: str, lanes: int) -> Value:
 
 def _division(scope: Scope, e: Expr, args: list[Any], dtype: str, lanes: int) -> Value:
     dividend, divisor = e.args
-    if divisor.op == "const" and divisor.data & (divisor.data - 1) == 0:
+    if divisor.op is Op.CONST and divisor.data & (divisor.data - 1) == 0:
         return tirx.RShift(args[0], tir.number(divisor.data.bit_length() - 1, dtype, lanes))
-    if least(dividend) >= 0 and divisor.op == "const":
+    if least(dividend) >= 0 and divisor.op is Op.CONST:
         unsigned = [tir.convert(arg, f"u{dtype}") for arg in args]
         return tir.convert(tirx.Div(*unsigned), dtype)
     if min(least(dividend), least(divisor)) >= 0:
         safe = tirx.Max(args[1], tir.number(1, dtype, lanes))
-        result = (tirx.Div if e.op == "floordiv" else tirx.Mod)(args[0], safe)
+        result = (tirx.Div if e.op is Op.FLOORDIV else tirx.Mod)(args[0], safe)
         return tirx.Select(tirx.EQ(args[1], safe), result, tir.number(0, dtype, lanes))
     # Raw casts: folded, they would undo the limit that `within_reach` puts on an index.
-    wide = [node("cast", "int64", (arg,)) for arg in e.args]
+    wide = [node(Op.CAST, "int64", (arg,)) for arg in e.args]
     return tir.convert(scope.value(node(e.op, "int64", tuple(wide))), dtype)
 
 
 def index_test(scope: Scope, e: Expr) -> Value:
     """`ge0` or `eq0`. The part that all lanes share is moved across, and kept to 32 bits."""
     lanes = scope.lanes(e)
-    compare = tirx.GE if e.op == "ge0" else tirx.EQ
+    compare = tirx.GE if e.op is Op.GE0 else tirx.EQ
     if lanes == 1:
         return compare(scope.value(e.args[0]), tir.number(0))
     if (known := by_lane(scope, e)) is not None:
@@ -106,7 +107,7 @@ def index_test(scope: Scope, e: Expr) -> Value:
     margin = e.args[0]
     for atom, c in terms(margin)[0].items():
         if (
-            atom.op == "cast"
+            atom.op is Op.CAST
             and atom.args[0].dtype == "int32"
             and abs(c) == 1
             and _is_narrow(other := atom - margin * c)

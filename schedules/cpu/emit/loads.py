@@ -8,6 +8,7 @@ from tvm import tirx
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, node
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
@@ -124,7 +125,7 @@ def _vector(scope: Scope, e: Expr, access: Access) -> Value:
 
 def _run(scope: Scope, tensor: Tensor, start: Expr, count: int) -> Value:
     """`count` elements that lie side by side."""
-    key = (node("fetch", tensor.dtype, (start, TRUE), tensor), "run", count)
+    key = (node(Op.FETCH, tensor.dtype, (start, TRUE), tensor), "run", count)
     if key not in scope.known:
         position = tir.ramp(scope.value(start), count)
         scope.known[key] = scope.bind(tirx.BufferLoad(scope.shared.buffers[tensor], [position]))
@@ -200,7 +201,7 @@ def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
         return None
 
     def is_needed(shift: int) -> bool:
-        return node("fetch", e.dtype, (offset + shift, guard), e.data) in scope.neighbours
+        return node(Op.FETCH, e.dtype, (offset + shift, guard), e.data) in scope.neighbours
 
     behind = 0
     while is_needed(-behind - 1):
@@ -208,7 +209,7 @@ def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
     column = behind % _BLOCK
     if not all(is_needed(i - column) for i in range(_BLOCK)):
         return None
-    key = (node("fetch", e.dtype, (offset - column, guard), e.data), "columns")
+    key = (node(Op.FETCH, e.dtype, (offset - column, guard), e.data), "columns")
     if key not in scope.known:
         quarters = [_run(scope, e.data, start - column, _BLOCK) for start in access.offsets()]
         rows = [scope.bind(tir.shuffle(quarters[i::_BLOCK], range(lanes))) for i in range(_BLOCK)]

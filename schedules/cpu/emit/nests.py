@@ -22,6 +22,7 @@ from opkiln.dsl.ir.expr import (
     variable,
     walk,
 )
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.cpu.emit import tir
@@ -37,11 +38,11 @@ _CODE_BUDGET = 6000
 
 
 def compute(scope: Scope, e: Expr) -> Value:
-    if e.op != "result":
+    if e.op is not Op.RESULT:
         return operation(scope, e)
-    if (e.args[0], "result", e.data) not in scope.known:
+    if (e.args[0], Op.RESULT, e.data) not in scope.known:
         _reduce(scope, [e.args[0]])
-    return scope.known[e.args[0], "result", e.data]
+    return scope.known[e.args[0], Op.RESULT, e.data]
 
 
 def emit_nest(outside: Scope, nest: Nest) -> None:
@@ -60,7 +61,7 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
     # A border may also lie between tasks, as when each takes one row.
     budget, writes, tests = _CODE_BUDGET if nest.splits_borders else 0, nest.writes, []
     inner = _varying(nest.axes, writes) | tokens([nest.lane] if nest.lane else [])
-    for axis in (a for a in find("var", *writes) if budget and a.data not in inner):
+    for axis in (a for a in find(Op.VAR, *writes) if budget and a.data not in inner):
         if core := interior(axis, writes, inner, ignoring=tokens(nest.axes)):
             writes = tuple(core.effects)
             tests.append(logic.within(axis - core.start, core.stop - core.start))
@@ -119,7 +120,7 @@ class _Loops:
             is_split=True,
         )
         left = index.ceildiv(extent - done, width)
-        if left.op == "const":
+        if left.op is Op.CONST:
             self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
         elif copies == 1:
             self._if(scope, logic.below(0, left), inner, at(done, 1, is_tail=True), 0)
@@ -189,22 +190,22 @@ class _Loops:
     def _body(self, outside: Scope, effects: Sequence[Expr]) -> None:
         scope = outside.child()
         uses = Counter(arg for e in walk(*effects) for arg in e.args)
-        scope.neighbours = frozenset(e for e in uses if e.op == "fetch")
+        scope.neighbours = frozenset(e for e in uses if e.op is Op.FETCH)
         scope.used_once = frozenset(
             e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
         )
         # Before the loads: LLVM keeps whatever is loaded ahead of a prefetch in a register.
-        prefetch(outside, find("fetch", *effects, skip=("reduce",)))
+        prefetch(outside, find(Op.FETCH, *effects, skip=(Op.REDUCE,)))
         for total, slot in self.accumulators.items():
             scope.bound[total.data] = scope.bind(slot.read())
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
         for e in _loops_in(scope, effects):
-            if (e, "result", 0) not in scope.home(e).known:
+            if (e, Op.RESULT, 0) not in scope.home(e).known:
                 groups[scope.home(e), Reduction.of(e).axes].append(e)
         for (home, _), members in groups.items():
             _reduce(home, members)
         for effect in effects:
-            if effect.op == "write":
+            if effect.op is Op.WRITE:
                 write(scope, effect)
             else:
                 for total, value in zip(effect.data, effect.args, strict=True):
@@ -214,7 +215,7 @@ class _Loops:
 
 
 def _varying(inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
-    reduced = [axis for e in find("reduce", *effects) for axis in Reduction.of(e).axes]
+    reduced = [axis for e in find(Op.REDUCE, *effects) for axis in Reduction.of(e).axes]
     return tokens([*inner, *reduced])
 
 
@@ -224,7 +225,7 @@ def _is_across_lanes(scope: Scope, e: Expr) -> bool:
 
 def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
     """The outermost reductions that need a loop."""
-    for e in find("reduce", *roots, skip=("reduce",)):
+    for e in find(Op.REDUCE, *roots, skip=(Op.REDUCE,)):
         yield from _loops_in(scope, e.args) if _is_across_lanes(scope, e) else [e]
 
 
@@ -242,7 +243,7 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
             accumulators[total] = scope.slot(scope.value(identity, lanes))
         effects.append(
             node(
-                "assign",
+                Op.ASSIGN,
                 "void",
                 reduction.reducer.fold(totals, reduction.sources, reduction.where),
                 totals,
@@ -253,7 +254,7 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
     )
     for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
         for i, total in enumerate(effect.data):
-            scope.known[e, "result", i] = scope.bind(accumulators[total].read())
+            scope.known[e, Op.RESULT, i] = scope.bind(accumulators[total].read())
 
 
 def _across_lanes(outside: Scope, e: Expr) -> None:
@@ -272,4 +273,4 @@ def _across_lanes(outside: Scope, e: Expr) -> None:
         values = [scope.value(value, lanes) for value in folded]
         outside.statements += scope.statements
     for i, value in enumerate(values):
-        outside.known[e, "result", i] = outside.bind(tir.shuffle([value], [0]))
+        outside.known[e, Op.RESULT, i] = outside.bind(tir.shuffle([value], [0]))

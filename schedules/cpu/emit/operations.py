@@ -5,6 +5,7 @@ import functools
 from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX, Expr
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu import vector_math
 from opkiln.schedules.cpu.emit import tir, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
@@ -13,35 +14,41 @@ from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.rewrites import arithmetic
 from opkiln.schedules.tir import NODES, Value, fenced, may_be_fused
 
-_NODES = {**NODES, "greater": tirx.Max, "lesser": tirx.Min}
+_NODES = {**NODES, Op.GREATER: tirx.Max, Op.LESSER: tirx.Min}
 _INTRINSICS = {
-    **{name: f"llvm.{name}" for name in ("sqrt", "fabs", "floor", "ceil", "trunc", "copysign")},
-    "fma": "llvm.fma",
-    "muladd": "llvm.fmuladd",
-    "round": "llvm.nearbyint",
-    "popcount": "llvm.ctpop",
-    "clz": "llvm.ctlz",
+    **{op: f"llvm.{op}" for op in (Op.SQRT, Op.FABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.COPYSIGN)},
+    Op.FMA: "llvm.fma",
+    Op.MULADD: "llvm.fmuladd",
+    Op.ROUND: "llvm.nearbyint",
+    Op.POPCOUNT: "llvm.ctpop",
+    Op.CLZ: "llvm.ctlz",
+}
+# These call the C library's function of the same name, unless `vector_math` has them.
+_LIBRARY = {
+    *(Op.EXP2, Op.EXP10, Op.POW, Op.HYPOT, Op.FMOD, Op.NEXTAFTER, Op.ERF),
+    *(Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2),
+    *(Op.SINH, Op.COSH, Op.ASINH, Op.ACOSH, Op.ATANH),
 }
 
 
 def operation(scope: Scope, e: Expr) -> Value:
     """Any node but a reduction."""
-    if e.op == "const":
+    if e.op is Op.CONST:
         return tir.number(e.data, e.dtype)
-    if e.op == "symbol" or (e.op == "var" and scope.lanes(e) == 1):
+    if e.op is Op.SYMBOL or (e.op is Op.VAR and scope.lanes(e) == 1):
         return scope.lookup(e.data)
-    if e.op == "fetch":
+    if e.op is Op.FETCH:
         return load(scope, e)
     if (simpler := vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
     if e.dtype == INDEX:
         return index_value(scope, e)
-    if e.op in ("ge0", "eq0"):
+    if e.op in (Op.GE0, Op.EQ0):
         return index_test(scope, e)
     lanes = scope.lanes(e)
     dtype = tir.type_name(e.dtype, lanes)
     args = [scope.value(arg, lanes) for arg in e.args]
-    if e.op == "select":
+    if e.op is Op.SELECT:
         return tirx.Select(*args)
     if e.op in wrapping.OPERATIONS and "int" in e.dtype:
         return wrapping.wrapping(scope, e.op, args[0], args[1], e.dtype)
@@ -49,20 +56,21 @@ def operation(scope: Scope, e: Expr) -> Value:
         return fenced(_NODES[e.op](*args))
     if e.op in _NODES:
         return functools.reduce(_NODES[e.op], args)
-    if e.op == "not":
+    if e.op is Op.NOT:
         return tirx.Not(args[0])
-    if e.op in ("cast", "convert"):
+    if e.op in (Op.CAST, Op.CONVERT):
         return tir.convert(args[0], e.dtype)
-    if e.op == "reinterpret":
+    if e.op is Op.REINTERPRET:
         return args[0] if str(args[0].ty.dtype) == dtype else tirx.reinterpret(dtype, args[0])
     if e.op in _INTRINSICS:
-        zero_is_undefined = [tir.number(False, "bool")] if e.op == "clz" else []
+        zero_is_undefined = [tir.number(False, "bool")] if e.op is Op.CLZ else []
         return tirx.call_llvm_pure_intrin(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
+    assert e.op in _LIBRARY, f"the CPU emitter has no form for {e.op}"
     return _library_call(scope, e, args, lanes)
 
 
 def _library_call(scope: Scope, e: Expr, args: list[Value], lanes: int) -> Value:
-    name = e.op + ("f" if e.dtype == "float32" else "")
+    name = e.op.label + ("f" if e.dtype == "float32" else "")
     if lanes == 1:
         return tirx.call_pure_extern(e.dtype, name, *args)
     calls = [

@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.loops import Prefetch
 from opkiln.schedules.machine import Machine
@@ -125,4 +126,4 @@ class Scope:
 
 def _is_trivial(e: Expr) -> bool:
     """A variable's value plus a constant, which LLVM folds into an address."""
-    return e.op == "sum" and e.data[1] != 0
+    return e.op is Op.SUM and e.data[1] != 0

@@ -3,16 +3,17 @@
 from tvm import tirx
 
 from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.tir import Value
 
-OPERATIONS = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}
+OPERATIONS = {Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul}
 
 
-def wrapping(scope: Scope, op: str, a: Value, b: Value, dtype: str) -> Value:
+def wrapping(scope: Scope, op: Op, a: Value, b: Value, dtype: str) -> Value:
     if itemsize(dtype) < 8:  # LLVM narrows this back to one instruction
-        wide = "uint64" if op == "mul" and dtype == "uint32" else "int64"
+        wide = "uint64" if op is Op.MUL and dtype == "uint32" else "int64"
         return tir.convert(OPERATIONS[op](tir.convert(a, wide), tir.convert(b, wide)), dtype)
     mask, shift, one = (tir.number(n, "uint64", tir.lanes_of(a)) for n in (2**32 - 1, 32, 1))
 
@@ -21,11 +22,11 @@ def wrapping(scope: Scope, op: str, a: Value, b: Value, dtype: str) -> Value:
         return tirx.BitwiseAnd(named, mask), tirx.RShift(named, shift)
 
     (a_low, a_high), (b_low, b_high) = halves(a), halves(b)
-    if op == "mul":
+    if op is Op.MUL:
         low, carry = halves(tirx.Mul(a_low, b_low))
         high = tirx.Add(halves(tirx.Mul(a_low, b_high))[0], halves(tirx.Mul(a_high, b_low))[0])
     else:
-        if op == "sub":  # a + ~b + 1
+        if op is Op.SUB:  # a + ~b + 1
             b_low, b_high = (
                 tirx.Add(tirx.BitwiseXor(b_low, mask), one),
                 tirx.BitwiseXor(b_high, mask),

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loads import Access
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -90,7 +91,7 @@ def _fenced(value: Value) -> Value:
 def _leading(access: Access) -> Expr | None:
     """How many lanes count, if they are the first ones and their number is known at run time."""
     tests = logic.conjuncts(access.masked)
-    counts = [test.args[0] + access.lane + 1 for test in tests if test.op == "ge0"]
+    counts = [test.args[0] + access.lane + 1 for test in tests if test.op is Op.GE0]
     if not tests or len(counts) < len(tests) or any(e.uses(access.lane) for e in counts):
         return None
     return functools.reduce(index.minimum, counts)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import Expr, find
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
@@ -52,7 +53,7 @@ def match(stage: Stage) -> Contraction | str:
         found = replace(found, store=found.with_gaps, node=declared, with_gaps=None)
     if min(volume(found.rows), volume(found.columns)) < _LEAST_SIDE:
         return f"one of its sides is shorter than {_LEAST_SIDE}"
-    if find("reduce", found.reduction.where, *found.reduction.sources):
+    if find(Op.REDUCE, found.reduction.where, *found.reduction.sources):
         return "its terms hold reductions of their own"
     if found.store.in_memory_order([*found.rows, *found.columns])[-1] in found.rows:
         found = found.transposed()

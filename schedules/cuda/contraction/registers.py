@@ -7,6 +7,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 from opkiln.dsl.ir.values import cast, is_nan
 from opkiln.schedules import folds
@@ -83,7 +84,7 @@ def plan(context: Context, contraction: Contraction) -> Kernel:
     update = serial([put(t, cell, v) for t, v in zip(totals, folded, strict=True)])
     work: list[Statement] = [Loop(k, [each(update)], unrolled=factors is not None)]
     if (
-        reducer.kind == "add"
+        reducer.kind is Op.ADD
         and reducer.reorderable
         and (ends_run := tiling.ends_run()) is not None
     ):

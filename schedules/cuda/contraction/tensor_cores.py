@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.ir.expr import TRUE, Expr, variable
 from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import const, is_nan, select
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.context import Context, power_of_two
@@ -41,11 +42,11 @@ class TensorCoreConfig:
 
 def as_half(e: Expr) -> Expr | None:
     """`e` as float16, if it is sure to be one."""
-    if e.op == "cast" and e.args[0].dtype == "float16" and e.dtype == "float32":
+    if e.op is Op.CAST and e.args[0].dtype == "float16" and e.dtype == "float32":
         return e.args[0]
-    if e.op == "const" and e.data == 0 and e.dtype == "float32":
+    if e.op is Op.CONST and e.data == 0 and e.dtype == "float32":
         return const(e.data, "float16")
-    if e.op == "select":
+    if e.op is Op.SELECT:
         a, b = as_half(e.args[1]), as_half(e.args[2])
         return select(e.args[0], a, b) if a and b else None
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, find, node, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import const, select
 from opkiln.schedules.analysis.contractions import Contraction, uses_any
@@ -76,7 +77,7 @@ class Tiling:
 
     def is_dense_in_depth(self, value: Expr, side: Side) -> bool:
         """Whether `value` runs through memory along the reduction, more than along its side."""
-        offsets = [e.args[0] for e in find("fetch", *with_fetches([value]))]
+        offsets = [e.args[0] for e in find(Op.FETCH, *with_fetches([value]))]
         steps = [
             min((s for offset in offsets if (s := stride(offset, axis))), default=float("inf"))
             for axis in (self.contraction.reduction.axes[-1], side.axes[-1])
@@ -106,7 +107,7 @@ class Tiling:
 
     def ends_run(self) -> Expr | None:
         """Whether this step ends a run of a long sum; None if the sum is short."""
-        if self.terms.op == "const" and self.terms.data <= 2 * RUN:
+        if self.terms.op is Op.CONST and self.terms.data <= 2 * RUN:
             return None
         return logic.is_zero((self.step + 1) % (RUN // self.depth))
 
@@ -122,8 +123,8 @@ def _only_where(roots: Sequence[Expr], condition: Expr) -> list[Expr]:
     """`roots`, touching no memory unless `condition` holds."""
 
     def guarded(e: Expr) -> Expr | None:
-        if e.op != "fetch":
+        if e.op is not Op.FETCH:
             return None
-        return node("fetch", e.dtype, (e.args[0], logic.all_of([condition, e.args[1]])), e.data)
+        return node(Op.FETCH, e.dtype, (e.args[0], logic.all_of([condition, e.args[1]])), e.data)
 
     return transform(roots, guarded)

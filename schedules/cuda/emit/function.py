@@ -10,6 +10,7 @@ from tvm import ir, tirx
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, find, symbol
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.cuda.emit import memory
@@ -59,11 +60,11 @@ def emit_kernel(
 
 
 def _compute(scope: Scope, e: Expr) -> Value:
-    if e.op == "load":
+    if e.op is Op.LOAD:
         return scope.value(with_fetches([e])[0])
-    if e.op == "fetch":
+    if e.op is Op.FETCH:
         return memory.read(scope, e)
-    if e.op != "result":
+    if e.op is not Op.RESULT:
         return operation(scope, e)
     _prepare(scope, [e])
     return scope.home(e.args[0]).known[e.args[0]][e.data]
@@ -111,17 +112,17 @@ def _leave(inside: Scope, axis: Expr, *, unrolled: bool = False) -> None:
 
 def _do(scope: Scope, effects: Sequence[Expr]) -> None:
     _prepare(scope, effects)
-    statements = memory.writes(scope, [e for e in effects if e.op == "put"])
+    statements = memory.writes(scope, [e for e in effects if e.op is Op.PUT])
     for e in effects:
-        if e.op == "atomic":
+        if e.op is Op.ATOMIC:
             (offset, guard, value), (tensor, kind) = e.args, e.data
             place = tirx.address_of(memory.element(scope, tensor, offset))
             update = call("void", f"opkiln_atomic_{kind}", place, scope.value(value))
             statements.append(memory.only_if(scope, guard, tirx.Evaluate(update)))
-        elif e.op == "call":
+        elif e.op is Op.CALL:
             arguments = [
                 tirx.address_of(memory.element(scope, arg.data, arg.args[0]))
-                if arg.op == "address"
+                if arg.op is Op.ADDRESS
                 else scope.value(arg)
                 for arg in e.args
             ]
@@ -131,7 +132,7 @@ def _do(scope: Scope, effects: Sequence[Expr]) -> None:
 
 def _prepare(scope: Scope, roots: Sequence[Expr]) -> None:
     """Computes what is cheaper together: reads as vectors, and reductions in one loop."""
-    memory.read_vectors(scope, find("fetch", *roots, skip=("reduce",)))
+    memory.read_vectors(scope, find(Op.FETCH, *roots, skip=(Op.REDUCE,)))
     groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
     for e in outer_reductions(roots):
         groups[scope.home(e), Reduction.of(e).axes].append(e)

@@ -8,50 +8,61 @@ from tvm import tirx
 from opkiln.dsl.dtypes import FLOATS, HALVES, INTEGERS, itemsize, numpy_dtype
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cuda.emit.scope import Scope, call, convert, number, register_type
 from opkiln.schedules.rewrites import arithmetic
 from opkiln.schedules.tir import NODES, Value
 
-_MAY_OVERFLOW = ("add", "sub", "mul", "shift_left")
+_MAY_OVERFLOW = (Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT)
 _C_TYPES = {
     **{name: f"{name}_t" for name in INTEGERS},
     **{"float32": "float", "float64": "double"},
+}
+# CUDA's math functions, without the suffix for float32.
+_LIBRARY = {Op.ROUND: "nearbyint", Op.MULADD: "fma"} | {
+    op: op.label
+    for op in (
+        *(Op.FABS, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.COPYSIGN, Op.NEXTAFTER, Op.FMOD, Op.FMA),
+        *(Op.SQRT, Op.POW, Op.HYPOT, Op.ERF, Op.EXP, Op.EXP2, Op.EXP10),
+        *(Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P),
+        *(Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2),
+        *(Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH),
+    )
 }
 _NARROW = 2**30
 
 
 def operation(scope: Scope, e: Expr) -> Value:
     """Any node that is no reduction and touches no memory."""
-    if e.op in ("var", "symbol"):
+    if e.op in (Op.VAR, Op.SYMBOL):
         return scope.lookup(e.data)
     if e.dtype == INDEX:
         return _index(scope, e)
-    if e.op == "const":
+    if e.op is Op.CONST:
         return _constant(e)
     if (simpler := arithmetic.expand(e)) is not None:
         return scope.value(simpler)
     args, dtype = [scope.value(arg) for arg in e.args], register_type(e.dtype)
-    if e.op in ("ge0", "eq0"):
-        return (tirx.GE if e.op == "ge0" else tirx.EQ)(args[0], number(0, args[0].ty.dtype))
-    if e.op == "select":
+    if e.op in (Op.GE0, Op.EQ0):
+        return (tirx.GE if e.op is Op.GE0 else tirx.EQ)(args[0], number(0, args[0].ty.dtype))
+    if e.op is Op.SELECT:
         return tirx.Select(*args)
-    if e.op in ("greater", "lesser"):
-        return tirx.Select((tirx.GT if e.op == "greater" else tirx.LT)(*args), *args)
+    if e.op in (Op.GREATER, Op.LESSER):
+        return tirx.Select((tirx.GT if e.op is Op.GREATER else tirx.LT)(*args), *args)
     if e.op in _MAY_OVERFLOW and e.dtype in INTEGERS:  # which C++ defines only for unsigned types
         unsigned = f"uint{max(8 * itemsize(e.dtype), 32)}"
         return convert(NODES[e.op](*(convert(arg, unsigned) for arg in args)), dtype)
     if e.op in NODES:
         return functools.reduce(NODES[e.op], args)
-    if e.op == "not":
+    if e.op is Op.NOT:
         return tirx.Not(args[0])
-    if e.op in ("cast", "convert"):
+    if e.op in (Op.CAST, Op.CONVERT):
         return _cast(args[0], e.args[0].dtype, e.dtype)
-    if e.op == "reinterpret":
+    if e.op is Op.REINTERPRET:
         return call(dtype, f"opkiln_bits<{_C_TYPES[dtype]}>", *args)
-    if e.op in ("shuffle", "popcount", "clz"):
+    if e.op in (Op.SHUFFLE, Op.POPCOUNT, Op.CLZ):
         return call(dtype, f"opkiln_{e.op}", *args)
-    name = {"round": "nearbyint", "muladd": "fma"}.get(e.op, e.op)
-    return call(dtype, name + "f" * (e.dtype == "float32"), *args)
+    return call(dtype, _LIBRARY[e.op] + "f" * (e.dtype == "float32"), *args)
 
 
 def _constant(e: Expr) -> Value:
@@ -78,7 +89,7 @@ def index_type(e: Expr) -> str:
     """A GPU's integers have 32 bits, so 64 are used only where a step towards `e` needs them."""
     coefficients, constant = terms(e)
     sizes = [abs(c) * max(1, *map(abs, bounds(atom))) for atom, c in coefficients.items()]
-    if e.op not in ("sum", "var"):
+    if e.op not in (Op.SUM, Op.VAR):
         sizes += [max(map(abs, bounds(arg))) for arg in e.args if arg.dtype == INDEX]
     return "int32" if sum(sizes) + abs(constant) <= _NARROW else "int64"
 
@@ -89,13 +100,13 @@ def _index(scope: Scope, e: Expr) -> Value:
     def part(operand: Expr) -> Value:
         return convert(scope.value(operand), dtype)
 
-    if e.op == "const":
+    if e.op is Op.CONST:
         return number(e.data, dtype)
-    if e.op == "dim":
+    if e.op is Op.DIM:
         return scope.shared.dimensions[e.data]
-    if e.op == "cast":
+    if e.op is Op.CAST:
         return part(arithmetic.within_reach(e.args[0]))
-    if e.op == "sum":
+    if e.op is Op.SUM:
         coefficients, constant = terms(e)
         if constant:  # added last, so that neighbouring accesses share the rest
             return tirx.Add(part(from_terms(coefficients, 0)), number(constant, dtype))
@@ -105,15 +116,15 @@ def _index(scope: Scope, e: Expr) -> Value:
         ]
         return functools.reduce(tirx.Add, scaled)
     args = [part(arg) for arg in e.args if arg.dtype == INDEX]
-    if e.op == "select":
+    if e.op is Op.SELECT:
         return tirx.Select(scope.value(e.args[0]), *args)
-    if e.op in ("min", "max"):
-        return tirx.Select((tirx.LT if e.op == "min" else tirx.GT)(*args), *args)
-    if e.op == "product":
+    if e.op in (Op.MIN, Op.MAX):
+        return tirx.Select((tirx.LT if e.op is Op.MIN else tirx.GT)(*args), *args)
+    if e.op is Op.PRODUCT:
         return functools.reduce(tirx.Mul, args)
     dividend, divisor = e.args
-    if divisor.op == "const" and divisor.data & (divisor.data - 1) == 0:
+    if divisor.op is Op.CONST and divisor.data & (divisor.data - 1) == 0:
         return tirx.RShift(args[0], number(divisor.data.bit_length() - 1, dtype))
-    if divisor.op == "const" and least(dividend) >= 0:
+    if divisor.op is Op.CONST and least(dividend) >= 0:
         return convert(tirx.Div(*(convert(arg, f"u{dtype}") for arg in args)), dtype)
     return convert(call("int64", f"opkiln_{e.op}", *args), dtype)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import Expr, Tensor, integer, variable
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import cast, const, load
@@ -131,7 +132,7 @@ class Plan:
         filters = self._filters(point, channel)
         term = fetch(inputs, [point, row * self.depth_room + channel]) * filters
         place = [point, axes.row * self.column_room + axes.block_column]
-        total = reduce("add", term, [channel])
+        total = reduce(Op.ADD, term, [channel])
         if tiles.outer_axes(self.channels):
             total = fetch(products, place) + total
         ahead = prefetching.along_panels(self.context, filters.data)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from opkiln.dsl.ir.expr import Expr
-from opkiln.dsl.ir.values import apply
+from opkiln.dsl.ir.ops import Op
 
 Place = tuple[int, ...]
 Transform = Callable[[Sequence[Expr]], list[Expr]]
@@ -20,12 +20,12 @@ def outputs_of(taps: int) -> int:
 
 
 def _fma(x: Expr, scale: float, y: Expr) -> Expr:
-    return apply("muladd", x, scale, y)
+    return Op.MULADD(x, scale, y)
 
 
 def _scaled(x: Expr, scale: float) -> Expr:
     """A product that LLVM may fold and fuse, as a transform's rounding is not the declaration's."""
-    return apply("muladd", x, scale, -0.0)
+    return Op.MULADD(x, scale, -0.0)
 
 
 def of_input(d: Sequence[Expr]) -> list[Expr]:
