@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence, Set
 
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.expr import ZERO, Tensor
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.show import show_shape
-from opkiln.schedules.formulas import to_formula
-from opkiln.schedules.program import Buffer, Interface, Requirement, Role, Step
+from opkiln.schedules.interface.program import Buffer, Interface, Requirement, Role, Step
+from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.schedules.workspace import lay_out, warn_if_enormous
 
 

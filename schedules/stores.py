@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import inside

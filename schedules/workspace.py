@@ -5,13 +5,13 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.show import show_shape
 from opkiln.schedules.analysis.costs import size_in_bytes
-from opkiln.schedules.program import ALIGNMENT
+from opkiln.schedules.interface.program import ALIGNMENT
 
 _ENORMOUS = 1 << 30  # bytes
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opkiln.dsl.formula import Formula
+from opkiln.schedules.interface.formula import Formula
 
 _OPERATORS = {"+": "add", "*": "mul", "//": "div", "%": "mod", ">=": "at_least", "==": "equal"}
 

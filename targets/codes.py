@@ -2,7 +2,7 @@
 
 import enum
 
-from opkiln.schedules.program import Interface
+from opkiln.schedules.interface.program import Interface
 
 
 class Code(enum.IntEnum):

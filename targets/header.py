@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from opkiln.dsl.dtypes import INTEGERS
-from opkiln.dsl.formula import Formula
-from opkiln.schedules.program import Buffer
+from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.program import Buffer
 from opkiln.targets.image import passed_buffers
 from opkiln.targets.naming import parameter_names
 from opkiln.targets.target import Compiled

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Step
+from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
 
 FORMAT = 1
 

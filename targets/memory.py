@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.program import ALIGNMENT
+from opkiln.schedules.interface.program import ALIGNMENT
 
 # Below this, malloc reuses its memory without faults.
 LARGE_BYTES = 128 << 10

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.image import Image
 
 if TYPE_CHECKING:
-    from opkiln.dsl.graph import Graph
-    from opkiln.schedules.limits import Limits
+    from opkiln.dsl.ir.graph import Graph
+    from opkiln.schedules.interface.limits import Limits
 
 
 class Launch(Protocol):

@@ -7,7 +7,7 @@ import cupy
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
-from opkiln.schedules.cuda.gpu import VECTOR_BYTES
+from opkiln.schedules.interface.gpu import VECTOR_BYTES
 from opkiln.targets.cuda.device import Stream
 from opkiln.tools.arrays import NUMPY, check_distinct_elements, check_dtype, is_number, is_on_gpu
 

@@ -11,7 +11,7 @@ from opkiln.dsl.autodiff import differentiate
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
 from opkiln.dsl.operators.sizes import Requirements, is_static, shape_of, wide
-from opkiln.dsl.trace import as_outputs, call_declaring, name_of
+from opkiln.dsl.te.trace import as_outputs, call_declaring, name_of
 from opkiln.tools.op import Op, dynamic_of
 from opkiln.tools.template import freeze, thaw
 

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from opkiln.schedules.program import Buffer, Interface, Program
+from opkiln.schedules.interface.program import Buffer, Interface, Program
 from opkiln.targets.image import Image, passed_buffers
 from opkiln.targets.memory import address, allocator
 from opkiln.targets.naming import library_path, named_kernels

@@ -12,8 +12,8 @@ from tvm import te
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
-from opkiln.dsl.trace import as_outputs, call_declaring, name_of, trace
-from opkiln.dsl.tracing.state import DECLARING
+from opkiln.dsl.te.trace import as_outputs, call_declaring, name_of, trace
+from opkiln.dsl.te.tracing.state import DECLARING
 from opkiln.tools import scalars
 from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_on_gpu, is_torch
 from opkiln.tools.scalars import Slot

@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
-from opkiln.dsl.trace import Declaration, Shape
+from opkiln.dsl.te.trace import Declaration, Shape
 from opkiln.targets import memory
 from opkiln.tools.arrays import library_of
 from opkiln.tools.shapes import match

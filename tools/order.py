@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
-from opkiln.dsl.graph import Graph
-from opkiln.dsl.reader import Extern, read_pieces
-from opkiln.dsl.trace import Shape, check_shapes, name_of, trace
-from opkiln.schedules.limits import Limits
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.te.reader import Extern, read_pieces
+from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
+from opkiln.schedules.interface.limits import Limits
 from opkiln.targets.registry import resolve
 from opkiln.targets.target import Compiled, Target
 from opkiln.tools.kernel import Kernel, kernel_of

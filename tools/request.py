@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opkiln.dsl.graph import Graph
-from opkiln.schedules.limits import Limits
-from opkiln.schedules.program import Program
+from opkiln.dsl.ir.graph import Graph
+from opkiln.schedules.interface.limits import Limits
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.image import Image
 from opkiln.targets.target import Target
 from opkiln.tools.cache import kernels

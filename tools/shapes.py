@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.dsl.formula import Formula, evaluate
-from opkiln.schedules.program import Buffer, Requirement
+from opkiln.schedules.interface.formula import Formula, evaluate
+from opkiln.schedules.interface.program import Buffer, Requirement
 
 
 def match(

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error
-from opkiln.dsl.reader import read_pieces
-from opkiln.dsl.trace import Declaration, Shape, name_of, trace
-from opkiln.dsl.tracing.guards import sizes_at_hand
+from opkiln.dsl.te.reader import read_pieces
+from opkiln.dsl.te.trace import Declaration, Shape, name_of, trace
+from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
 from opkiln.tools.captures import Captures, Reads
 from opkiln.tools.kernel import Kernel, Shapes, results_of

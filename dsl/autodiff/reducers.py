@@ -16,7 +16,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme, reduce
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.values import cast, const, is_nan, select
-from opkiln.dsl.reader.reducers import combined, is_log_sum_exp, only_compares, probes
+from opkiln.dsl.te.reader.reducers import combined, is_log_sum_exp, only_compares, probes
 
 # Makes a stage of some values, over the reduction's outputs and any further axes, and loads them.
 Store = Callable[..., Sequence[Expr]]

@@ -10,21 +10,21 @@ from opkiln.dsl.autodiff.adjoints import Adjoint
 from opkiln.dsl.autodiff.backprop import Seed, backpropagate
 from opkiln.dsl.autodiff.inversion import Contribution
 from opkiln.dsl.autodiff.reducers import seeds_of
-from opkiln.dsl.autodiff.writer import Writer
-from opkiln.dsl.depth import room_to_recurse
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
+from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
 from opkiln.dsl.ir.values import cast, is_nan, load, select, working_dtype
-from opkiln.dsl.reader.stages import StageReader
-from opkiln.dsl.trace import declaring
-from opkiln.dsl.tracing.state import TRACE
+from opkiln.dsl.te.reader.stages import StageReader
+from opkiln.dsl.te.trace import declaring
+from opkiln.dsl.te.tracing.state import TRACE
+from opkiln.dsl.te.writer import Writer
 
 Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 

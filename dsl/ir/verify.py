@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 
 from opkiln.dsl.dtypes import FLOATS, INTEGERS
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, tokens, walk
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.ops import Dtypes, Op
 from opkiln.dsl.ir.reductions import Reduction
 

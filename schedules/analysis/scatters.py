@@ -9,9 +9,9 @@ only the elements.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, tokens
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction

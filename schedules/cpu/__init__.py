@@ -1,13 +1,13 @@
 """Schedules for CPUs. `planner` lists the rules, each in a file of its own."""
 
-from opkiln.dsl.depth import room_to_recurse
-from opkiln.dsl.graph import Graph
-from opkiln.schedules.choices import Choices
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.schedules.cpu.assembly import assemble
 from opkiln.schedules.cpu.planner import plan
-from opkiln.schedules.limits import Limits, within_limits
-from opkiln.schedules.machine import Machine
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.limits import Limits, within_limits
+from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.interface.program import Program
 
 __all__ = ["schedule"]
 

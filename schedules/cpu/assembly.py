@@ -5,9 +5,9 @@ from typing import Any
 
 import tvm
 
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer, walk
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -16,9 +16,9 @@ from opkiln.schedules.cpu.emit.function import StepEmitter
 from opkiln.schedules.cpu.explain import explain
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tensors_of
 from opkiln.schedules.cpu.planner import Plan
-from opkiln.schedules.formulas import to_formula
+from opkiln.schedules.interface.program import Program, Step
+from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.schedules.placement import Placement
-from opkiln.schedules.program import Program, Step
 
 
 def assemble(graph: Graph, plan: Plan) -> Program:

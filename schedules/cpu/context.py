@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, tokens
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
-from opkiln.schedules.choices import Choices
 from opkiln.schedules.cpu.loops import Statement, tensors_of
-from opkiln.schedules.limits import Limits
-from opkiln.schedules.machine import Machine
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.limits import Limits
+from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.stores import Store
 
 # The loops that make a store at every point of some axes, or why the rule does not apply.

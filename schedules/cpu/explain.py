@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.analysis.costs import outer_reductions

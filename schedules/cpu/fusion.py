@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction

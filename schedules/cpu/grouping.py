@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction

@@ -3,16 +3,16 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.schedules.analysis import scatters
-from opkiln.schedules.choices import Choices
 from opkiln.schedules.cpu import fusion, grouping, nest, prefetching, scatter, streaming
 from opkiln.schedules.cpu.context import Context, Rule
 from opkiln.schedules.cpu.contraction import direct, winograd
 from opkiln.schedules.cpu.loops import Statement
-from opkiln.schedules.limits import Limits
-from opkiln.schedules.machine import Machine
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.limits import Limits
+from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.rewrites.extremes import with_known_extremes
 from opkiln.schedules.rewrites.inlining import inline, is_contraction
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands

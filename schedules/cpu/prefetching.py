@@ -16,7 +16,7 @@ from opkiln.schedules.cpu.context import Context
 from opkiln.schedules.cpu.grouping import SharedAxis
 from opkiln.schedules.cpu.loops import Nest, Prefetch, tensors_of
 from opkiln.schedules.cpu.tiles import Cut
-from opkiln.schedules.program import ALIGNMENT, PACKED_READ_AHEAD
+from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
 
 LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
 _AHEAD = 1024  # elements

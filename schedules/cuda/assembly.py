@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import tvm
 
-from opkiln.dsl.graph import Graph
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.show import show
-from opkiln.schedules.choices import Choices
 from opkiln.schedules.cuda.emit.function import emit_kernel
-from opkiln.schedules.cuda.launches import Launch
 from opkiln.schedules.cuda.planner import Group
-from opkiln.schedules.formulas import to_formula
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.grid import Launch
+from opkiln.schedules.interface.program import Program, Step
+from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.schedules.placement import Placement
-from opkiln.schedules.program import Program, Step
 
 
 def assemble(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:

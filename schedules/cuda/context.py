@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import ONE, Expr
-from opkiln.schedules.choices import Choices
-from opkiln.schedules.cuda.gpu import Gpu
+from opkiln.dsl.ir.graph import Stage
 from opkiln.schedules.cuda.kernels import Kernel
-from opkiln.schedules.limits import Limits
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.gpu import Gpu
+from opkiln.schedules.interface.limits import Limits
 
 # The kernels that compute a stage, or why the rule does not apply.
 Rule = Callable[["Context", Stage], list[Kernel] | str]

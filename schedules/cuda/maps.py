@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, find, variable, walk
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cuda.context import BLOCK_SIZES, Context, real_axes
-from opkiln.schedules.cuda.gpu import VECTOR_BYTES
 from opkiln.schedules.cuda.kernels import At, Kernel, positions, puts, serial, size_of
+from opkiln.schedules.interface.gpu import VECTOR_BYTES
 from opkiln.schedules.stores import Store
 
 _MOST_LANES = 8

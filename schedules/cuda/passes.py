@@ -6,9 +6,9 @@ The first stores a partial result for each piece, and the second folds those in 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, Tensor, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opkiln.dsl.graph import Graph, Stage
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.cuda import contraction, maps, passes, rows, scatter, windows
 from opkiln.schedules.cuda.context import Context, Rule

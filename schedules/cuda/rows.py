@@ -8,9 +8,9 @@ import functools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node, tokens, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
@@ -20,7 +20,6 @@ from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cuda import maps
 from opkiln.schedules.cuda.context import LONG, Context, power_of_two, real_axes
-from opkiln.schedules.cuda.gpu import WARP
 from opkiln.schedules.cuda.kernels import (
     At,
     Barrier,
@@ -35,6 +34,7 @@ from opkiln.schedules.cuda.kernels import (
     shared_out,
     size_of,
 )
+from opkiln.schedules.interface.gpu import WARP
 from opkiln.schedules.stores import Store
 
 _LEAST_TERMS = 32

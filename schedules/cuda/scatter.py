@@ -7,9 +7,9 @@ all the elements that could reach them, and keeps those that do.
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import Expr, node, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all

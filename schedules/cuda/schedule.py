@@ -1,14 +1,14 @@
 """The way in: from a stage graph to a program."""
 
-from opkiln.dsl.depth import room_to_recurse
-from opkiln.dsl.graph import Graph
-from opkiln.schedules.choices import Choices
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.schedules.cuda.assembly import assemble
 from opkiln.schedules.cuda.context import Context
-from opkiln.schedules.cuda.gpu import Gpu
 from opkiln.schedules.cuda.planner import plan
-from opkiln.schedules.limits import Limits, within_limits
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.gpu import Gpu
+from opkiln.schedules.interface.limits import Limits, within_limits
+from opkiln.schedules.interface.program import Program
 
 
 @room_to_recurse()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, find, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -13,7 +13,6 @@ from opkiln.dsl.ir.rewrite import replace, substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cuda.context import Context, power_of_two, real_axes
-from opkiln.schedules.cuda.gpu import MOST_SHARED_BYTES, WARP
 from opkiln.schedules.cuda.kernels import (
     Barrier,
     Kernel,
@@ -25,6 +24,7 @@ from opkiln.schedules.cuda.kernels import (
     shared_out,
     size_of,
 )
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
 from opkiln.schedules.stores import Store, with_fetches
 
 # Below this many reads of each element, the cache does as well.

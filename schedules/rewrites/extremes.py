@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast
-from opkiln.dsl.reader.reducers import combined, only_compares, probes
+from opkiln.dsl.te.reader.reducers import combined, only_compares, probes
 
 
 def with_known_extremes(graph: Graph) -> Graph:

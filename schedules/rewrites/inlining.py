@@ -5,8 +5,8 @@ from collections.abc import Iterable, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from opkiln.dsl.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
+from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, node, variable
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform

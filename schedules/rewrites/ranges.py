@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import tight_bounds
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction

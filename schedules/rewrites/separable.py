@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import ONE, ZERO, Tensor
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes

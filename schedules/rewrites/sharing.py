@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, node
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import load
-from opkiln.dsl.reader.reducers import combined, only_compares, probes
-from opkiln.dsl.trace import MAX_RANK
+from opkiln.dsl.te.reader.reducers import combined, only_compares, probes
+from opkiln.dsl.te.trace import MAX_RANK
 from opkiln.schedules.stores import Store
 
 _NUMBERED = [Token(f"axis{i}") for i in range(4 * MAX_RANK)]

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir.expr import Tensor
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce

@@ -6,9 +6,9 @@ All is given as formulas, so that Python and exported C lay a call out alike.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkiln.dsl.formula import Formula
-from opkiln.schedules import footprint
-from opkiln.schedules.program import ALIGNMENT, Interface, Step
+from opkiln.schedules.interface import footprint
+from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.program import ALIGNMENT, Interface, Step
 
 # The name under which the formulas take the most threads that a call may use. A dimension's name
 # is never empty.

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.program import CODE_SIZE
+from opkiln.schedules.interface.program import CODE_SIZE
 from opkiln.targets.cpu.cores import usable_cores
 from opkiln.targets.cpu.processor import Processor, thread_count
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
-from opkiln.dsl.formula import evaluate
-from opkiln.schedules.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
+from opkiln.schedules.interface.formula import evaluate
+from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
 from opkiln.targets import memory
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out

@@ -16,8 +16,8 @@ import tvm_ffi
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError
-from opkiln.dsl.formula import evaluate
-from opkiln.schedules.program import ALIGNMENT, Buffer
+from opkiln.schedules.interface.formula import evaluate
+from opkiln.schedules.interface.program import ALIGNMENT, Buffer
 from opkiln.targets import memory
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.cores import usable_cores

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm.target import codegen
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
-from opkiln.schedules.machine import Machine
+from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.cores import core_count
 from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.cpu import codegen
 from opkiln.targets.cpu.executable import Executable
 from opkiln.targets.cpu.processor import Processor, named_processor
@@ -14,8 +14,8 @@ from opkiln.targets.image import Image
 from opkiln.targets.target import Compiled
 
 if TYPE_CHECKING:
-    from opkiln.dsl.graph import Graph
-    from opkiln.schedules.limits import Limits
+    from opkiln.dsl.ir.graph import Graph
+    from opkiln.schedules.interface.limits import Limits
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.cuda.launches import Launch
+from opkiln.schedules.interface.grid import Launch
 
 FORMAT = 1
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
-from opkiln.dsl.formula import Formula, evaluate
-from opkiln.schedules.cuda.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
-from opkiln.schedules.program import ALIGNMENT, NO_FAULT, Buffer, Interface
+from opkiln.schedules.interface.formula import Formula, evaluate
+from opkiln.schedules.interface.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
+from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Buffer, Interface
 from opkiln.targets import memory
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
-from opkiln.schedules.cuda.gpu import Gpu
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.gpu import Gpu
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.cuda import codegen, compilers, driver
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.emulator.device import emulator
@@ -18,8 +18,8 @@ from opkiln.targets.image import Image
 from opkiln.targets.target import Compiled
 
 if TYPE_CHECKING:
-    from opkiln.dsl.graph import Graph
-    from opkiln.schedules.limits import Limits
+    from opkiln.dsl.ir.graph import Graph
+    from opkiln.schedules.interface.limits import Limits
 
 # An A100, where there is no GPU to ask.
 _USUAL_ARCHITECTURE, _USUAL_MULTIPROCESSORS = "sm_80", 108

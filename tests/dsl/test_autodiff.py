@@ -10,7 +10,7 @@ from tvm import sym, te, tirx
 import opkiln
 from opkiln import ops
 from opkiln.dsl.ir.ops import MATH
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.trace import trace
 from tests.target import assert_checks, run
 
 STEPS = ("floor", "ceil", "trunc", "round")

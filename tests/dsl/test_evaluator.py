@@ -12,7 +12,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl import marks
 from opkiln.dsl.evaluator import Evaluator, evaluate
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.trace import trace
 
 X = np.random.default_rng(0).standard_normal((4, 5))
 

@@ -13,8 +13,8 @@ from opkiln.dsl.ir.expr import Tensor, integer, node, symbol, variable
 from opkiln.dsl.ir.ops import MATH, Dtypes, Law, Op
 from opkiln.dsl.ir.values import load
 from opkiln.dsl.ir.verify import MalformedError, verified, verify
-from opkiln.dsl.reader import read_graph
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.reader import read_graph
+from opkiln.dsl.te.trace import trace
 
 
 @pytest.mark.parametrize("name", MATH)

@@ -14,10 +14,10 @@ from torch.nn import functional
 
 import opkiln
 from opkiln import ops
-from opkiln.dsl.reader import read_graph
-from opkiln.dsl.trace import trace
-from opkiln.schedules import choices
+from opkiln.dsl.te.reader import read_graph
+from opkiln.dsl.te.trace import trace
 from opkiln.schedules.cpu import schedule
+from opkiln.schedules.interface import choices
 from opkiln.targets.cpu.processor import this_processor
 
 

@@ -14,8 +14,8 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
-from opkiln.schedules import choices
-from opkiln.schedules.program import PACKED_READ_AHEAD
+from opkiln.schedules.interface import choices
+from opkiln.schedules.interface.program import PACKED_READ_AHEAD
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
 

@@ -3,7 +3,7 @@
 import tvm
 from tvm.script import tirx as T
 
-from opkiln.schedules.program import Buffer, Interface, Program, Requirement, Step
+from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
 from opkiln.targets.registry import resolve
 from opkiln.targets.target import Compiled
 from opkiln.tools.kernel import kernel_of

@@ -9,8 +9,8 @@ import pytest
 from tvm import te
 
 import opkiln
-from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
-from opkiln.dsl.trace import MAX_RANK
+from opkiln.dsl.ir.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
+from opkiln.dsl.te.trace import MAX_RANK
 from opkiln.tools.harness import cases
 
 MORE_BYTES, PROCESSOR_SECONDS = 1 << 30, 60

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opkiln.dsl.evaluator import Evaluator
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.trace import trace
 from opkiln.tools.bench import subject
 from opkiln.tools.bench.peers import PEERS, torch_call
 from opkiln.tools.bench.rows import Row

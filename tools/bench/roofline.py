@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm.script import tirx as T
 
-from opkiln.schedules.program import Buffer, Interface, Program, Step
+from opkiln.schedules.interface.program import Buffer, Interface, Program, Step
 from opkiln.targets.cpu.processor import this_processor
 from opkiln.targets.registry import resolve
 from opkiln.targets.target import Compiled

@@ -15,8 +15,8 @@ from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.reader import read_graph
-from opkiln.dsl.trace import Declaration, trace
+from opkiln.dsl.te.reader import read_graph
+from opkiln.dsl.te.trace import Declaration, trace
 from opkiln.tools.bench import declarations
 from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.rows import Row

@@ -68,7 +68,7 @@ class Reads:
 
     def _is_importing(self, frame: FrameType | None) -> bool:
         """Whether the declaration is importing a module, whose code will never run again."""
-        while frame and frame.f_globals.get("__name__") != "opkiln.dsl.trace":
+        while frame and frame.f_globals.get("__name__") != "opkiln.dsl.te.trace":
             if frame.f_code.co_name == "<module>":
                 return True
             frame = frame.f_back

@@ -11,8 +11,8 @@ from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
 from opkiln.dsl.evaluator.values import distance, rounding_error
-from opkiln.dsl.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
-from opkiln.dsl.tracing.guards import sizes_at_hand
+from opkiln.dsl.te.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
+from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.arrays import dtype_name, is_torch
 from opkiln.tools.build import build
 from opkiln.tools.check.comparison import ANY_FINITE, compare, derived_tolerance

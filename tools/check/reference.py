@@ -8,7 +8,7 @@ import numpy as np
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.evaluator.values import held_as, rounding_error, working_type
-from opkiln.dsl.trace import name_of
+from opkiln.dsl.te.trace import name_of
 
 _ROUNDINGS = 64
 

@@ -7,7 +7,7 @@ import numpy as np
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.evaluator import Evaluator
-from opkiln.dsl.trace import Shape
+from opkiln.dsl.te.trace import Shape
 
 # Tried in turn where Gaussian data leaves the domain of a logarithm, a root or an inverse.
 _RANGES = ((0.5, 1.5), (0.1, 0.9), (1.1, 2.0))

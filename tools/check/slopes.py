@@ -9,7 +9,7 @@ from opkiln.dsl import marks
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.evaluator import Evaluator
-from opkiln.dsl.trace import Declaration
+from opkiln.dsl.te.trace import Declaration
 from opkiln.tools.check.differences import Differences, Loss, compare_with_differences
 from opkiln.tools.check.reference import typical_size
 from opkiln.tools.check.report import Finding

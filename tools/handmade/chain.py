@@ -3,7 +3,7 @@
 from tvm import te
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.dsl.reader import Extern
+from opkiln.dsl.te.reader import Extern
 from opkiln.targets.cpu.packed import cause_of
 from opkiln.targets.cpu.processor import Processor
 from opkiln.tools.handmade.sequence import (

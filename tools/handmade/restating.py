@@ -6,16 +6,16 @@ from typing import Any
 
 from tvm import te, tirx
 
-from opkiln.dsl.autodiff.writer import Writer
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import UnsupportedError
-from opkiln.dsl.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, constant_of, find, walk
+from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.values import select
+from opkiln.dsl.te.writer import Writer
 from opkiln.schedules.tir import fenced, may_be_fused
 
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)

@@ -11,7 +11,6 @@ import numpy as np
 import tvm_ffi
 from tvm import s_tir, sym, tirx
 
-from opkiln.dsl.depth import room_to_recurse
 from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.errors import (
     ArgumentError,
@@ -20,8 +19,9 @@ from opkiln.dsl.errors import (
     ExecutionError,
     OutOfRangeError,
 )
-from opkiln.dsl.graph import needed_stages
-from opkiln.dsl.trace import name_of
+from opkiln.dsl.ir.graph import needed_stages
+from opkiln.dsl.ir.limits import room_to_recurse
+from opkiln.dsl.te.trace import name_of
 from opkiln.tools.check.agreement import disagreement
 from opkiln.tools.check.reference import as_tuple
 from opkiln.tools.check.samples import concrete, sample_inputs

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
-from opkiln.dsl.formula import evaluate
-from opkiln.dsl.graph import Graph
 from opkiln.dsl.ir.expr import Tensor
-from opkiln.schedules.choices import dump, parse
-from opkiln.schedules.formulas import to_formula
-from opkiln.schedules.program import Buffer, Interface, Requirement, Role
+from opkiln.dsl.ir.graph import Graph
+from opkiln.schedules.interface.choices import dump, parse
+from opkiln.schedules.interface.formula import evaluate
+from opkiln.schedules.interface.program import Buffer, Interface, Requirement, Role
+from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.targets import memory
 from opkiln.targets.cpu.packed import PackedFunction
 from opkiln.targets.cpu.processor import Processor

@@ -12,9 +12,9 @@ from tvm import ir, te
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, ExecutionError
 from opkiln.dsl.operators import arguments
-from opkiln.dsl.trace import name_of
-from opkiln.schedules.choices import dump, parse
-from opkiln.schedules.program import Buffer
+from opkiln.dsl.te.trace import name_of
+from opkiln.schedules.interface.choices import dump, parse
+from opkiln.schedules.interface.program import Buffer
 from opkiln.targets.cuda.device import on_device
 from opkiln.tools.build import build
 from opkiln.tools.harness.akg_shapes import Inputs

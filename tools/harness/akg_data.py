@@ -12,7 +12,7 @@ from opkiln.dsl.operators import arguments
 from opkiln.dsl.operators.arguments import Axes
 from opkiln.dsl.operators.sizes import Requirements
 from opkiln.dsl.operators.windows import Padding, from_sides, slide
-from opkiln.dsl.trace import check_dtypes, check_shapes
+from opkiln.dsl.te.trace import check_dtypes, check_shapes
 from opkiln.tools.check.comparison import compare, fixed_tolerance
 
 

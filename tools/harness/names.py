@@ -9,7 +9,7 @@ from typing import Any
 
 from opkiln import ops
 from opkiln.dsl.errors import ArgumentError
-from opkiln.dsl.trace import name_of
+from opkiln.dsl.te.trace import name_of
 from opkiln.tools.harness.cases import nearest
 
 

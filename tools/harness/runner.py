@@ -12,7 +12,7 @@ import numpy as np
 
 from opkiln.dsl.errors import Error
 from opkiln.dsl.evaluator import Evaluator
-from opkiln.dsl.tracing.guards import sizes_at_hand
+from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
 from opkiln.tools.check.comparison import Comparison, compare
 from opkiln.tools.check.slopes import check_slopes

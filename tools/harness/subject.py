@@ -10,7 +10,7 @@ import numpy as np
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
-from opkiln.dsl.trace import check_dtypes, trace
+from opkiln.dsl.te.trace import check_dtypes, trace
 from opkiln.tools.check.comparison import derived_tolerance, fixed_tolerance
 from opkiln.tools.check.reference import as_tuple, call_reference, typical_error, typical_size
 from opkiln.tools.gradients import value_and_grad

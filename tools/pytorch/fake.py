@@ -8,10 +8,10 @@ import torch
 from tvm import tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
-from opkiln.dsl.formula import OPERATORS, Formula
-from opkiln.dsl.trace import trace
-from opkiln.dsl.tracing.guards import sizes_at_hand
-from opkiln.schedules.formulas import to_formula
+from opkiln.dsl.te.trace import trace
+from opkiln.dsl.te.tracing.guards import sizes_at_hand
+from opkiln.schedules.interface.formula import OPERATORS, Formula
+from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.tools.arrays import dtype_name
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

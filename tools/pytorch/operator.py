@@ -16,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opkiln.dsl.errors import ArgumentTypeError, ExecutionError, UnsupportedError
-from opkiln.dsl.trace import as_outputs, name_of
+from opkiln.dsl.te.trace import as_outputs, name_of
 from opkiln.tools.arrays import dtype_name
 from opkiln.tools.gradients import grad
 from opkiln.tools.kernel import call_directly

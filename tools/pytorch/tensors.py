@@ -10,7 +10,7 @@ import torch
 
 from opkiln.dsl.dtypes import itemsize, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from opkiln.schedules.cuda.gpu import VECTOR_BYTES
+from opkiln.schedules.interface.gpu import VECTOR_BYTES
 from opkiln.targets import memory
 from opkiln.targets.cpu.openmp import OpenMP
 from opkiln.targets.cuda.device import Stream

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from opkiln.schedules.choices import Settings, dump, parse
+from opkiln.schedules.interface.choices import Settings, dump, parse
 
 # Expected losses, in the logarithm of the time. They order moves of which nothing is known yet.
 _LOSS_PER_STEP = 0.02

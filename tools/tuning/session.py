@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.dsl.formula import evaluate
-from opkiln.schedules.choices import Settings
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.choices import Settings
+from opkiln.schedules.interface.formula import evaluate
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.cpu.cores import core_count
 from opkiln.targets.image import Image
 from opkiln.tools.cache.folder import cache_folder

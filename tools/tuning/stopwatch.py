@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError, UnsupportedError
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.program import Program
 from opkiln.targets.image import Image
 from opkiln.targets.target import Compiled, Target
 from opkiln.tools.check.agreement import disagreement

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import (
     Expr,
     Tensor,
 )
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.values import is_nan, load
 from opkiln.schedules import folds

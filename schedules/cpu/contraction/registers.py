@@ -9,7 +9,7 @@ from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.schedules import folds
 from opkiln.schedules.cpu import folding
 from opkiln.schedules.cpu.loops import Nest, Prefetch, flatten
-from opkiln.schedules.machine import Machine
+from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.stores import Store
 
 # Each row needs a pointer of its own, and there are only so many integer registers.

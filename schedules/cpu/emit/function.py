@@ -16,8 +16,8 @@ from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.nests import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
 from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of, tensors_of
-from opkiln.schedules.machine import Machine
-from opkiln.schedules.program import ALIGNMENT, CODE_SIZE
+from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.interface.program import ALIGNMENT, CODE_SIZE
 from opkiln.schedules.tir import Value, sequence
 from opkiln.schedules.workspace import aligned_size
 

@@ -9,7 +9,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, terms
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.program import ALIGNMENT
+from opkiln.schedules.interface.program import ALIGNMENT
 
 _READ, _DATA = 0, 1
 _NEAREST_CACHE, _SECOND_CACHE = 3, 2

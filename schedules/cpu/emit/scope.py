@@ -10,7 +10,7 @@ from opkiln.dsl.ir.expr import Expr, Tensor, Token
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.loops import Prefetch
-from opkiln.schedules.machine import Machine
+from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.tir import Value
 
 

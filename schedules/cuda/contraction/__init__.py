@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import Expr, find
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -14,8 +14,8 @@ from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda import maps, passes
 from opkiln.schedules.cuda.context import Context
 from opkiln.schedules.cuda.contraction import registers, tensor_cores
-from opkiln.schedules.cuda.gpu import MOST_SHARED_BYTES
 from opkiln.schedules.cuda.kernels import Kernel
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES
 from opkiln.schedules.stores import Store
 
 _LEAST_SIDE = 8

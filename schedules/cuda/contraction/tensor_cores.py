@@ -12,7 +12,6 @@ from opkiln.dsl.ir.values import const, is_nan, select
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.context import Context, power_of_two
 from opkiln.schedules.cuda.contraction.tiles import Side, Tiling
-from opkiln.schedules.cuda.gpu import WARP
 from opkiln.schedules.cuda.kernels import (
     At,
     Barrier,
@@ -26,6 +25,7 @@ from opkiln.schedules.cuda.kernels import (
     fetch,
     put,
 )
+from opkiln.schedules.interface.gpu import WARP
 
 _FRAGMENT = 16  # the side of the matrices that one instruction multiplies
 _HELD = _FRAGMENT**2 // WARP  # elements of a fragment of totals in each thread

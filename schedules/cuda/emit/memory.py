@@ -16,7 +16,7 @@ from opkiln.schedules.cuda.emit.scope import (
     number,
     register_type,
 )
-from opkiln.schedules.cuda.gpu import VECTOR_BYTES
+from opkiln.schedules.interface.gpu import VECTOR_BYTES
 from opkiln.schedules.tir import Value, sequence
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.dsl.formula import evaluate
+from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.processor import lacking_here, thread_count
 from opkiln.targets.loaded import LoadedFunction

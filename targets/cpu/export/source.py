@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.formula import Formula
-from opkiln.dsl.trace import MAX_ELEMENTS
-from opkiln.schedules.program import ALIGNMENT
+from opkiln.dsl.te.trace import MAX_ELEMENTS
+from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.executable import functions_of

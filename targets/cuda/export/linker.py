@@ -6,10 +6,10 @@ from importlib import resources
 from pathlib import Path
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.formula import Formula
-from opkiln.dsl.trace import MAX_ELEMENTS
-from opkiln.schedules.cuda.gpu import MOST_BLOCKS, VECTOR_BYTES
-from opkiln.schedules.program import ALIGNMENT
+from opkiln.dsl.te.trace import MAX_ELEMENTS
+from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.gpu import MOST_BLOCKS, VECTOR_BYTES
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cuda import compilers
 from opkiln.targets.cuda.codegen import Code

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.dsl.formula import evaluate
+from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cuda import driver
 from opkiln.targets.cuda.device import Stream, stream_for_host_arrays
 from opkiln.targets.cuda.executable import Array, size_of, staged

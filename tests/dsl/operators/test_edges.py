@@ -12,7 +12,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.evaluator import evaluate
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.trace import trace
 from tests.dsl.operators import oracles
 from tests.target import build, run
 

@@ -6,9 +6,9 @@ from random import Random
 from unittest import mock
 
 import opkiln
-from opkiln.schedules.choices import dump
 from opkiln.schedules.cpu import planner as cpu_planner
 from opkiln.schedules.cuda import planner as cuda_planner
+from opkiln.schedules.interface.choices import dump
 from opkiln.tools.check import checker
 from opkiln.tools.kernel import program_of
 from opkiln.tools.order import Order

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from opkiln.dsl.evaluator import Evaluator
-from opkiln.dsl.trace import trace
+from opkiln.dsl.te.trace import trace
 from opkiln.tools.bench import reference, rows
 from opkiln.tools.bench.metaschedule.declarations import BY_ROW
 

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import opkiln
 from opkiln import Policy, Strategy, kernel_exec
-from opkiln.schedules.choices import parse
+from opkiln.schedules.interface.choices import parse
 from opkiln.tools.cache.records import Records
 from opkiln.tools.cli import app
 from opkiln.tools.kernel import Kernel

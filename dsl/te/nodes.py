@@ -8,8 +8,8 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.depth import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
 from opkiln.dsl.errors import NO_SCAN, UnsupportedError
+from opkiln.dsl.ir.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
 
 _COMPUTE_OP = te._ffi_api.ComputeOp
 (_BODY,) = te.ComputeOp.__tvm_ffi_type_info__.fields

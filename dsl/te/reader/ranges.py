@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import OutOfRangeError
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, Expr, Tensor, Token, find, variable, walk
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import evaluate
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce

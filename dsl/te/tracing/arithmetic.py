@@ -14,9 +14,9 @@ from tvm import ir, te, tirx, topi
 
 from opkiln.dsl.dtypes import FLOATS, HALVES
 from opkiln.dsl.ir.ops import MATH
-from opkiln.dsl.nodes import dtype_of
-from opkiln.dsl.tracing.questions import Original, as_expression, is_scalar, number
-from opkiln.dsl.tracing.state import DECLARING, caller, current
+from opkiln.dsl.te.nodes import dtype_of
+from opkiln.dsl.te.tracing.questions import Original, as_expression, is_scalar, number
+from opkiln.dsl.te.tracing.state import DECLARING, caller, current
 
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32")}
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opkiln.dsl.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.expr import Tensor
+from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 
 
 @dataclass(frozen=True, eq=False)

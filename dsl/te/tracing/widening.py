@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tvm import te, tirx
 
 from opkiln.dsl.dtypes import HALVES
-from opkiln.dsl.nodes import dtype_of, loaded_tensor, operands
+from opkiln.dsl.te.nodes import dtype_of, loaded_tensor, operands
 
 _warned = weakref.WeakKeyDictionary[Any, set[str]]()  # the dtypes, for each function
 

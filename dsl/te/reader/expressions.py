@@ -23,7 +23,7 @@ from opkiln.dsl.ir.values import (
     select,
     working_dtype,
 )
-from opkiln.dsl.nodes import dtype_of, operands
+from opkiln.dsl.te.nodes import dtype_of, operands
 
 BINARY = {
     "Add": Op.ADD,

@@ -13,9 +13,9 @@ from tvm import ir, te, tirx, topi
 from opkiln.dsl import marks
 from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.ir.values import cast
-from opkiln.dsl.nodes import dtype_of
-from opkiln.dsl.tracing.guards import Guards, NoAnswer, NotASize
-from opkiln.dsl.tracing.state import caller, current, is_library
+from opkiln.dsl.te.nodes import dtype_of
+from opkiln.dsl.te.tracing.guards import Guards, NoAnswer, NotASize
+from opkiln.dsl.te.tracing.state import caller, current, is_library
 
 Original = Callable[..., Any]
 

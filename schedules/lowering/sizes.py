@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Iterable
 
-from opkiln.dsl.formula import Formula
 from opkiln.dsl.ir.expr import Expr, terms
 from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.interface.formula import Formula
 
 _OPERATORS = {
     Op.PRODUCT: "*",

@@ -18,8 +18,8 @@ from opkiln.dsl.ir.numeric import evaluate, is_evaluable
 from opkiln.dsl.ir.ops import Law, Op
 from opkiln.dsl.ir.reductions import Reducer, builtin
 from opkiln.dsl.ir.values import const, select, working_dtype
-from opkiln.dsl.nodes import dtype_of
-from opkiln.dsl.reader.expressions import ExpressionReader
+from opkiln.dsl.te.nodes import dtype_of
+from opkiln.dsl.te.reader.expressions import ExpressionReader
 
 _LARGEST_PROBED_ARITY = 2
 

@@ -18,10 +18,10 @@ from tvm.ir.expr import ExprOperand, ExprWithOp
 from tvm.ir.prim import _ffi_api as prim
 from tvm.runtime import _ffi_node_api as node_api
 
-from opkiln.dsl import nodes
-from opkiln.dsl.depth import MAX_STAGES
-from opkiln.dsl.tracing import arithmetic, questions, shapes
-from opkiln.dsl.tracing.state import DECLARING, current
+from opkiln.dsl.ir.limits import MAX_STAGES
+from opkiln.dsl.te import nodes
+from opkiln.dsl.te.tracing import arithmetic, questions, shapes
+from opkiln.dsl.te.tracing.state import DECLARING, current
 
 # Not all that are made are used: a gradient may declare its function more than once.
 _MOST_STAGES_MADE = 3 * MAX_STAGES

@@ -5,19 +5,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opkiln.dsl import marks
-from opkiln.dsl.depth import room_to_recurse
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
-from opkiln.dsl.graph import Graph, Stage
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension
+from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.verify import verified
-from opkiln.dsl.reader.externs import Extern, cut, needed
-from opkiln.dsl.reader.ranges import checks_of
-from opkiln.dsl.reader.stages import StageReader, copy_of
+from opkiln.dsl.te.reader.externs import Extern, cut, needed
+from opkiln.dsl.te.reader.ranges import checks_of
+from opkiln.dsl.te.reader.stages import StageReader, copy_of
 
 if TYPE_CHECKING:
-    from opkiln.dsl.trace import Declaration
+    from opkiln.dsl.te.trace import Declaration
 
 
 def read_graph(declaration: "Declaration") -> Graph:

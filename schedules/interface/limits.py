@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.dsl.formula import evaluate
-from opkiln.schedules.footprint import workspace_bytes
-from opkiln.schedules.program import Program
+from opkiln.schedules.interface.footprint import workspace_bytes
+from opkiln.schedules.interface.formula import evaluate
+from opkiln.schedules.interface.program import Program
 
 # Where a size depends on run-time dimensions, a limit must hold for any that could be asked for.
 _LONGEST_DIMENSION = 2**31

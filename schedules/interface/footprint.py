@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opkiln.dsl.formula import Formula
-from opkiln.schedules.program import Interface, Step
+from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.program import Interface, Step
 
 # A thread is worth waking for about this much work.
 CYCLES_PER_THREAD = 15_000

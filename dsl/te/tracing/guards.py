@@ -16,7 +16,7 @@ from opkiln.dsl.ir.expr import INDEX, Expr, dimension, find, walk
 from opkiln.dsl.ir.numeric import evaluate, is_evaluable
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.show import show
-from opkiln.dsl.reader.expressions import ExpressionReader
+from opkiln.dsl.te.reader.expressions import ExpressionReader
 
 # More come only from a loop that counts up to a size, and that needs a number.
 _MOST_GUARDS = 256

@@ -16,10 +16,10 @@ from tvm import te, tirx
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from opkiln.dsl.ir.expr import Expr
-from opkiln.dsl.nodes import operations_in_order
-from opkiln.dsl.tracing.guards import Guards
-from opkiln.dsl.tracing.patches import patched
-from opkiln.dsl.tracing.state import DECLARING, TRACE, Trace
+from opkiln.dsl.te.nodes import operations_in_order
+from opkiln.dsl.te.tracing.guards import Guards
+from opkiln.dsl.te.tracing.patches import patched
+from opkiln.dsl.te.tracing.state import DECLARING, TRACE, Trace
 
 Shape: TypeAlias = tuple[int | str, ...]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from opkiln.dsl.tracing.guards import Guards
-from opkiln.dsl.tracing.widening import Widenings
+from opkiln.dsl.te.tracing.guards import Guards
+from opkiln.dsl.te.tracing.widening import Widenings
 
 
 @dataclass
@@ -26,7 +26,7 @@ TRACE = ContextVar[Trace | None]("trace", default=None)
 # The user's function that is running. None while opkiln's own passes are.
 DECLARING = ContextVar[Callable[..., Any] | None]("declaring", default=None)
 
-_PLUMBING = ("opkiln.dsl.tracing.", "collections.abc")
+_PLUMBING = ("opkiln.dsl.te.tracing.", "collections.abc")
 
 
 def current() -> Trace:

@@ -9,16 +9,16 @@ from tvm import te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import UnsupportedError
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, select, working_dtype
-from opkiln.dsl.nodes import dtype_of, operations_in_order, tensors_read
-from opkiln.dsl.reader.expressions import ExpressionReader
-from opkiln.dsl.reader.externs import Extern
-from opkiln.dsl.reader.reducers import (
+from opkiln.dsl.te.nodes import dtype_of, operations_in_order, tensors_read
+from opkiln.dsl.te.reader.expressions import ExpressionReader
+from opkiln.dsl.te.reader.externs import Extern
+from opkiln.dsl.te.reader.reducers import (
     builtin_kind,
     from_start,
     is_log_sum_exp,

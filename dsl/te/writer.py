@@ -8,12 +8,12 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.graph import Stage
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.nodes import compute_op
-from opkiln.dsl.reader.expressions import BINARY
+from opkiln.dsl.te.nodes import compute_op
+from opkiln.dsl.te.reader.expressions import BINARY
 
 _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
     Op.TRUNCDIV: tirx.Div,

@@ -5,8 +5,8 @@ from typing import Literal
 
 import tvm
 
-from opkiln.dsl.formula import Formula
-from opkiln.schedules.choices import Settings, Space
+from opkiln.schedules.interface.choices import Settings, Space
+from opkiln.schedules.interface.formula import Formula
 
 # Workspace offsets and scratch sizes are multiples of this.
 ALIGNMENT = 64

@@ -1,0 +1,1 @@
+"""Tracing, reading and writing TVM's tensor expressions."""

@@ -1,0 +1,1 @@
+"""Plain data that passes between schedules and targets. Nothing here imports TVM."""

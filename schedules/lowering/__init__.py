@@ -1,0 +1,1 @@
+"""What both targets share on the way from loops to code."""
