@@ -14,10 +14,10 @@ _NUMPY_DTYPES = {
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    """The NumPy dtype, in native byte order, that stores elements of type `name`."""
+    """Return the NumPy dtype, in native byte order, that stores elements of type `name`."""
     return _NUMPY_DTYPES[name]
 
 
 def itemsize(name: str) -> int:
-    """The size of one element in bytes."""
+    """Return the size of one element in bytes."""
     return _NUMPY_DTYPES[name].itemsize

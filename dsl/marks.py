@@ -32,7 +32,7 @@ class CustomGradient:
 
 
 def mark_of(tensor: te.Tensor, key: str) -> Any:
-    """The value of the mark `key` on `tensor`, or None."""
+    """Return the value of the mark `key` on `tensor`, or None."""
     attrs = tensor.op.attrs
     return attrs[key] if attrs and key in attrs else None
 
@@ -42,20 +42,20 @@ def _marked(tensor: te.Tensor, key: str, value: Any) -> te.Tensor:
 
 
 def stop_gradient(x: te.Tensor) -> te.Tensor:
-    """`x` itself, with no gradient flowing back through it."""
+    """Return `x`, with no gradient flowing back through it."""
     return _marked(x, STOP_GRADIENT, True)
 
 
 def with_gradient(
     inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], pullback: Pullback
 ) -> list[te.Tensor]:
-    """`outputs`, with `pullback` in place of their derived gradient."""
+    """Return `outputs`, with `pullback` in place of their derived gradient."""
     gradient = CustomGradient(inputs, outputs, pullback)
     return [_marked(output, CUSTOM_GRADIENT, [gradient, i]) for i, output in enumerate(outputs)]
 
 
 def require(tensor: te.Tensor, condition: Any, message: str) -> te.Tensor:
-    """`tensor`, in a kernel that refuses run-time dimensions for which `condition` is false."""
+    """Return `tensor`, and make its kernel refuse sizes for which `condition` is false."""
     return _marked(tensor, REQUIREMENT, [condition, message])
 
 
@@ -64,7 +64,7 @@ def with_truth(tensor: te.Tensor, answer: bool) -> te.Tensor:
 
 
 def declared_as(tensor: te.Tensor, dtype: str) -> te.Tensor:
-    """`tensor` under a narrower dtype, with all its digits."""
+    """Return `tensor` declared as a narrower dtype, but not rounded to it."""
     return te.compute(
         tensor.shape,
         lambda *i: tirx.Cast(dtype, tensor(*i)),

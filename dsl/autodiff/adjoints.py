@@ -59,14 +59,14 @@ class Adjoint:
             self.has_exact_zeros |= is_placed is not TRUE or piece.where is not TRUE
 
     def store(self, parts: Sequence[tuple[Expr, Expr]], add_stage: AddStage) -> Tensor | None:
-        """A tensor that holds the sum of some of the terms, or None if there are none."""
+        """Return a tensor that holds the sum of some of the terms, or None if there are none."""
         if not parts:
             return None
         total = functools.reduce(Expr.__add__, (select(where, value, 0) for where, value in parts))
         return add_stage(self.name, self.axes, [total], ())[0]
 
     def _positions(self, piece: Piece) -> tuple[list[Expr], Expr]:
-        """Which element of `piece` belongs at `axes`, and whether one does."""
+        """Return which element of `piece` belongs at `axes`, and whether one does."""
         positions, conditions = [], []
         for axis, placement in zip(self.axes, piece.placements, strict=True):
             offset = axis - placement.start

@@ -28,7 +28,7 @@ def backpropagate(
     is_active: Callable[[Expr], bool],
     stored: Mapping[Expr, Expr] | None = None,
 ) -> Iterator[Seed]:
-    """A seed for each active load or symbol. `stored` gives loads that hold some nodes' values."""
+    """Yield a seed for each active load or symbol. `stored` maps nodes to loads that hold them."""
     received: dict[Expr, list[Seed]] = {}
     for seed in seeds:
         received.setdefault(seed.node, []).append(seed)

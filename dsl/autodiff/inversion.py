@@ -26,7 +26,7 @@ _LARGE = 4096
 
 @dataclass(frozen=True)
 class Contribution:
-    """At each point of `axes` where `where` holds, `value` is added at `indices`."""
+    """A scatter that adds `value` at `indices`, at each point of `axes` where `where` holds."""
 
     axes: tuple[Expr, ...]
     indices: tuple[Expr, ...]
@@ -36,7 +36,7 @@ class Contribution:
 
 @dataclass(frozen=True)
 class Placement:
-    """Along one axis, a piece's element i belongs at `start + step * i`."""
+    """A piece's place along one axis: its element i belongs at `start + step * i`."""
 
     axis: Expr
     start: Expr = ZERO
@@ -59,13 +59,13 @@ class Piece:
 
     @property
     def work(self) -> int:
-        """Terms to be tried. A condition that picks an element by data makes a scatter anyway."""
+        """Estimate the terms to try. A condition that picks by data is a scatter anyway."""
         is_picked = any(c.op is Op.EQ0 and c.reads for c in logic.conjuncts(self.where))
         return 0 if is_picked else self.size * volume(self.summed)
 
 
 def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]:
-    """Pieces that add up to what `contribution` adds to a tensor of `shape`."""
+    """Split what `contribution` adds to a tensor of `shape` into pieces that can be gathered."""
     for case in _cases(contribution, _MOST_CASE_SPLITS):
         placements = tuple(
             _placement(f"i{i}", position, extent, tokens(case.axes))
@@ -79,7 +79,7 @@ def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]
 
 
 def _cases(whole: Contribution, splits: int) -> Iterator[Contribution]:
-    """`whole`, split wherever an index is a choice between affine forms, as at a clamped border."""
+    """Split `whole` wherever an index chooses between affine forms, as at a clamped border."""
     choices = (
         e
         for position in whole.indices
@@ -107,7 +107,7 @@ def _cases(whole: Contribution, splits: int) -> Iterator[Contribution]:
 
 
 def _placement(name: str, position: Expr, extent: Expr, axes: frozenset[Token]) -> Placement:
-    """The least lattice along an axis that `position` stays on, so no sum is spent on a zero."""
+    """Return the sparsest lattice that `position` stays on, so that no sum is spent on zeros."""
     varying, fixed = index.separate(position, axes)
     if position.reads:
         return Placement(variable(name, extent))
@@ -193,7 +193,7 @@ class _System:
         return bool(factors)
 
     def _solvable(self, equation: Expr) -> dict[Expr, int]:
-        """The unknowns that `equation` can be solved for, with their coefficients."""
+        """Return the unknowns that `equation` can be solved for, with their coefficients."""
         if any(self._unknowns_in(atom) for atom in terms(equation)[0] if atom.reads):
             return {}
         present, found = self._unknowns_in(equation), {}
@@ -241,7 +241,7 @@ class _System:
         return True
 
     def _narrow_next(self) -> list[Expr]:
-        """Settle the unknown with the fewest values that can matter; its axis, if it needs one."""
+        """Narrow the unknown with the fewest useful values. Return its axis, if it has one."""
         ready = [u for u in self.unknowns if not self._unknowns_in(u.extent)]
         unknown, (count, origin, direction) = min(
             ((u, self._shortest_range(u)) for u in ready),
@@ -252,7 +252,7 @@ class _System:
         return [] if count is ONE else [axis]
 
     def _shortest_range(self, unknown: Expr) -> tuple[Expr, Expr, int]:
-        """A count, an origin and a direction that cover every value which meets the conditions."""
+        """Return a count, origin and direction that cover all values meeting the conditions."""
         others = tokens(self.unknowns) - {unknown.data}
         lows, highs = [(ONE, ZERO)], [(ONE, unknown.extent - 1)]  # on a multiple of the unknown
         for margin in (c.args[0] for c in logic.conjuncts(self.where) if c.op is Op.GE0):

@@ -30,7 +30,7 @@ _SLOW = (
 def seeds_of(
     reduction: Reduction, results: Sequence[Expr], heads: dict[int, Expr], store: Store
 ) -> list[Seed]:
-    """What each source receives at a point of the reduction, given a head for some results."""
+    """Return each source's gradient at a point of the reduction, given heads for its results."""
     reducer = reduction.reducer
     if reducer.kind in (Op.MAX, Op.MIN):
         return _selected(
@@ -54,7 +54,7 @@ def seeds_of(
 
 
 def _offset(axes: Sequence[Expr]) -> Expr:
-    """A number for each point that grows in row-major order."""
+    """Return a number for each point of `axes` that grows in row-major order."""
     extents = [index.upper_bound(axis.extent) or index.integer(2**31) for axis in axes[1:]]
     return index.row_major(axes, [0, *extents])
 
@@ -62,7 +62,7 @@ def _offset(axes: Sequence[Expr]) -> Expr:
 def _selected(
     reduction: Reduction, heads: dict[int, Expr], store: Store, locating: Callable[[str], Reducer]
 ) -> list[Seed]:
-    """All goes to the one element that was picked, found by reducing its position along."""
+    """Give the whole gradient to the picked element, found by reducing its position too."""
     offset = _offset(reduction.axes)
     dtype = "int32" if greatest(offset) < 2**31 - 1 else "int64"
     locator = replace(
@@ -74,7 +74,7 @@ def _selected(
 
 
 def _selection_test(reducer: Reducer, components: Sequence[int]) -> Expr | None:
-    """The condition under which the combiner keeps its left operand's `components`, if any."""
+    """Return the condition, if any, on which the combiner keeps its left `components`."""
     tests = []
     # An index decides first, so that the gradient goes to the element whose index is returned.
     for i in sorted(range(reducer.arity), key=lambda i: reducer.left[i].dtype in FLOATS):
@@ -110,7 +110,7 @@ def _with_position(reducer: Reducer, keeps_left: Expr, dtype: str) -> Reducer:
 
 
 def _product_of_others(reduction: Reduction, store: Store) -> Expr:
-    """By counting zeros. Their sum is 0, but keeps the second derivative right."""
+    """Multiply all other elements, counting zeros in a way that keeps second derivatives."""
     x = reduction.sources[0]
     is_zero = Op.EQ(x, 0)
 
@@ -129,7 +129,7 @@ def _product_of_others(reduction: Reduction, store: Store) -> Expr:
 
 
 def _through_the_fold(reduction: Reduction, heads: dict[int, Expr], store: Store) -> list[Seed]:
-    """By the chain rule along the fold, which needs no law of the reducer.
+    """Apply the chain rule along the fold, which needs no law of the reducer.
 
     An element's gradient is the heads, times the Jacobians of all later steps, times its own.
     """
@@ -176,7 +176,7 @@ def _through_the_fold(reduction: Reduction, heads: dict[int, Expr], store: Store
 
 @functools.cache
 def _matrix_product(size: int, dtype: str) -> Reducer:
-    """Over square matrices in row-major order. Each element multiplies from the left."""
+    """Return the reducer that multiplies row-major square matrices, each new one from the left."""
     cells = list(itertools.product(range(size), repeat=2))
     total, step = ({cell: symbol(side, dtype) for cell in cells} for side in "ab")
     results = tuple(
@@ -189,6 +189,6 @@ def _matrix_product(size: int, dtype: str) -> Reducer:
 
 
 def _times(a: Expr, b: Expr) -> Expr:
-    """`a * b`, but 0 where a zero meets an infinite slope: a branch not taken gives nothing."""
+    """Return `a * b`, or 0 where a zero meets an infinite slope, as in a branch not taken."""
     has_zero = logic.any_of([Op.EQ(a, 0), Op.EQ(b, 0)])
     return select(logic.all_of([is_nan(a * b), has_zero]), 0, a * b)

@@ -31,7 +31,7 @@ Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
 @room_to_recurse()
 def differentiate(output: Tensors, inputs: Tensors, head: Tensors) -> list[te.Tensor]:
-    """The vector-Jacobian product: the gradient of `sum(output * head)` for each of `inputs`.
+    """Return the vector-Jacobian product: the gradient of `sum(output * head)` for each input.
 
     `output` and `head` may be lists of the same length.
     """
@@ -274,7 +274,7 @@ class _Pass:
 
 
 def _is_plain_product(e: Expr) -> bool:
-    """Of two elements as they are read, so that no infinite derivative can hide in it."""
+    """Return whether `e` multiplies two loaded elements, and so hides no infinite derivative."""
     inside = (part for part in walk(*e.args, skip=(Op.LOAD,)) if part.dtype in FLOATS)
     return e.op is Op.MUL and all(
         part.op in (Op.LOAD, Op.CAST, Op.SELECT, Op.CONST) for part in inside
@@ -282,7 +282,7 @@ def _is_plain_product(e: Expr) -> bool:
 
 
 def _keeping_zeros(gradient: Expr, heads: Sequence[Expr]) -> Expr:
-    """`gradient`, but 0 where a zero head met an infinite derivative.
+    """Return `gradient`, but 0 where a zero head met an infinite derivative.
 
     So a branch that is not taken contributes nothing, even if it is a stage of its own.
     """

@@ -36,7 +36,7 @@ class Reducer:
     def fold(
         self, context: Context, state: list[Value], terms: list[Value], present: Value
     ) -> list[Value]:
-        """`state`, a column, combined in order with the `terms` that are `present`."""
+        """Combine the column `state`, in order, with the `terms` that are `present`."""
         shape = present.data.shape
         if self._kind is tirx.Add:
             term = values.select(present, terms[0], Value(np.float64(0)))
@@ -93,7 +93,7 @@ class Reducer:
 
 
 def _plain_kind(combiner: tirx.CommReducer) -> type | None:
-    """Add, Mul, Max or Min, if the combiner is just that of its two operands."""
+    """Return Add, Mul, Max or Min, if the combiner is just that of its two operands."""
     result, *others = combiner.result
     if others or not isinstance(result, tirx.Add | tirx.Mul | tirx.Max | tirx.Min):
         return None

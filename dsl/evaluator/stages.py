@@ -21,7 +21,7 @@ _BLOCK_VALUES = 2**22  # over all the steps of a tape
 def evaluate(
     inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], arrays: Sequence[Any]
 ) -> list[np.ndarray]:
-    """The values of `outputs` when `inputs` hold `arrays`. Floating results are float64."""
+    """Return the values of `outputs` when `inputs` hold `arrays`. Floating results are float64."""
     return Evaluator(inputs, outputs).values(arrays)
 
 
@@ -35,16 +35,16 @@ class Evaluator:
 
     @property
     def tensors(self) -> list[te.Tensor]:
-        """Every tensor that is computed, producers first."""
+        """Return every tensor that is computed, producers first."""
         return [stage.op.output(i) for stage in self._stages for i in range(len(stage.dtypes))]
 
     @property
     def keeps_whole_numbers(self) -> bool:
-        """Whether small whole inputs give whole results, with no rounding on the way."""
+        """Return whether small whole inputs give whole results, with no rounding on the way."""
         return all(tape.keeps_whole_numbers for stage in self._stages for tape in stage.tapes)
 
     def values(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[np.ndarray]:
-        """The outputs. Without `rounding`, casts between floating types change nothing."""
+        """Return the outputs. Without `rounding`, casts between floating types change nothing."""
         return [value.data for value in self._run(arrays, Mode(declared=rounding))]
 
     def stepwise(self, arrays: Sequence[Any]) -> list[np.ndarray]:
@@ -56,7 +56,7 @@ class Evaluator:
     def estimates(
         self, arrays: Sequence[Any], *, rounding: bool = True, spread: float = 0.0
     ) -> list[Estimate]:
-        """The outputs, with the error that arithmetic in their declared dtypes may have.
+        """Return the outputs, with the error that arithmetic in their declared dtypes may have.
 
         Without `rounding`, the error is that of this evaluation itself, away from any jump.
         For `spread`, see `Mode`.
@@ -147,7 +147,7 @@ class _Stage:
     def _blocks(
         self, context: Context, axes: list[Any], count: int
     ) -> Iterator[tuple[slice, list[Value]]]:
-        """Slices of `count` output points, each with its results."""
+        """Yield slices of `count` output points, each with its results."""
         arguments = [Value(axis) for axis in axes]
         if self._reducer is None:
             yield slice(None), self._checked(self._body.run(context, arguments))
@@ -169,7 +169,7 @@ class _Stage:
             yield rows, state
 
     def _box(self, context: Context, axes: list[Value], count: int) -> list[int]:
-        """The largest extent that each reduction axis has at these `count` output points."""
+        """Return the largest extent that each reduction axis has at these `count` output points."""
         box: list[int] = []
         for tape in self._ranges:
             earlier = box if tape.reads_parameters_from(len(axes)) else [min(n, 1) for n in box]
@@ -183,7 +183,7 @@ class _Stage:
     def _terms(
         self, context: Context, axes: list[Value], count: int, box: list[int]
     ) -> Iterator[tuple[list[Value], Value]]:
-        """For blocks of `box`: the reduction axes, and whether they are within their ranges."""
+        """Yield blocks of `box`: the reduction axes, and whether they are within their ranges."""
         size, step = math.prod(box), max(1, self._points // count)
         for begin in range(0, size, step):
             flat = np.arange(begin, min(begin + step, size))[None, :]

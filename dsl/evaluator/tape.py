@@ -47,7 +47,7 @@ class Tape:
     def __init__(
         self, parameters: Sequence[tirx.Var], expressions: Sequence[tirx.Expr], rounds: bool = True
     ) -> None:
-        """Unless the tape `rounds`, no cast to a half type does."""
+        """Record the steps of `expressions`. Casts to a half type round only if `rounds`."""
         self.loads: list[te.Tensor] = []
         self.keeps_whole_numbers, self.multiplies = True, False
         self._steps: list[tuple[Step, list[int]]] = []

@@ -66,7 +66,7 @@ def held_as(dtype: str) -> np.dtype:
 
 
 def working_type(dtype: str) -> str:
-    """The type in which a kernel does arithmetic on `dtype`."""
+    """Return the type in which a kernel does arithmetic on `dtype`."""
     return "float32" if dtype in HALVES else dtype
 
 
@@ -76,7 +76,7 @@ def converted(data: Any, dtype: str) -> Any:
 
 
 def rounding_error(data: Any, dtype: str, roundings: float = 1) -> Any:
-    """How far `roundings` roundings to `dtype` can move `data`."""
+    """Return how far `roundings` roundings to `dtype` can move `data`."""
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
     size = np.abs(data)
     error = roundings * float(limits.eps) * np.maximum(size / 2, float(limits.smallest_normal))
@@ -85,7 +85,7 @@ def rounding_error(data: Any, dtype: str, roundings: float = 1) -> Any:
 
 
 def distance(a: Any, b: Any) -> Any:
-    """|a - b|, which is 0 between two NaNs and infinite between a NaN and a number."""
+    """Return |a - b|, which is 0 between two NaNs and infinite between a NaN and a number."""
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.abs(a - b)
@@ -119,7 +119,7 @@ def faults_of(*operands: Value) -> dict[Read, Any]:
 
 
 def only_where(value: Value, used: Any) -> Value:
-    """`value`, less its faults at the points where it is not used."""
+    """Return `value`, less its faults at the points where it is not used."""
     masks = {read: mask & used for read, mask in value.faults.items()}
     return Value(value.data, value.error, {r: mask for r, mask in masks.items() if mask.any()})
 
@@ -137,7 +137,7 @@ def select(condition: Value, a: Value, b: Value) -> Value:
 
 
 def connect(decisive: bool, a: Value, b: Value) -> Value:
-    """`a or b` if `decisive` is True, else `a and b`. Either operand may guard the other."""
+    """Return `a or b` if `decisive`, else `a and b`. Either operand may guard the other."""
     settled = Value(np.bool_(decisive))
     result = select(a, settled, b) if decisive else select(a, b, settled)
     if not result.faults:
@@ -155,7 +155,7 @@ def compare(test: Callable[..., Any], mode: Mode, a: Value, b: Value) -> Value:
 
 
 def apply(function: Function, dtype: str, mode: Mode, *operands: Value) -> Value:
-    """`function` of `operands`. Its error is found by moving each operand to its two bounds."""
+    """Apply `function`. Its error is found by moving each operand to its two bounds."""
     arrays = [operand.data for operand in operands]
     data = mode.rounded(function.compute(*arrays), dtype)
     if not mode.bounded or not (mode.declared or dtype in FLOATS):

@@ -16,7 +16,7 @@ Terms = dict[Expr, int]
 
 
 def bounds(e: Expr) -> tuple[float, float]:
-    """Whole numbers, or infinities, between which `e` always lies."""
+    """Return whole numbers, or infinities, between which `e` always lies."""
     if e.bounds is None:
         e.bounds = _sum_bounds(e) if e.op in (Op.SUM, Op.CONST) else _atom_bounds(e)
     return e.bounds
@@ -79,7 +79,7 @@ def _floor(value: float, divisor: int) -> float:
 
 
 def _least(coefficients: Terms, constant: int, effort: Iterator[int]) -> float:
-    """Intervals, improved by replacing the outermost atom with a bound in terms of the rest."""
+    """Return a lower bound from intervals, improved by bounding the outermost atom by the rest."""
     plain = constant + sum(c * bounds(atom)[c < 0] for atom, c in coefficients.items())
     related = [
         a for a in coefficients if a.op not in (Op.DIM, Op.CAST, Op.SYMBOL) and not _is_box(a)
@@ -91,7 +91,7 @@ def _least(coefficients: Terms, constant: int, effort: Iterator[int]) -> float:
     rest = {a: k for a, k in coefficients.items() if a is not atom}
 
     def replaced(bound: Expr, shift: int = 0, scale: int = 1) -> float:
-        """With `(bound + shift) / scale` for the atom."""
+        """Return the lower bound with `(bound + shift) / scale` in place of the atom."""
         inner, offset = terms(bound)
         merged = {a: k * scale for a, k in rest.items()}
         for a, k in inner.items():
@@ -119,7 +119,7 @@ def _is_box(atom: Expr) -> bool:
 
 
 def _product_upper_bound(product: Expr) -> Expr | None:
-    """`product` with its last variable at its greatest."""
+    """Return `product` with its last variable at its greatest."""
     from opkiln.dsl.ir import index  # which simplifies by these bounds
 
     last = next((f for f in reversed(product.args) if f.op is Op.VAR), None)

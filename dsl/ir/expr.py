@@ -87,7 +87,7 @@ class Expr:
 
     @property
     def extent(self) -> "Expr":
-        """Of a variable."""
+        """Return the extent of a variable."""
         return self.args[0]
 
     def uses(self, variable: "Expr") -> bool:
@@ -100,7 +100,7 @@ _lock = threading.RLock()
 
 
 def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> Expr:
-    """The one node with these fields, just as given."""
+    """Return the one node with these fields, just as given."""
     # As keys, 0.0 would equal -0.0 and NaN nothing.
     key = (op, dtype, args, repr(data) if type(data) is float else data)
     with _lock:
@@ -134,7 +134,7 @@ def _create(op: Op, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
 
 
 def integer(value: "Expr | int") -> Expr:
-    """`value` as an index expression."""
+    """Return `value` as an index expression."""
     return value if isinstance(value, Expr) else _integer(int(value))
 
 
@@ -152,7 +152,7 @@ def dimension(name: str) -> Expr:
 
 
 def variable(name: str, extent: Expr | int) -> Expr:
-    """A new variable over [0, extent)."""
+    """Return a new variable over [0, extent)."""
     return node(Op.VAR, INDEX, (integer(extent),), Token(name))
 
 
@@ -165,19 +165,19 @@ def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
 
 
 def constant_of(e: Expr) -> Any:
-    """The value of `e` if it is a constant, else None."""
+    """Return the value of `e` if it is a constant, else None."""
     return e.data if e.op is Op.CONST else None
 
 
 def terms(e: Expr) -> tuple[dict[Expr, int], int]:
-    """An index expression as coefficients by atom, and a constant."""
+    """Return an index expression as coefficients by atom, and a constant."""
     if e.op is Op.SUM:
         return dict(zip(e.args, e.data[0], strict=True)), e.data[1]
     return ({}, e.data) if e.op is Op.CONST else ({e: 1}, 0)
 
 
 def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
-    """The inverse of `terms`."""
+    """Return the index expression that has these coefficients and this constant."""
     atoms = sorted((a for a, c in coefficients.items() if c), key=lambda atom: atom.serial)
     if not atoms:
         return integer(constant)
@@ -187,7 +187,7 @@ def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
 
 
 def walk(*roots: Expr, skip: tuple[Op, ...] = ()) -> Iterator[Expr]:
-    """Every node once, operands first. It enters no variable, nor any op in `skip`."""
+    """Yield every node once, operands first, without entering a variable or an op in `skip`."""
     seen: set[Expr] = set()
     stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:

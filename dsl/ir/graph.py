@@ -12,7 +12,7 @@ from opkiln.dsl.ir.rewrite import substitute
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`outputs[i][axes] = values[i]`, at every point of `axes`."""
+    """The assignment `outputs[i][axes] = values[i]`, at every point of `axes`."""
 
     outputs: tuple[Tensor, ...]
     axes: tuple[Expr, ...]
@@ -45,11 +45,11 @@ class Graph:
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        """All that a run must write."""
+        """Return the tensors that a run must write: the outputs, then the statuses."""
         return (*self.outputs, *self.statuses)
 
     def fingerprint(self) -> str:
-        """A digest of all that is computed. The names of tensors and axes play no part."""
+        """Return a digest of all that is computed. The names of tensors and axes play no part."""
         digest = _Digest(self.dimensions)
         parts = [digest.of_tensor(tensor) for tensor in self.inputs]
         for stage in self.stages:
@@ -61,7 +61,7 @@ class Graph:
 
 
 def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
-    """`stages`, without the work that `results` do not depend on."""
+    """Return `stages`, without the work that `results` do not depend on."""
     wanted, kept = set(results), []
     for stage in reversed(stages):
         live = [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]

@@ -16,7 +16,7 @@ Index = Expr | int
 
 
 def linear(pairs: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
-    """`constant` plus the sum of expression times coefficient."""
+    """Return `constant` plus the sum of expression times coefficient."""
     total: dict[Expr, int] = {}
     for e, scale in pairs:
         coefficients, offset = terms(e)
@@ -97,7 +97,7 @@ def _irreducible_quotient(coefficients: dict[Expr, int], constant: int, divisor:
 
 
 def ceildiv(a: Index, b: Index) -> Expr:
-    """For a positive `b`."""
+    """Return `a / b` rounded up, for a positive `b`."""
     return floordiv(add(a, add(b, -1)), b)
 
 
@@ -138,7 +138,7 @@ def row_major(position: Sequence[Index], extents: Sequence[Index]) -> Expr:
 
 
 def rejoined(position: Sequence[Index], extents: Sequence[Index]) -> list[tuple[Expr, Expr]]:
-    """Each index with its extent, where a quotient and its remainder count as one."""
+    """Pair each index with its extent, merging a quotient and its remainder into one."""
     pairs: list[tuple[Expr, Expr]] = []
     for value, extent in zip(map(integer, position), map(integer, extents), strict=True):
         if pairs and value.op is Op.FLOORMOD and value.args[1] is extent:
@@ -151,7 +151,7 @@ def rejoined(position: Sequence[Index], extents: Sequence[Index]) -> list[tuple[
 
 
 def unravel(offset: Expr, extents: Sequence[Expr]) -> list[Expr]:
-    """The inverse of `row_major`."""
+    """Return the position whose `row_major` offset is `offset`."""
     position = []
     for extent in reversed(extents[1:]):
         position.append(floormod(offset, extent))
@@ -160,7 +160,7 @@ def unravel(offset: Expr, extents: Sequence[Expr]) -> list[Expr]:
 
 
 def depends_on(atom: Expr, variables: Set[Token]) -> bool:
-    """Whether the value of `atom`, and not just the range of a variable in it, follows them."""
+    """Return whether the value of `atom`, and not just a range in it, depends on `variables`."""
     if atom.free.isdisjoint(variables):
         return False
     if atom.op in (Op.VAR, Op.SYMBOL):
@@ -169,13 +169,13 @@ def depends_on(atom: Expr, variables: Set[Token]) -> bool:
 
 
 def separate(e: Expr, variables: Set[Token]) -> tuple[Expr, Expr]:
-    """`e` as the terms that depend on `variables`, and the rest."""
+    """Split `e` into the terms that depend on `variables`, and the rest."""
     varying = from_terms({a: c for a, c in terms(e)[0].items() if depends_on(a, variables)}, 0)
     return varying, subtract(e, varying)
 
 
 def coefficient(e: Expr, variable: Expr) -> Expr | None:
-    """`c` such that `e - c * variable` does not depend on the variable, if there is one."""
+    """Return `c` such that `e - c * variable` does not depend on the variable, if there is one."""
     pairs, only = [], {variable.data}
     for atom, c in terms(e)[0].items():
         using = [f for f in factors(atom) if depends_on(f, only)]
@@ -187,7 +187,7 @@ def coefficient(e: Expr, variable: Expr) -> Expr | None:
 
 
 def extreme(e: Expr, variables: Set[Token], *, upper: bool) -> Expr | None:
-    """A bound on `e` over all values of `variables` that does not mention them."""
+    """Return a bound on `e` over all values of `variables` that does not mention them."""
     while not e.free.isdisjoint(variables):
         coefficients, _ = terms(e)
         atom = max(
@@ -222,7 +222,7 @@ def _atom_extreme(atom: Expr, variables: Set[Token], upper: bool) -> Expr | None
 
 
 def upper_bound(e: Expr) -> Expr | None:
-    """A bound on `e` in terms of the run-time dimensions alone."""
+    """Return a bound on `e` in terms of the run-time dimensions alone."""
     if e.free or e.reads:
         if greatest(e) < 2**31 - 1:
             return integer(int(greatest(e)))

@@ -33,7 +33,7 @@ def not_negative(e: Expr) -> Expr:
 
 
 def _may_overflow(e: Expr, scale: int) -> bool:
-    """Whether `scale * e` may wrap around, through the data in it."""
+    """Return whether `scale * e` may wrap around, through the data in it."""
     sizes = (
         abs(c) * min(max(map(abs, bounds(atom))), FARTHEST)
         for atom, c in terms(e)[0].items()
@@ -99,7 +99,7 @@ def conjuncts(condition: Expr) -> tuple[Expr, ...]:
 
 
 def implies(fact: Expr, condition: Expr) -> bool:
-    """Whether `condition` is known to hold wherever `fact` does."""
+    """Return whether `condition` is known to hold wherever `fact` does."""
     facts = conjuncts(fact)
     margins = [f.args[0] for f in facts if f.op in (Op.GE0, Op.EQ0)]
     margins += [index.multiply(f.args[0], -1) for f in facts if f.op is Op.EQ0]

@@ -24,7 +24,7 @@ def is_evaluable(e: Expr) -> bool:
 
 
 def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
-    """`e`, given numbers or arrays for its variables' tokens and its dimensions' names."""
+    """Evaluate `e`, given numbers or arrays for its variables' tokens and dimensions' names."""
     known: dict[Expr, Any] = {}
     with np.errstate(all="ignore"):
         for part in walk(e):
@@ -46,7 +46,7 @@ def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
 
 
 def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, int]:
-    """Every variable of `e` in the middle of its range, and every dimension at `dimension`."""
+    """Return the point with each variable in mid-range, and each dimension at `dimension`."""
     point: dict[Token | str, int] = {d.data: dimension for d in find(Op.DIM, e)}
     for v in find(Op.VAR, e):
         point[v.data] = typical(v.extent, dimension) // 2
@@ -55,7 +55,7 @@ def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, i
 
 @functools.lru_cache(1024)
 def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
-    """A guess at the value of an index expression."""
+    """Estimate the value of an index expression."""
     if e.op is Op.CONST:
         return e.data
     if e.reads or not is_evaluable(e):
@@ -69,12 +69,12 @@ def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
 
 
 def volume(axes: Iterable[Expr], dimension: int = TYPICAL_SIZE) -> int:
-    """A guess at the number of points that `axes` span."""
+    """Estimate the number of points that `axes` span."""
     return math.prod(max(typical(axis.extent, dimension), 0) for axis in axes)
 
 
 def tight_bounds(e: Expr) -> tuple[float, float]:
-    """`bounds`, made exact where there are few enough points to try them all."""
+    """Return `bounds`, made exact where there are few enough points to try them all."""
     axes = find(Op.VAR, e)
     size = index.product(axis.extent for axis in axes)
     if (

@@ -83,7 +83,7 @@ def _sign(x: "Expr") -> "Expr":
 
 
 def _maximum(g: "Expr", y: "Expr", a: "Expr", b: "Expr") -> tuple[Share, Share]:
-    """At a tie, give half to each tensor, nothing beside a constant, or all to a running value."""
+    """Share a tie: half to each tensor, nothing beside a constant, or all to a running value."""
     if a.reads and b.reads:
         share = Op.SELECT(Op.EQ(a, b), g * 0.5, g)
         return (Op.NOT(Op.LT(a, b)), share), (Op.NOT(Op.LT(b, a)), share)

@@ -39,7 +39,7 @@ class Reducer:
         return tuple(substitute_all(self.results, operands))
 
     def fold(self, total: Sequence[Expr], element: Sequence[Expr], where: Expr) -> Values:
-        """`total` with `element` taken in if `where` holds."""
+        """Combine `total` with `element` where `where` holds."""
         if self.kind is not None:
             return self.combine(total, [select(where, element[0], self.identity[0])])
         combined = self.combine(total, element)
@@ -67,7 +67,7 @@ def builtin(kind: Op, dtype: str) -> Reducer:
 
 @functools.cache
 def first_extreme(kind: Op, dtype: str, position_dtype: str) -> Reducer:
-    """Over (value, position): the maximum or minimum, NaN before all, and its lowest position."""
+    """Return the reducer of (value, position) that finds the first extreme. NaN comes first."""
     a, i, b, j = (symbol(n, t) for n, t in zip("aibj", [dtype, position_dtype] * 2, strict=True))
     is_earlier = Op.LT(i, j)
     wins = logic.any_of(
@@ -98,7 +98,7 @@ class Reduction:
 
     @classmethod
     def of(cls, e: Expr) -> "Reduction":
-        """From a reduce node or one of its results."""
+        """Take apart a reduce node, or the one that a result belongs to."""
         e = e.args[0] if e.op is Op.RESULT else e
         split = 1 + e.data.arity
         return cls(e.data, e.args[split:], e.args[1:split], e.args[0])
@@ -124,7 +124,7 @@ class Reduction:
     def at(
         self, positions: Mapping[Expr, Expr | int], axes: Sequence[Expr] | None = None
     ) -> "Reduction":
-        """With some axes replaced, and reduced over `axes`, by default those that are left."""
+        """Substitute `positions`, and reduce over `axes`: by default, those that are left."""
         if axes is None:
             axes = [axis for axis in self.axes if axis not in positions]
         where, *parts = substitute_all([self.where, *self.sources, *axes], positions)
@@ -132,11 +132,11 @@ class Reduction:
         return Reduction(self.reducer, tuple(parts[arity:]), tuple(parts[:arity]), where)
 
     def over(self, axes: Sequence[Expr], sources: Sequence[Expr]) -> "Reduction":
-        """The same reducer over something else."""
+        """Return a reduction by the same reducer of other sources over other axes."""
         return Reduction(self.reducer, tuple(axes), tuple(sources))
 
     def unrolled(self) -> Values:
-        """The results with all axes written out. Their extents must be constant."""
+        """Return the results with every term written out. The extents must be constant."""
         if not self.axes:
             return self.results()
         if not self.reducer.reorderable:
@@ -159,7 +159,7 @@ class Reduction:
         return functools.reduce(self.reducer.combine, parts) if parts else self.reducer.identity
 
     def split(self, axis: Expr, factor: int) -> tuple[Expr, Expr, "Reduction", "Reduction"]:
-        """New outer and inner axes, the whole blocks of `factor` over them, and the remainder."""
+        """Split `axis` by `factor`. Return the outer and inner axes, blocks and remainder."""
         name, place = axis.data.name, self.axes.index(axis)
         before, after = self.axes[:place], self.axes[place + 1 :]
         outer = variable(f"{name}_block", index.floordiv(axis.extent, factor))

@@ -8,7 +8,7 @@ from opkiln.dsl.ir.ops import Dtypes, Op
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
-    """`e` with other operands."""
+    """Return `e` with other operands."""
     args = tuple(args)
     if args == e.args:
         return e
@@ -22,7 +22,7 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
 
 
 def transform(roots: Iterable[Expr], change: Callable[[Expr], Expr | None]) -> list[Expr]:
-    """`roots` with `change` applied to every node, operands first. None keeps a node."""
+    """Apply `change` to every node of `roots`, operands first. None keeps a node."""
     done: dict[Expr, Expr] = {}
 
     def visit(e: Expr) -> Expr:
@@ -35,7 +35,7 @@ def transform(roots: Iterable[Expr], change: Callable[[Expr], Expr | None]) -> l
 
 
 def replace(roots: Iterable[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
-    """`roots` with whole nodes replaced. The extents of variables stay as they are."""
+    """Replace whole nodes in `roots`. The extents of variables stay as they are."""
     done = dict(replacements)
 
     def visit(e: Expr) -> Expr:
@@ -49,7 +49,7 @@ def replace(roots: Iterable[Expr], replacements: Mapping[Expr, Expr]) -> list[Ex
 def substitute_all(
     roots: Iterable[Expr], values_by_variable: Mapping[Expr, Expr | int]
 ) -> list[Expr]:
-    """`roots` with values for some of their free variables and symbols, all at once."""
+    """Substitute values for some free variables and symbols of `roots`, all at once."""
     visit = _Substitution({v.data: integer(value) for v, value in values_by_variable.items()})
     return [visit(root) for root in roots]
 
@@ -76,7 +76,7 @@ class _Substitution:
         return self.done[e]
 
     def _under(self, reduction: Expr) -> "_Substitution":
-        """This substitution inside a reduction, whose axes it must neither replace nor capture."""
+        """Return this substitution for use inside a reduction, without capturing its axes."""
         axes = reduction.args[1 + reduction.data.arity :]
         if not any(a.data in self.mapping or a.data in self.introduced for a in axes):
             return self
@@ -89,5 +89,5 @@ class _Substitution:
 
 
 def with_extent(axis: Expr, extent: Expr | int) -> Expr:
-    """The same variable over another range."""
+    """Return the same variable over another range."""
     return node(Op.VAR, INDEX, (integer(extent),), axis.data)

@@ -35,7 +35,7 @@ _FOLDED = {
 
 
 def working_dtype(dtype: str) -> str:
-    """The type that values stored as `dtype` are computed in."""
+    """Return the type that values stored as `dtype` are computed in."""
     return "float32" if dtype in HALVES else dtype
 
 
@@ -52,7 +52,7 @@ def const(value: Any, dtype: str) -> Expr:
 
 
 def apply(op: Op, *operands: Expr | float) -> Expr:
-    """`op` on operands of one dtype, which plain numbers take on."""
+    """Apply `op` to operands of one dtype, which plain numbers take on."""
     if op in _CONSTRUCTORS:
         return _CONSTRUCTORS[op](*operands)
     dtype = next(a.dtype for a in operands if isinstance(a, Expr))
@@ -109,7 +109,7 @@ def cast(value: Expr, dtype: str) -> Expr:
 
 
 def _is_exact(value: Expr, dtype: str) -> bool:
-    """Whether `dtype` holds all that `value` can be."""
+    """Return whether `dtype` holds all that `value` can be."""
     if value.dtype in HALVES:
         return dtype == "float32"
     if value.dtype in FLOATS or dtype in FLOATS:
@@ -127,7 +127,7 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
 
 
 def load(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
-    """An element of `tensor`, in its working dtype."""
+    """Return an element of `tensor`, in its working dtype."""
     element = node(Op.LOAD, tensor.dtype, tuple([integer(i) for i in indices]), tensor)
     return cast(element, working_dtype(tensor.dtype))
 

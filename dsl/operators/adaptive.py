@@ -28,7 +28,7 @@ OutputSize: TypeAlias = int | Sequence[int | None]
 def adaptive_max_pool(
     rank: int, x: te.Tensor, output_size: OutputSize, *, layout: str = "NCHW"
 ) -> te.Tensor:
-    """The maximum of each adaptive window. A size of None keeps the input's."""
+    """Return the maximum of each adaptive window. A size of None keeps the input's."""
     arguments.dtype_of("x", x, NUMERIC)
     pool = _AdaptivePool(x, layout_of(x, layout, rank), output_size)
     return pool.requirements.guard(pool.reduce(te.max, "adaptive_max_pool"))
@@ -37,7 +37,7 @@ def adaptive_max_pool(
 def adaptive_avg_pool(
     rank: int, x: te.Tensor, output_size: OutputSize, *, layout: str = "NCHW"
 ) -> te.Tensor:
-    """The mean of each adaptive window. A size of None keeps the input's."""
+    """Return the mean of each adaptive window. A size of None keeps the input's."""
     dtype = arguments.dtype_of("x", x, FLOATS)
     pool = _AdaptivePool(x, layout_of(x, layout, rank), output_size)
     sums = pool.reduce(te.sum, "pool_sum")
@@ -63,7 +63,7 @@ class _AdaptivePool:
             self.counts = arguments.per_axis("output_size", output_size, rank)
 
     def window(self, out: Shape) -> list[tuple[Size, Size]]:
-        """The start and length of an output's window along each spatial axis."""
+        """Return the start and length of an output's window along each spatial axis."""
         return list(map(_extent, self.layout.spatial(out), self.sizes, self.counts))
 
     def reduce(self, reducer: Callable[..., tirx.Expr], name: str) -> te.Tensor:

@@ -19,7 +19,7 @@ NUMERIC = FLOATS + INTEGERS
 
 
 def dtype_of(name: str, tensor: te.Tensor, allowed: Sequence[str]) -> str:
-    """The dtype of `tensor`, which must be one of `allowed`."""
+    """Return the dtype of `tensor`, which must be one of `allowed`."""
     if not isinstance(tensor, te.Tensor):
         raise ArgumentTypeError(f"{name} is {tensor!r}; it must be an array or a te.Tensor")
     dtype = str(tensor.dtype)
@@ -29,7 +29,7 @@ def dtype_of(name: str, tensor: te.Tensor, allowed: Sequence[str]) -> str:
 
 
 def common_dtype(allowed: Sequence[str], **tensors: te.Tensor) -> str:
-    """The one dtype that all of `tensors` must have."""
+    """Return the one dtype that all of `tensors` must have."""
     (first, dtype), *others = ((name, dtype_of(name, t, allowed)) for name, t in tensors.items())
     for name, other in others:
         if other != dtype:
@@ -72,7 +72,7 @@ def positive(name: str, value: Any) -> int:
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    """A positive integer for each of `rank` axes, from one for all or one for each."""
+    """Return a positive integer for each of `rank` axes, from one for all or one for each."""
     values = list(value) if is_sequence(value) else [value]
     allowed = f"it must be an integer, or {rank} of them (one per spatial axis)"
     if not all(map(is_integer, values)):
@@ -85,7 +85,7 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
 
 
 def axes(axis: Axes, rank: int) -> tuple[int, ...]:
-    """The axes that `axis` names, in ascending order. None names them all."""
+    """Return the axes that `axis` names, in ascending order. None names them all."""
     if axis is None:
         return tuple(range(rank))
     values = list(axis) if isinstance(axis, Sequence) else [axis]
@@ -105,7 +105,7 @@ def axes(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 def shape(name: str, value: Any) -> Shape:
-    """A shape given as an attribute. Its sizes may come from another tensor's shape."""
+    """Return a shape given as an attribute. Its sizes may come from another tensor's shape."""
     sizes = list(value) if is_sequence(value) else [value]
     if not all(is_integer(size) or ir.is_prim_expr(size) for size in sizes):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be a sequence of integers")

@@ -24,7 +24,7 @@ def maxpool_grad(
     pad: Padding,
     behaviour: int = 0,
 ) -> te.Tensor:
-    """The gradient of `y = max_pool2d(x)` in NC1HWC0. `pad` may be (top, bottom, left, right).
+    """Return the gradient of `y = max_pool2d(x)` in NC1HWC0. `pad` may be AKG's four sides.
 
     With `behaviour=0` the first maximum of a window takes `dy`; with 1, every maximum takes it.
     """
@@ -50,7 +50,7 @@ def maxpool_grad(
 
 
 def mean_ad(head: te.Tensor, input_shape: Sequence[int], axis: Axes, keepdims: bool) -> te.Tensor:
-    """The gradient of `mean(x, axis, keepdims)` for an `x` of `input_shape`."""
+    """Return the gradient of `mean(x, axis, keepdims)` for an `x` of `input_shape`."""
     dtype = arguments.dtype_of("head", head, FLOATS)
     x = te.placeholder(arguments.shape("input_shape", input_shape), dtype, "x")
     y, requirements = mean(x, axis, keepdims), Requirements()

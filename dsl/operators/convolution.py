@@ -35,7 +35,7 @@ def conv(
     groups: int = 1,
     layout: str = "NCHW",
 ) -> te.Tensor:
-    """`x` convolved with `w`, plus `bias`. Weights are OHWI for NHWC, and otherwise OIHW."""
+    """Convolve `x` with `w`, and add `bias`. Weights are OHWI for NHWC, and otherwise OIHW."""
     arguments.common_dtype(NUMERIC, x=x, w=w, **({} if bias is None else {"bias": bias}))
     groups = arguments.positive("groups", groups)
     image, requirements = layout_of(x, layout, rank), Requirements()
@@ -87,7 +87,7 @@ def conv(
 def _output_channels(
     channels: Shape, w_shape: Shape, depth: Size, groups: int, requirements: Requirements
 ) -> Shape:
-    """The channel part of the output's shape, once the channels of `x` and `w` agree."""
+    """Check that the channels of `x` and `w` agree, and return those of the output's shape."""
     count = w_shape[0]
     requirements.add(
         equal(math.prod(channels), depth * groups),
@@ -112,7 +112,7 @@ def _output_channels(
 def _group_channels(
     out_channel: Shape, out_channels: Shape, channels: Shape, depth: Size, groups: int
 ) -> tuple[list[tirx.IterVar], Shape]:
-    """Reduction axes over the group that an output channel reads, and the index they give in x."""
+    """Return reduction axes over an output channel's group, and the index they give in `x`."""
 
     def over(*extents: Size) -> list[tirx.IterVar]:
         return [te.reduce_axis((0, extent), f"c{i}") for i, extent in enumerate(extents)]

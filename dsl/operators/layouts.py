@@ -25,26 +25,26 @@ class Layout:
         return slice(first, first + self.spatial_rank)
 
     def spatial(self, index: Sequence[Size]) -> Shape:
-        """The spatial part of an index or a shape."""
+        """Return the spatial part of an index or a shape."""
         return tuple(index[self.spatial_axes])
 
     def with_spatial(self, index: Sequence[Size], spatial: Sequence[Size]) -> Shape:
-        """An index or a shape, with its spatial part replaced."""
+        """Return an index or a shape, with its spatial part replaced."""
         return (*index[: self.spatial_axes.start], *spatial, *index[self.spatial_axes.stop :])
 
     def channel(self, index: Sequence[Size]) -> Shape:
-        """The channel part of an index or a shape: (C1, C0) if blocked, else (C,)."""
+        """Return the channel part of an index or a shape: (C1, C0) if blocked, else (C,)."""
         return self.with_spatial(index, ())[1:]
 
     def join(self, batch: Size, channel: Sequence[Size], spatial: Sequence[Size]) -> Shape:
-        """An index or a shape from its parts."""
+        """Make an index or a shape from its parts."""
         if self.channels_last:
             return (batch, *spatial, *channel)
         return (batch, channel[0], *spatial, *channel[1:])
 
 
 def layout_of(x: te.Tensor, name: str, spatial_rank: int) -> Layout:
-    """The layout called `name`, which must fit `x`. The 2-D names serve for every rank."""
+    """Return the layout called `name`, which must fit `x`. The 2-D names serve for every rank."""
     spellings = ["DHW"[-spatial_rank:], "HW", *(["L"] if spatial_rank == 1 else [])]
     kinds = {
         pattern.format(letters): kind

@@ -9,7 +9,7 @@ from opkiln.dsl.operators.sizes import Requirements, Shape, equal, is_known, sha
 
 
 def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-    """`a @ b`. Batch axes broadcast where their size is 1 at build time."""
+    """Return `a @ b`. Batch axes broadcast where their size is 1 at build time."""
     arguments.common_dtype(NUMERIC, a=a, b=b)
     a_shape, b_shape, requirements = shape_of(a), shape_of(b), Requirements()
     shapes = f"a has shape {show(a_shape)} and b has shape {show(b_shape)}"
@@ -39,7 +39,7 @@ def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
 
 
 def _aligned(shape: Shape, rank: int) -> Shape:
-    """The batch sizes of an operand, led by as many ones as make `rank` of them."""
+    """Return the batch sizes of an operand, led by as many ones as make `rank` of them."""
     return (1,) * (rank - len(shape[:-2])) + shape[:-2]
 
 

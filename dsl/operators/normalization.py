@@ -15,7 +15,7 @@ from opkiln.dsl.operators.sizes import Requirements, shape_of, show
 
 
 def softmax(x: te.Tensor, axis: Ints = -1) -> te.Tensor:
-    """exp(x) over its sum along `axis`."""
+    """Return exp(x) over its sum along `axis`."""
     arguments.dtype_of("x", x, FLOATS)
     axes = arguments.axes(axis, x.ndim)
     # The shift only keeps exp in range: the result does not depend on it.
@@ -29,7 +29,7 @@ def softmax(x: te.Tensor, axis: Ints = -1) -> te.Tensor:
 
 
 def layer_norm(x: te.Tensor, gamma: te.Tensor, beta: te.Tensor, eps: float = 1e-5) -> te.Tensor:
-    """(x - mean) / sqrt(variance + eps) * gamma + beta, over as many trailing axes as gamma has."""
+    """Return (x - mean) / sqrt(variance + eps) * gamma + beta, over the trailing axes of gamma."""
     dtype = arguments.common_dtype(FLOATS, x=x, gamma=gamma, beta=beta)
     if not (isinstance(eps, Real) and math.isfinite(eps) and eps >= 0):
         raise ArgumentError(f"eps is {eps!r}; it must be a finite number, at least 0")

@@ -36,7 +36,7 @@ def max_pool(
     ceil_mode: bool = False,
     layout: str = "NCHW",
 ) -> te.Tensor:
-    """The maximum of each window. NaN wins, and padding never does."""
+    """Return the maximum of each window. NaN wins, and padding never does."""
     arguments.dtype_of("x", x, NUMERIC)
     pool = Pool.over(x, rank, kernel, stride, padding, dilation, ceil_mode, layout)
 
@@ -61,7 +61,7 @@ def max_pool_with_index(
     ceil_mode: bool = False,
     layout: str = "NCHW",
 ) -> tuple[te.Tensor, te.Tensor]:
-    """The maximum of each window, and its int32 index in the input's plane or in the window.
+    """Return each window's maximum, and its int32 index in the input's plane or in the window.
 
     `global_pooling` makes the whole plane one window, whatever the other arguments say.
     """
@@ -85,7 +85,7 @@ def max_pool_with_index(
         return select((x(*cell), offset.astype("int32")), axis=taps, where=real)
 
     def in_the_plane(*out: tirx.Expr) -> tirx.Expr:
-        """Found once from the winning tap, which is cheaper than carrying it through the window."""
+        """Compute the index from the winning tap, which is cheaper than reducing it along."""
         rest, cells = winners(*out), []
         for axis, window in enumerate(pool.windows):
             later = math.prod(other.kernel for other in pool.windows[axis + 1 :])
@@ -112,7 +112,7 @@ def avg_pool(
     count_include_pad: bool = True,
     layout: str = "NCHW",
 ) -> te.Tensor:
-    """The mean of each window. What `ceil_mode` adds beyond the padding is never counted."""
+    """Return the mean of each window. What `ceil_mode` adds beyond the padding is never counted."""
     dtype = arguments.dtype_of("x", x, FLOATS)
     include_padding = arguments.flag("count_include_pad", count_include_pad)
     pool = Pool.over(x, rank, kernel, stride, padding, dilation, ceil_mode, layout)
@@ -179,7 +179,7 @@ class Pool:
         return self.layout.with_spatial(self.input_shape, [w.count for w in self.windows])
 
     def window(self, out: Shape) -> tuple[list[tirx.IterVar], Shape, tirx.Expr | None]:
-        """For an output: fresh axes over its taps, the input's index, and whether that is real."""
+        """Return axes over an output's taps, the input's index, and whether it is no padding."""
         taps = [te.reduce_axis((0, w.kernel), f"k{i}") for i, w in enumerate(self.windows)]
         cells, conditions = [], []
         for window, position, tap in zip(self.windows, self.layout.spatial(out), taps, strict=True):

@@ -22,13 +22,13 @@ from opkiln.dsl.operators.sizes import (
 
 
 def sum(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The sum over `axis`, in the dtype of `x`."""
+    """Return the sum over `axis`, in the dtype of `x`."""
     arguments.dtype_of("x", x, NUMERIC)
     return reduce(te.sum, x, arguments.axes(axis, x.ndim), keepdims, "sum")
 
 
 def mean(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The mean over `axis`; NaN where there is nothing to average."""
+    """Return the mean over `axis`; NaN where there is nothing to average."""
     dtype = arguments.dtype_of("x", x, FLOATS)
     axes = arguments.axes(axis, x.ndim)
     total = reduce(te.sum, x, axes, keepdims, "sum")
@@ -37,31 +37,31 @@ def mean(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
 
 
 def max(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The maximum over `axis`. NaN wins."""
+    """Return the maximum over `axis`. NaN wins."""
     axes, requirements = _occupied_axes(x, axis)
     return requirements.guard(reduce(te.max, x, axes, keepdims, "max"))
 
 
 def min(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The minimum over `axis`. NaN wins."""
+    """Return the minimum over `axis`. NaN wins."""
     axes, requirements = _occupied_axes(x, axis)
     return requirements.guard(reduce(te.min, x, axes, keepdims, "min"))
 
 
 def argmax(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The int64 index of the first maximum, counted in row-major order over the reduced axes."""
+    """Return the int64 index of the first maximum, in row-major order over the reduced axes."""
     return _index_of(selector(largest=True), x, axis, keepdims, "argmax")
 
 
 def argmin(x: te.Tensor, axis: Axes = None, keepdims: bool = False) -> te.Tensor:
-    """The int64 index of the first minimum, counted in row-major order over the reduced axes."""
+    """Return the int64 index of the first minimum, in row-major order over the reduced axes."""
     return _index_of(selector(largest=False), x, axis, keepdims, "argmin")
 
 
 def reduce(
     reducer: Callable[..., Any], x: te.Tensor, axes: Sequence[int], keepdims: bool, name: str
 ) -> Any:
-    """`reducer` applied to `x` over `axes`, which are in ascending order."""
+    """Apply `reducer` to `x` over `axes`, which are in ascending order."""
     keepdims = arguments.flag("keepdims", keepdims)
     shape = shape_of(x)
     if not axes:
@@ -77,7 +77,7 @@ def reduce(
 
 
 def without(index: Shape, axes: Sequence[int]) -> Shape:
-    """An index into a tensor, less the axes that were reduced."""
+    """Return an index into a tensor, less the axes that were reduced."""
     return tuple(value for i, value in enumerate(index) if i not in axes)
 
 
@@ -96,7 +96,7 @@ def _index_of(
 
 
 def _occupied_axes(x: te.Tensor, axis: Axes) -> tuple[tuple[int, ...], Requirements]:
-    """The axes of a reduction that has no answer when it is empty."""
+    """Return the axes of a reduction, with the requirement that none is empty."""
     arguments.dtype_of("x", x, NUMERIC)
     axes, shape, requirements = arguments.axes(axis, x.ndim), shape_of(x), Requirements()
     for i in axes:

@@ -17,7 +17,7 @@ _REDUCERS = {"sum": te.sum, "max": te.max, "min": te.min}
 def scatter(
     values: te.Tensor, indices: te.Tensor, shape: Sequence[int], reduce: str = "sum"
 ) -> te.Tensor:
-    """`out[indices[i], ...] += values[i, ...]`, or the max or min, in an output of `shape`.
+    """Compute `out[indices[i], ...] += values[i, ...]`, or the max or min, in `shape`.
 
     A row that no index names holds the reducer's identity. An index out of range raises.
     """

@@ -11,7 +11,7 @@ Pair = Sequence[tirx.Expr]
 
 
 def selector(*, largest: bool = True, first: bool = True) -> Callable[..., Any]:
-    """A commutative reducer over (value, index) pairs whose indices are distinct and not negative.
+    """Return a commutative reducer of (value, index) pairs with distinct, non-negative indices.
 
     NaN beats every number. Among equal values, or NaNs, the lowest index wins if `first`, else
     the highest. The identity loses every tie, so a real element is always the one selected.

@@ -22,7 +22,7 @@ def is_static(*sizes: Size) -> bool:
 
 
 def is_known(size: Size, value: int) -> bool:
-    """Whether `size` is `value` whatever the run-time dimensions are."""
+    """Return whether `size` is `value` whatever the run-time dimensions are."""
     return isinstance(size, int) and size == value
 
 
@@ -39,22 +39,22 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def equal(a: Size, b: Size) -> Any:
-    """`a == b`, which on expressions Python would take for a test of identity."""
+    """Compare two sizes, giving a bool if both are fixed and otherwise a condition."""
     return a == b if is_static(a, b) else wide(a).equal(wide(b))
 
 
 def wide(size: Size) -> tirx.Expr:
-    """`size` as an int64 expression."""
+    """Return `size` as an int64 expression."""
     return tirx.const(size, "int64") if isinstance(size, int) else size.astype("int64")
 
 
 def as_float(count: Size, dtype: Any) -> tirx.Expr:
-    """`count` in a floating type. A cast, as a float16 literal above 65,504 is refused."""
+    """Cast `count` to a floating type. A float16 literal above 65,504 would be refused."""
     return tirx.Cast(dtype, wide(count))
 
 
 def row_major(position: Sequence[Size], extents: Sequence[Size]) -> Size:
-    """The offset of `position` in an array of shape `extents`."""
+    """Return the offset of `position` in an array of shape `extents`."""
     offset: Size = 0
     for index, extent in zip(position, extents, strict=True):
         offset = offset * extent + index
@@ -62,7 +62,7 @@ def row_major(position: Sequence[Size], extents: Sequence[Size]) -> Size:
 
 
 def show(size: Size) -> str:
-    """A size or a shape, as a message gives it."""
+    """Format a size or a shape for a message."""
     if isinstance(size, tuple | list):
         return f"({', '.join(map(show, size))}{',' if len(size) == 1 else ''})"
     return size.name if isinstance(size, tirx.Var) else str(size)
@@ -89,7 +89,7 @@ class Requirements:
             self.add(equal(size, expected_size), message)
 
     def guard(self, tensor: te.Tensor) -> te.Tensor:
-        """`tensor`, carrying the conditions that are left for run time."""
+        """Return `tensor`, carrying the conditions that are left for run time."""
         for condition, message in self._deferred:
             tensor = marks.require(tensor, condition, message)
         return tensor

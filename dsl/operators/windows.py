@@ -52,16 +52,16 @@ class Window:
         return self.ceil_mode or not is_known(self.after, 0)
 
     def cell(self, window: Size, tap: Size) -> Size:
-        """The cell under a tap. Padding lies below 0 and from `size` on."""
+        """Return the cell under a tap. Padding lies below 0 and from `size` on."""
         return window * self.stride + tap * self.dilation - self.before
 
     def inside(self, cell: tirx.Expr) -> list[tirx.Expr]:
-        """The conditions for `cell` to be real, less those that hold for every window."""
+        """Return the conditions for `cell` to be no padding, less those that always hold."""
         conditions = [cell >= 0] if self.starts_outside else []
         return [*conditions, cell < self.size] if self.ends_outside else conditions
 
     def taps(self, window: tirx.Expr, *, include_padding: bool) -> Size:
-        """How many taps of a window count. Those that hang over the padding never do."""
+        """Count the taps of a window, leaving out those that hang over the padding."""
         start = self.cell(window, 0)
         first, stop = 0, self.kernel
         if self.starts_outside and not include_padding:
@@ -82,7 +82,7 @@ def slide(
     *,
     ceil_mode: bool = False,
 ) -> list[Window]:
-    """The windows along each spatial axis."""
+    """Return the windows along each spatial axis."""
     windows = []
     pads = _parse_padding(padding, len(sizes))
     for axis, (size, taps, step, gap, pad) in enumerate(
@@ -135,7 +135,7 @@ def require_real_cells(
 
 
 def from_sides(padding: Padding) -> Padding:
-    """`padding`, reading a flat four as AKG does: (top, bottom, left, right)."""
+    """Return `padding` by axis, reading a flat four as AKG does: (top, bottom, left, right)."""
     if isinstance(padding, Sequence) and len(padding) == 4 and all(map(is_integer, padding)):
         sides: Any = padding
         return (tuple(sides[:2]), tuple(sides[2:]))

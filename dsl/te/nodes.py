@@ -20,13 +20,13 @@ def dtype_of(e: Any) -> str:
 
 
 def loaded_tensor(e: Any) -> te.Tensor | None:
-    """The tensor that `e` is an element of, if it is a load."""
+    """Return the tensor that `e` is an element of, if it is a load."""
     first = e.args[0] if isinstance(e, ir.Call) and e.args else None
     return first if isinstance(first, te.Tensor) else None
 
 
 def operands(e: Any) -> list[Any]:
-    """The expressions directly inside a TVM expression."""
+    """Return the expressions directly inside a TVM expression."""
     if isinstance(e, ir.Call):
         return [arg for arg in e.args if not isinstance(arg, te.Tensor)]
     if isinstance(e, tirx.Reduce):
@@ -41,7 +41,7 @@ def operands(e: Any) -> list[Any]:
 
 
 def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
-    """The tensors that a stage's expressions load from. Refuses a stage that is too large."""
+    """Return the tensors that a stage loads from, and refuse a stage that is too large."""
     found = []
     # Each node with its height, which is known once its operands have been visited.
     heights: dict[int, tuple[Any, int]] = {}
@@ -65,7 +65,7 @@ def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
 
 
 def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterator[Any]:
-    """The operations that `tensors` need, producers first, without entering those in `done`."""
+    """Yield the operations that `tensors` need, producers first, skipping those in `done`."""
     seen, earlier = set(), len(done)
     stack = [(tensor.op, False) for tensor in reversed(tensors)]
     while stack:
@@ -81,7 +81,7 @@ def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterato
 
 
 def compute_op(name: str, tag: str, attrs: Any, axes: Sequence[Any], body: Sequence[Any]) -> Any:
-    """A `te.ComputeOp`, made without TVM's check for misplaced reductions.
+    """Return a `te.ComputeOp`, made without TVM's check for misplaced reductions.
 
     That check walks a shared value once for each use, which takes exponential time. The reader
     refuses the same things.
@@ -110,12 +110,12 @@ def _refuse_expression(stage: str, roots: list[Any]) -> NoReturn:
 
 
 def _never_free(chain: Any) -> None:
-    """TVM's destructors recurse, so freeing a very long chain would overflow the stack."""
+    """Leak `chain`: TVM's destructors recurse, so freeing it could overflow the stack."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(chain))
 
 
 def _blank(body: Sequence[Any]) -> Sequence[Any]:
-    """Expressions with the dtypes and reduction axes of `body`, and nothing to walk."""
+    """Return expressions with the dtypes and reduction axes of `body`, and nothing to walk."""
     first = body[0]
     if not any(isinstance(e, tirx.Reduce) for e in body):
         return [tirx.Var("blank", e.ty) for e in body]

@@ -7,7 +7,6 @@ import numbers
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,7 @@ from tvm import te, tirx
 
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.nodes import operations_in_order
 from opkiln.dsl.te.tracing.guards import Guards
 from opkiln.dsl.te.tracing.patches import patched
@@ -29,22 +28,13 @@ _REMARK = re.compile(r"\n# Metadata omitted.*? to show it\.")
 _MOST_ASSERTIONS = 32  # on run-time sizes, each of which takes a trace to find
 
 
-@dataclass(frozen=True, eq=False)
-class Declaration:
-    inputs: tuple[te.Tensor, ...]
-    outputs: tuple[te.Tensor, ...]
-    dimensions: dict[str, Any]  # int64 variables by name, in order of first appearance
-    single: bool  # the function returned one tensor, not a sequence
-    guards: tuple[Expr, ...]  # the conditions on the dimensions under which it declares this
-
-
 def trace(
     fn: Callable[..., Any],
     shapes: Sequence[Sequence[int | str]],
     dtypes: Any = "float32",
     attrs: Mapping[str, Any] | None = None,
 ) -> Declaration:
-    """What `fn(*tensors, **attrs)` declares for inputs of these shapes and dtypes."""
+    """Return what `fn(*tensors, **attrs)` declares for inputs of these shapes and dtypes."""
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
     checked = check_shapes(shapes)
@@ -117,12 +107,12 @@ def declaring(fn: Callable[..., Any] | None) -> Iterator[None]:
 
 
 def name_of(fn: Callable[..., Any]) -> str:
-    """What to call `fn` in a message."""
+    """Return the name by which a message refers to `fn`."""
     return getattr(fn, "__name__", type(fn).__name__)
 
 
 def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-    """`fn(*args, **attrs)`, with whatever it raises turned into an opkiln error."""
+    """Call `fn(*args, **attrs)`, and turn whatever it raises into an opkiln error."""
     is_outermost = TRACE.get() is None
     try:
         with _tracing(args, None) if is_outermost else contextlib.nullcontext(), declaring(fn):
@@ -144,7 +134,7 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
 
 
 def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:
-    """What `fn` returned, as a tuple of tensors."""
+    """Return what `fn` returned, as a tuple of tensors."""
     is_sequence = isinstance(result, Sequence) and not isinstance(result, te.Tensor | str)
     outputs = tuple(result) if is_sequence else (result,)
     if not outputs or not all(isinstance(output, te.Tensor) for output in outputs):
@@ -161,7 +151,7 @@ def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:
 
 
 def check_shapes(shapes: Any) -> tuple[Shape, ...]:
-    """`shapes` as tuples of plain ints and strings."""
+    """Validate `shapes`, and return them as tuples of plain ints and strings."""
     if not isinstance(shapes, list | tuple):
         raise ArgumentTypeError(
             f"shapes is {shapes!r}; it must be a list of one shape per input, such as [(2, 3)]"
@@ -170,7 +160,7 @@ def check_shapes(shapes: Any) -> tuple[Shape, ...]:
 
 
 def check_dtypes(dtypes: Any, count: int) -> tuple[str, ...]:
-    """The name of each of `count` inputs' dtype."""
+    """Validate `dtypes`, and return a name for each of `count` inputs."""
     if not isinstance(dtypes, list | tuple):
         return (_check_dtype(dtypes, "dtypes"),) * count
     if len(dtypes) != count:
@@ -218,7 +208,7 @@ def _check_attrs(attrs: Any) -> Mapping[str, Any]:
 
 
 def _parameter_names(fn: Callable[..., Any], count: int, attrs: Mapping[str, Any]) -> list[str]:
-    """A name for each of `count` inputs, once they and `attrs` are known to fit `fn`."""
+    """Check that `count` inputs and `attrs` fit `fn`, and return a name for each input."""
     try:
         signature = inspect.signature(fn)
     except ValueError:  # a built-in that does not tell its signature

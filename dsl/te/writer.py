@@ -34,7 +34,7 @@ class Writer:
         dimensions: Mapping[str, Any],
         sources: list[te.Tensor],
     ) -> None:
-        """`tensors` gains what is written, which is marked as derived from `sources`."""
+        """Add what is written to `tensors`, and mark it as derived from `sources`."""
         self.tensors, self.dimensions, self.sources = tensors, dimensions, sources
 
     def write(self, stage: Stage) -> None:
@@ -50,7 +50,7 @@ class Writer:
         self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
 
     def like(self, tensor: Tensor | None, model: te.Tensor, name: str) -> te.Tensor:
-        """`tensor`, or zeros, with the very shape and dtype of `model`."""
+        """Return `tensor`, or zeros, with exactly the shape and dtype of `model`."""
 
         def element(*i: Any) -> Any:
             if tensor is None:
@@ -137,7 +137,7 @@ class Writer:
 
 
 def _indirection(e: Expr) -> int:
-    """How deeply loads are nested in `e`."""
+    """Return how deeply loads are nested in `e`."""
     outer = find(Op.LOAD, e, skip=(Op.LOAD,))
     return max((1 + max(map(_indirection, load.args), default=0) for load in outer), default=0)
 

@@ -84,21 +84,21 @@ class ExpressionReader:
         self._placed_before: dict[int, tuple[Any, Expr]] = {}
 
     def value(self, e: Any) -> Expr:
-        """`e` in the working dtype of its own."""
+        """Read `e` in its working dtype."""
         return cast(self.exact(e), working_dtype(self._dtype(e)))
 
     def exact(self, e: Any) -> Expr:
-        """`e` in the widest form that it has: perhaps an index, or float64 for a float32."""
+        """Read `e` in the widest form that it has: perhaps an index, or float64 for a float32."""
         if e.__chandle__() not in self._read_before:
             self._read_before[e.__chandle__()] = (e, self._convert(e))
         return self._read_before[e.__chandle__()][1]
 
     def stored(self, e: Any) -> Expr:
-        """`e` as the value of a stage, which keeps a float's digits for the stages after it."""
+        """Read `e` as the value of a stage, which keeps a float's digits for later stages."""
         return self.exact(e) if dtype_of(e) in FLOATS else self.value(e)
 
     def position(self, e: Any) -> Expr:
-        """`e` as an index. Arithmetic on data becomes index arithmetic where that is the same."""
+        """Read `e` as an index. Arithmetic on data becomes index arithmetic if that is the same."""
         if e.__chandle__() not in self._placed_before:
             self._placed_before[e.__chandle__()] = (e, self._position(e))
         return self._placed_before[e.__chandle__()][1]
@@ -121,13 +121,13 @@ class ExpressionReader:
         return cast(plain, INDEX)
 
     def _alike(self, *parts: Any) -> list[Expr]:
-        """Operands in one dtype: the first's, or float64 if they all have it."""
+        """Read operands in one dtype: the first's, or float64 if they all have it."""
         if all(self.exact(part).dtype == "float64" for part in parts):
             return [self.exact(part) for part in parts]
         return [cast(self.exact(part), working_dtype(self._dtype(parts[0]))) for part in parts]
 
     def _number_dtype(self, dtype: str) -> str:
-        """The dtype to compute in, for a constant or an integer that te has made `dtype`."""
+        """Return the dtype to compute in, for a constant or an integer that te has made `dtype`."""
         return "float64" if dtype == "float32" and self.has_float64 else working_dtype(dtype)
 
     def _convert(self, e: Any) -> Expr:
@@ -264,7 +264,7 @@ def _is_rounded(e: Expr, half: str) -> bool:
 
 
 def _never_wraps(op: Op, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
-    """Whether an operation on data gives as an index what it gives in `dtype`."""
+    """Return whether an operation on data gives as an index what it gives in `dtype`."""
     limit = min(np.iinfo(dtype).max, _LARGEST_POSITION)
     if all(-limit - 1 <= least(e) and greatest(e) <= limit for e in (a, b, result)):
         return True
@@ -278,7 +278,7 @@ def _never_wraps(op: Op, a: Expr, b: Expr, result: Expr, dtype: str) -> bool:
 
 
 def _on_indices(op: Op, a: Expr, b: Expr) -> Expr | None:
-    """An integer operation as index arithmetic, if it can be written so."""
+    """Return an integer operation as index arithmetic, if it can be written so."""
     if op in (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.MIN, Op.MAX):
         return apply(op, a, b)
     if op in (Op.DIV, Op.TRUNCDIV, Op.TRUNCMOD) and least(b) >= 0:
@@ -295,7 +295,7 @@ def _on_indices(op: Op, a: Expr, b: Expr) -> Expr | None:
 
 
 def _as_products(base: Expr, exponent: Expr) -> Expr | None:
-    """A small whole power, which products give faster and at least as exactly."""
+    """Return a small whole power as products, which are faster and at least as exact."""
     count = constant_of(exponent)
     if count not in range(-2, _LARGEST_PRODUCT_POWER + 1):
         return None
@@ -304,7 +304,7 @@ def _as_products(base: Expr, exponent: Expr) -> Expr | None:
 
 
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
-    """In three steps, as the whole power of two may be out of range where the result is not."""
+    """Scale in three steps, as the power of two may be out of range where the result is not."""
     reach = 3 * (np.finfo(x.dtype).maxexp - 3)
     n = Op.MAX(Op.MIN(cast(exponent, x.dtype), reach), -reach)
     third = Op.TRUNC(n / 3)

@@ -10,7 +10,7 @@ from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 
 @dataclass(frozen=True, eq=False)
 class Extern:
-    """Its inputs and outputs have their declared dtypes, and are stored."""
+    """A `te.extern` stage. Its inputs and outputs have their declared dtypes, and are stored."""
 
     operation: Any
     inputs: tuple[Tensor, ...]
@@ -23,7 +23,7 @@ class Extern:
 
 
 def needed(graph: Graph, externs: Sequence[Extern]) -> tuple[tuple[Stage, ...], Sequence[Extern]]:
-    """The stages and externs that the results depend on. `externs` are in an order that can run."""
+    """Return the stages and externs that the results depend on, keeping their order."""
     results, kept = set(graph.results), []
     stages = needed_stages(graph.stages, results)
     for extern in reversed(externs):
@@ -35,7 +35,7 @@ def needed(graph: Graph, externs: Sequence[Extern]) -> tuple[tuple[Stage, ...], 
 
 
 def cut(graph: Graph, externs: Sequence[Extern]) -> list[Graph | Extern]:
-    """Each extern after a graph that writes its inputs, and last a graph that writes the outputs.
+    """Cut `graph` into each extern, a graph before it for its inputs, and one for the outputs.
 
     A graph takes the declaration's inputs and then the outputs of externs that it reads. A stage
     that two graphs need is computed in both. An index is checked in the first graph that can.

@@ -47,7 +47,7 @@ class Access:
 
 
 def checks_of(stage: Stage, *, scatters: bool) -> list[tuple[Stage, str]]:
-    """The run-time checks that `stage` needs, with their messages, inner reads first.
+    """Return the run-time checks that `stage` needs, with their messages, inner reads first.
 
     Raises on a sure fault.
     """
@@ -91,7 +91,7 @@ def _reads(stage: Stage) -> Iterator[Access]:
 
 
 def _parts(e: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
-    """The operands of `e`, each with the further axes and the condition under which it counts."""
+    """Yield each operand of `e`, with the further axes and the condition under which it counts."""
     if e.op is Op.REDUCE:
         reduction = Reduction.of(e)
         for i, axis in enumerate(reduction.axes):
@@ -110,7 +110,7 @@ def _parts(e: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
 
 
 def _scattered_writes(stage: Stage) -> Iterator[Access]:
-    """The positions from data that a scatter's condition compares with its first output axis."""
+    """Yield the positions from data that a scatter's condition compares with its first axis."""
     axes = tuple(a for r in find(Op.REDUCE, *stage.values) for a in Reduction.of(r).axes)
     for position in find(Op.CAST, *find(Op.EQ0, *stage.values)):
         if position.dtype == INDEX:
@@ -139,7 +139,7 @@ def _search(stage: Stage, access: Access) -> bool:
 
 
 def _trial_sizes(names: Sequence[str]) -> list[dict[str, int]]:
-    """Run-time dimensions so varied that a read which fails for all of them is simply wrong."""
+    """Return sizes so varied that a read which fails for all of them is simply wrong."""
     trials = [dict.fromkeys(names, size) for size in ((12, 1, 2, 3, 97, 2**20) if names else (1,))]
     for name in names if len(names) > 1 else ():
         trials += [{**trials[0], name: size} for size in (1, 2**20)]
@@ -149,7 +149,7 @@ def _trial_sizes(names: Sequence[str]) -> list[dict[str, int]]:
 def _try_points(
     access: Access, fails: Expr, sizes: dict[str, int]
 ) -> tuple[dict[Token | str, int] | None, bool]:
-    """A point at which `fails` holds, if one is found, and whether all points were tried."""
+    """Return a point at which `fails` holds, if one is found, and whether all points were tried."""
     relevant = fails.free.union(*(axis.extent.free for axis in access.axes))
     point: dict[Any, Any] = {**sizes}
     random = np.random.default_rng(0)
@@ -186,7 +186,7 @@ def _try_points(
 
 
 def _at_ends(access: Access) -> Access:
-    """A range from data may be absurdly long. An index that only steps along it fails at an end."""
+    """Test only the two ends of a range from data, where the index just steps along it."""
     for axis in access.axes:
         is_plain = index.coefficient(access.position, axis) is not None and not access.path.uses(
             axis
@@ -203,7 +203,7 @@ def _at_ends(access: Access) -> Access:
 
 
 def _first_fault(access: Access) -> Expr:
-    """An expression for NO_FAULT, or else for the greatest index that is out of range."""
+    """Return an expression for NO_FAULT, or else for the greatest index that is out of range."""
     conditions = [logic.negate(access.is_inside), *logic.conjuncts(access.path)]
     # Axes that the index has nothing to do with need only be non-empty, so the check stays cheap.
     tied = set(access.position.free)

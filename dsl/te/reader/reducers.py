@@ -40,7 +40,7 @@ def read_reducer(combiner: Any, reader: ExpressionReader) -> Reducer:
 
 
 def builtin_kind(reducer: Reducer, component: int) -> Op | None:
-    """The built-in reducer that one value is folded by, if it is folded by itself with one."""
+    """Return the built-in reducer that folds one of the values by itself, if there is one."""
     result = reducer.results[component]
     if set(result.args) != {reducer.left[component], reducer.right[component]}:
         return None
@@ -49,7 +49,7 @@ def builtin_kind(reducer: Reducer, component: int) -> Op | None:
 
 
 def is_neutral(start: Expr, kind: Op, declared_dtype: str) -> bool:
-    """Whether a reducer's own starting value means "nothing yet"."""
+    """Return whether a reducer's own starting value means "nothing yet"."""
     if start is builtin(kind, start.dtype).identity[0]:
         return True
     if kind not in (Op.MAX, Op.MIN) or start.op is not Op.CONST or start.dtype not in FLOATS:
@@ -64,7 +64,7 @@ def is_neutral(start: Expr, kind: Op, declared_dtype: str) -> bool:
 
 
 def probes(reducer: Reducer, count: int, *, with_nan: bool = True) -> list[list[np.ndarray]]:
-    """`count` operand tuples of arrays, which between them stand in every order to each other."""
+    """Return `count` tuples of operand arrays that cover every ordering of the operands."""
     # Values of one dtype may be compared with each other, so each needs a level of its own.
     dtypes = [operand.dtype for operand in reducer.left]
     ranks = [range(max(3, count * dtypes.count(dtype))) for dtype in dtypes]
@@ -77,13 +77,13 @@ def probes(reducer: Reducer, count: int, *, with_nan: bool = True) -> list[list[
 
 
 def combined(reducer: Reducer, e: Expr, a: Sequence[Any], b: Sequence[Any]) -> np.ndarray:
-    """An expression of the reducer's operands, for arrays of them."""
+    """Evaluate an expression of the reducer's operands on arrays of them."""
     symbols = [operand.data for operand in reducer.left + reducer.right]
     return np.asarray(evaluate(e, dict(zip(symbols, [*a, *b], strict=True))))
 
 
 def from_start(reducer: Reducer) -> Reducer:
-    """The reducer over (*element, *start, True) that folds from `start` in place of the identity.
+    """Return a reducer of (*element, *start, True) that folds from `start`, not the identity.
 
     Its last value tells whether it has met an element.
     """
@@ -96,7 +96,7 @@ def from_start(reducer: Reducer) -> Reducer:
 
 
 def is_log_sum_exp(reducer: Reducer) -> bool:
-    """Whether the combiner is log(exp(a) + exp(b)), however it guards against overflow.
+    """Return whether the combiner is log(exp(a) + exp(b)), however it guards against overflow.
 
     It may branch only on the order of a and b and on infinities. On each side of a == b it is then
     analytic, and so equal to that function everywhere if it is at scattered points.
@@ -138,7 +138,7 @@ def only_compares(reducer: Reducer) -> bool:
 
 
 def _selects_in_any_order(reducer: Reducer) -> bool:
-    """Whether the reducer picks one of its elements, the same one however they are grouped.
+    """Return whether the reducer picks one element, the same one however they are grouped.
 
     It only compares, so trying every order of three elements is a proof. The usual argmax fails
     it, on ties or NaN.

@@ -44,7 +44,7 @@ class StageReader:
         self._tensors: dict[Any, Sequence[Tensor]] = {}
 
     def tensor_of(self, tensor: te.Tensor) -> Tensor:
-        """A tensor that has been read."""
+        """Return our tensor for one of te's that has been read."""
         return self._tensors[tensor.op][tensor.value_index]
 
     def mark(self, stage: Stage, key: str) -> Any:
@@ -52,7 +52,7 @@ class StageReader:
         return None if operation is None else marks.mark_of(operation.output(0), key)
 
     def extern_of(self, stage: Stage) -> Extern | None:
-        """The extern that wrote what `stage` copies."""
+        """Return the extern that wrote what `stage` copies."""
         return self.externs.get(self.operations.get(stage))
 
     def read(self, tensors: Iterable[te.Tensor]) -> list[Tensor]:
@@ -103,7 +103,7 @@ class StageReader:
         return [results[body.value_index] for body in operation.body]
 
     def _read_extern(self, operation: Any, reader: ExpressionReader) -> Sequence[Tensor]:
-        """Other stages read a copy of each output, which has the working dtype."""
+        """Read an extern. Other stages read a copy of each output, which has the working dtype."""
         written = tuple(
             Tensor(operation.name, tuple(map(reader.position, t.shape)), str(t.dtype))
             for t in map(operation.output, range(operation.num_outputs))
@@ -124,7 +124,7 @@ def copy_of(source: Tensor, dtype: str) -> Stage:
 
 
 def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reduction, _Finish | None]]:
-    """The independent reductions in a `Reduce`, each with what brings in its `init`."""
+    """Read the independent reductions in a `Reduce`, each with what brings in its `init`."""
     axes = []
     for axis in body.axis:
         extent = index.maximum(reader.position(axis.dom.extent), 0)
@@ -154,7 +154,7 @@ def _read_reductions(body: Any, reader: ExpressionReader) -> list[tuple[Reductio
 
 
 def _started(reduction: Reduction, starts: Sequence[Expr]) -> tuple[Reduction, _Finish | None]:
-    """A reduction by the user's own reducer, which folds from `starts` if there are any."""
+    """Make a reduction by the user's own reducer fold from `starts`, if there are any."""
     reducer = reduction.reducer
     if all(start.op is Op.CONST for start in starts):
         reducer = replace(reducer, identity=tuple(starts) or reducer.identity)

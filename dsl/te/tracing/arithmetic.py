@@ -22,7 +22,7 @@ _LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32")}
 
 
 def operation(fold: Callable[..., float] | None = None, *, skip: int = 0) -> Callable[..., Any]:
-    """A wrapper for one of TVM's functions of two operands, which follow `skip` other arguments."""
+    """Wrap one of TVM's functions of two operands, which follow `skip` other arguments."""
 
     def wrapper(original: Original, *args: Any) -> Any:
         a, b = args[skip : skip + 2]
@@ -40,7 +40,7 @@ def operation(fold: Callable[..., float] | None = None, *, skip: int = 0) -> Cal
 
 
 def tensor_operation(original: Original, a: Any, b: Any) -> Any:
-    """One of TOPI's functions of two operands, which the operators of a whole tensor call."""
+    """Call one of TOPI's functions of two operands, as the operators of a whole tensor do."""
     if not all(isinstance(side, te.Tensor) or is_scalar(side) for side in (a, b)):
         return original(a, b)
     result = original(_fitted(a, b), _fitted(b, a))
@@ -50,21 +50,21 @@ def tensor_operation(original: Original, a: Any, b: Any) -> Any:
 
 
 def constant(original: Original, value: Any, dtype: Any, span: Any = None) -> Any:
-    """`te.const` of a size, as of a number."""
+    """Let `te.const` take a size, as it takes a number."""
     if not ir.is_prim_expr(value):
         return original(value, dtype, span)
     return original(number(value), dtype, span) if _are_fixed(value) else value.astype(dtype)
 
 
 def true_division(original: Original, a: Any, b: Any) -> Any:
-    """`/` of two integers, which TVM refuses."""
+    """Divide, giving a float for two integers, which TVM refuses."""
     if is_scalar(b) and all(_dtype(side).startswith("int") for side in (a, b)):
         a = a * 1.0
     return original(a, b)
 
 
 def power(base: Any, exponent: Any) -> Any:
-    """`base ** exponent`. As in Python, whole numbers give a whole number where they can."""
+    """Return `base ** exponent`. As in Python, whole numbers give a whole number if they can."""
     if not (is_scalar(base) and is_scalar(exponent)):
         return NotImplemented
     if _dtype(base) not in FLOATS and _dtype(exponent) not in FLOATS and number_of(exponent) >= 0:
@@ -81,7 +81,7 @@ def number_of(value: Any) -> Any:
 
 
 def quiet_power(original: Original, x: Any, y: Any, span: Any = None) -> Any:
-    """TVM's C++ warns on stderr for `te.power(x, 3.0)`, but not for an exponent in a cast."""
+    """Cast a constant exponent, without which TVM's C++ warns on stderr for `te.power(x, 3.0)`."""
     if is_scalar(x) and is_scalar(y):
         x = _fitted(x, y)
     if isinstance(y, int | float | tirx.IntImm | tirx.FloatImm) and is_scalar(x):
@@ -92,7 +92,7 @@ def quiet_power(original: Original, x: Any, y: Any, span: Any = None) -> Any:
 
 
 def intrinsic(original: Original, dtype: Any, name: Any, *args: Any, **options: Any) -> Any:
-    """A math function of an integer, such as `te.sqrt(n)`, gives a float."""
+    """Call an intrinsic. A math function of an integer, such as `te.sqrt(n)`, gives a float."""
     is_math = isinstance(name, str) and name.rpartition(".")[2] in MATH
     if not is_math or not all(is_scalar(arg) and _is_number(arg) for arg in args):
         return original(dtype, name, *args, **options)
@@ -108,7 +108,7 @@ def explicit_cast(original: Original, dtype: Any, e: Any, span: Any = None) -> A
 
 
 def log_add_exp(original: Original, a: Any, b: Any, span: Any = None) -> Any:
-    """TVM's is log(exp(a) + exp(b)), which overflows. This form has the right slopes at a tie."""
+    """Return log(exp(a) + exp(b)) with no overflow, and with the right slopes at a tie."""
     a, b = (side if _dtype(side) in FLOATS or _is_symbol(side) else float(side) for side in (a, b))
     if _dtype(a) not in FLOATS and _dtype(b) not in FLOATS:
         a = a * 1.0
@@ -135,14 +135,14 @@ def _is_symbol(value: Any) -> bool:
 
 
 def _dtype(value: Any) -> str:
-    """The dtype that TVM gives an operand."""
+    """Return the dtype that TVM gives an operand."""
     if not _is_symbol(value):
         return "float32" if isinstance(value, float | np.floating) else "int32"
     return str(value.expr_ty().dtype)
 
 
 def _is_number(value: Any) -> bool:
-    """Whether it is an integer, or a float that nobody has given a dtype."""
+    """Return whether `value` is an integer, or a float that nobody has given a dtype."""
     if not _is_symbol(value) or _dtype(value) not in FLOATS:
         return True
     return ir.is_prim_expr(value) and value.__chandle__() in current().numbers
@@ -157,7 +157,7 @@ def _value(constant: Any) -> float:
 
 
 def _as_number(result: Any, exact: float | None) -> Any:
-    """`result`, noted as made of numbers. A constant keeps the digits that TVM's folding drops."""
+    """Note that `result` is made of numbers. A constant keeps the digits that folding drops."""
     trace = current()
     fits = exact is not None and abs(exact) <= _LARGEST["float32"]
     # In float32 it must stay what a kernel computes from the same size at run time.
@@ -168,7 +168,7 @@ def _as_number(result: Any, exact: float | None) -> Any:
 
 
 def _fitted(value: Any, other: Any) -> Any:
-    """`value` in a form that TVM takes, if it is too large for the type that TVM would give it."""
+    """Convert `value` if it is too large for the type that TVM would give it."""
     if isinstance(value, int) and abs(value) >= 2**63 and _dtype(other) in FLOATS:
         value = float(value)
     if isinstance(value, float) and _LARGEST["float32"] < abs(value) < math.inf:

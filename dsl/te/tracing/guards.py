@@ -46,7 +46,7 @@ def sizes_at_hand(patterns: Iterable[Sequence[Any]], shapes: Iterable[Any]) -> I
 
 class Guards:
     def __init__(self, variables: Mapping[str, Any], assumed: Mapping[str, int] | None = None):
-        """`variables` has te's variable for each dimension."""
+        """Start with no conditions. `variables` has te's variable for each dimension."""
         self._variables = variables
         self._names = {variable.__chandle__(): name for name, variable in variables.items()}
         at_hand = _AT_HAND.get() or {}
@@ -58,7 +58,7 @@ class Guards:
         self.unanswered: NoAnswer | None = None
 
     def read(self, e: Any) -> Expr:
-        """A TVM expression of sizes and constants as ours. Refuses an index or a value."""
+        """Read a TVM expression of sizes and constants. Refuse an index or a value."""
         return ExpressionReader("a size", _refuse, self._dimension, has_float64=True).exact(e)
 
     def truth(self, condition: Expr, asker: CodeType | None) -> bool:
@@ -77,7 +77,7 @@ class Guards:
         return np.asarray(evaluate(e, {})).item()
 
     def guard_broadcast(self, operation: Any) -> None:
-        """TOPI broadcasts a size of 1 only if it is fixed, so one that is 1 now must be fixed."""
+        """Refuse a run-time size that is 1 now, as TOPI broadcasts only a fixed size of 1."""
         if operation.tag != "broadcast" or not self.has_sizes or not self._variables:
             return
         extents = {self.read(n) for n in operation.output(0).shape}
@@ -87,7 +87,7 @@ class Guards:
                 self._refuse_number(size)
 
     def meeting_the_assertion(self, error: Error) -> "Guards | None":
-        """Guards that answer the latest question the other way, if its answer raised `error`.
+        """Return guards that answer the latest question the other way, if it raised `error`.
 
         So `assert n % 8 == 0` becomes a condition for each call, though it is no general case.
         """
@@ -107,7 +107,7 @@ class Guards:
         return None
 
     def _candidates(self, condition: Expr) -> np.ndarray:
-        """Sizes that may meet `condition`: those near its numbers, and all that are not large."""
+        """Return sizes that may meet `condition`: all small ones, and those near its numbers."""
         numbers = [e.data[1] for e in find(Op.SUM, condition)] + list(self._sizes.values())
         near = [abs(n) * scale + step for n in numbers for scale in (1, 2, 3, 4) for step in (0, 1)]
         return np.array([*range(2**16, -1, -1), *near])

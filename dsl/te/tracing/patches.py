@@ -38,7 +38,7 @@ def _counted(stage: Any) -> Any:
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A replacement that has no use for the original."""
+    """Make a replacement that has no use for the original."""
     return lambda original, *args: function(*args)
 
 

@@ -46,7 +46,7 @@ def truth(original: Original, e: Any) -> bool:
 
 
 def truth_of_comparison(original: Original, comparison: Any) -> bool:
-    """The truth of `a == b` or `a != b`, which TVM takes for a test of identity."""
+    """Return the truth of `a == b` or `a != b`, which TVM takes for a test of identity."""
     a, b = comparison.a, comparison.b
     if not (is_scalar(a) and is_scalar(b)):
         return original(comparison)
@@ -57,12 +57,12 @@ def truth_of_comparison(original: Original, comparison: Any) -> bool:
 
 
 def equality(original: Original, size: Any, other: Any) -> Any:
-    """`==` or `!=` of a fixed size, which TVM refuses with anything that is no number."""
+    """Compare a fixed size with anything, where TVM refuses what is no number."""
     return original(size, other) if is_scalar(other) else NotImplemented
 
 
 def is_the_number(original: Original, size: Any, value: int) -> bool:
-    """TOPI's `equal_const_int`, which is false for any run-time size."""
+    """Answer TOPI's `equal_const_int`, which is otherwise false for any run-time size."""
     guards = current().guards
     if is_library(caller()) or guards is None or not ir.is_prim_expr(size):
         return original(size, value)
@@ -70,7 +70,7 @@ def is_the_number(original: Original, size: Any, value: int) -> bool:
 
 
 def number(e: Any) -> Any:
-    """The value of `e` as a Python number."""
+    """Return the value of `e` as a Python number."""
     if isinstance(e, tirx.IntImm):
         return e.value
     trace, e = current(), as_expression(e)
@@ -91,14 +91,14 @@ def conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def hash_of(original: Original, e: Any) -> int:
-    """A key of a dict or a set stands for its value, as `==` is asked only of equal hashes."""
+    """Hash a key of a dict or a set by its value, as `==` is asked only of equal hashes."""
     if not ir.is_prim_expr(e) or current().guards is None or is_library(caller()):
         return original(e)
     return hash(number(e))
 
 
 def comparison_of_tensors(name: str) -> Callable[..., Any]:
-    """The method that compares element by element, for one of TOPI's comparisons."""
+    """Return the method that compares element by element, for one of TOPI's comparisons."""
 
     def method(original: Original, tensor: te.Tensor, other: Any) -> Any:
         if is_library(caller()) or isinstance(other, str | None):

@@ -7,7 +7,7 @@ import tvm_ffi
 
 
 class _Sizes:
-    """TVM's arrays compare by structure, so that `x.shape == (2, 3)` is never true."""
+    """Comparison by value. TVM's arrays compare by structure, so `x.shape == (2, 3)` is false."""
 
     def __eq__(self: Any, other: Any) -> Any:
         if not isinstance(other, tuple | list | tvm_ffi.Array):

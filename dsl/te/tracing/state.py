@@ -36,7 +36,7 @@ def current() -> Trace:
 
 
 def caller(*, through_tvm: bool = False) -> FrameType:
-    """The frame whose Python operator is being carried out."""
+    """Return the frame whose Python operator is being carried out."""
     skipped = (*_PLUMBING, "tvm.") if through_tvm else _PLUMBING
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
@@ -45,5 +45,5 @@ def caller(*, through_tvm: bool = False) -> FrameType:
 
 
 def is_library(frame: FrameType) -> bool:
-    """Whether the code is TVM's or opkiln's own, which knows that `==` on symbols is identity."""
+    """Return whether the code is TVM's or opkiln's, which expects `==` to test identity."""
     return frame.f_globals.get("__name__", "").startswith(("tvm.", "tvm_ffi.", "opkiln.dsl."))

@@ -31,12 +31,12 @@ class Widenings:
         self._wanted: dict[int, Any] = {}
 
     def note(self, e: Any, dtype: str, function: Any, frame: FrameType | None) -> None:
-        """`frame` is where the other operand was a Python float. None if it was a float32."""
+        """Record a widening. `frame` is where a Python float caused it, if one did."""
         cause = frame and _Cause(dtype, function, frame.f_code.co_filename, frame.f_lineno)
         self._causes[e.__chandle__()] = e, cause
 
     def forget(self, e: Any) -> None:
-        """The declaration has asked for `e` in the dtype that it has."""
+        """Record that the declaration has asked for `e` in the dtype that it has."""
         self._wanted[e.__chandle__()] = e
 
     def warn(self, name: str, outputs: Sequence[te.Tensor]) -> None:
@@ -56,7 +56,7 @@ class Widenings:
                 warnings.warn_explicit(message, UserWarning, cause.file, cause.line)
 
     def _only_cause(self, output: te.Tensor) -> _Cause | None:
-        """A Python float that made `output` float32, unless anything else would have."""
+        """Return the Python float that made `output` float32, unless anything else would have."""
         found, seen, pending = None, {}, [output(*[0] * output.ndim)]
         while pending:
             e = pending.pop()

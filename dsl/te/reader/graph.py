@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
@@ -12,16 +12,14 @@ from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.verify import verified
+from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.reader.externs import Extern, cut, needed
 from opkiln.dsl.te.reader.ranges import checks_of
 from opkiln.dsl.te.reader.stages import StageReader, copy_of
 
-if TYPE_CHECKING:
-    from opkiln.dsl.te.trace import Declaration
 
-
-def read_graph(declaration: "Declaration") -> Graph:
-    """The stages that `declaration` needs. Each output is written by a copy of its own."""
+def read_graph(declaration: Declaration) -> Graph:
+    """Read the stages that `declaration` needs. Each output is written by a copy of its own."""
     graph, pieces = read_pieces(declaration)
     for piece in pieces:
         if isinstance(piece, Extern):
@@ -30,8 +28,8 @@ def read_graph(declaration: "Declaration") -> Graph:
 
 
 @room_to_recurse()
-def read_pieces(declaration: "Declaration") -> tuple[Graph, list[Graph | Extern]]:
-    """The whole graph, which has gaps where `te.extern` stages are, and what to run in turn."""
+def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
+    """Return the whole graph, with gaps for `te.extern` stages, and the pieces to run in turn."""
     names = {var: name for name, var in declaration.dimensions.items()}
 
     def dimension_of(var: Any) -> Expr:

@@ -1,0 +1,17 @@
+"""What tracing gives and reading takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import te
+
+from opkiln.dsl.ir.expr import Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    inputs: tuple[te.Tensor, ...]
+    outputs: tuple[te.Tensor, ...]
+    dimensions: dict[str, Any]  # int64 variables by name, in order of first appearance
+    single: bool  # the function returned one tensor, not a sequence
+    guards: tuple[Expr, ...]  # the conditions on the dimensions under which it declares this
