@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from opkiln.tools.build import build
     from opkiln.tools.check import Report, check
     from opkiln.tools.gradients import grad, value_and_grad
-    from opkiln.tools.kernel import Kernel
-    from opkiln.tools.load import load
     from opkiln.tools.op import op
     from opkiln.tools.policy import Policy, Strategy
+    from opkiln.tools.runtime.kernel import Kernel
+    from opkiln.tools.runtime.load import load
     from opkiln.tools.tuning.tune import tune
 
 __all__ = [
@@ -39,7 +39,7 @@ __all__ = [
 # Importing TVM takes seconds, so each name is fetched from its module when first used.
 _HOMES = {
     "Error": "dsl.errors",
-    "Kernel": "tools.kernel",
+    "Kernel": "tools.runtime.kernel",
     "Policy": "tools.policy",
     "Report": "tools.check",
     "Strategy": "tools.policy",
@@ -47,7 +47,7 @@ _HOMES = {
     "check": "tools.check",
     "differentiate": "dsl.autodiff",
     "grad": "tools.gradients",
-    "load": "tools.load",
+    "load": "tools.runtime.load",
     "op": "tools.op",
     "tune": "tools.tuning.tune",
     "value_and_grad": "tools.gradients",

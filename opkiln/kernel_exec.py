@@ -6,15 +6,7 @@ from opkiln.dsl.operators.reductions import max as reduce_max
 from opkiln.dsl.operators.reductions import mean
 from opkiln.dsl.operators.reductions import min as reduce_min
 from opkiln.dsl.operators.reductions import sum as sum_value
-from opkiln.tools.harness.akg_build import (
-    create_code,
-    gen_kernel_name,
-    mod_launch,
-    op_build,
-    op_build_test,
-    product_is_mini,
-)
-from opkiln.tools.harness.akg_data import (
+from opkiln.tools.akg.data import (
     cal_pad_shapes_by_strategy,
     compare_tensor,
     get_bytes,
@@ -23,7 +15,7 @@ from opkiln.tools.harness.akg_data import (
     get_value,
     random_gaussian,
 )
-from opkiln.tools.harness.akg_fractal import (
+from opkiln.tools.akg.fractal import (
     BLOCK_IN,
     BLOCK_OUT,
     BLOCK_REDUCE,
@@ -32,7 +24,15 @@ from opkiln.tools.harness.akg_fractal import (
     conv_backprop_input,
     matmul,
 )
-from opkiln.tools.harness.akg_operators import (
+from opkiln.tools.akg.launching import (
+    create_code,
+    gen_kernel_name,
+    mod_launch,
+    op_build,
+    op_build_test,
+    product_is_mini,
+)
+from opkiln.tools.akg.operators import (
     argmax,
     argmin,
     avgpool,
@@ -49,7 +49,7 @@ from opkiln.tools.harness.akg_operators import (
     relu_ad,
     softmax_ad,
 )
-from opkiln.tools.harness.akg_shapes import tvm
+from opkiln.tools.akg.shapes import tvm
 
 # AKG has second forms of these, which differ only in how Ascend runs them.
 old_maxpool = maxpool

@@ -1,16 +1,89 @@
-"""Tell whether this process is a fork of another, and so lacks the threads that it had started."""
+"""Changes to process-wide state: the environment, fork hooks, signals and the import path."""
 
+import contextlib
+import ctypes
 import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _IMPORTING_PROCESS = os.getpid()  # `import opkiln` loads this module at once
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
 
 
 def is_forked() -> bool:
-    """Ask Linux, which also knows of a fork before opkiln's import. A sandbox may not tell."""
-    try:
+    """Return whether this process is a fork, and so lacks the threads that its parent started."""
+    try:  # Linux also knows of a fork before opkiln's import, but a sandbox may not tell
         with open("/proc/self/stat", "rb") as file:
             flags = int(file.read().rpartition(b")")[2].split()[6])
     except OSError:
         flags = 0
     return bool(flags & _FORKED_WITHOUT_EXEC) or os.getpid() != _IMPORTING_PROCESS
+
+
+def fork_safe_lock() -> threading.RLock:
+    """Return a lock that a fork waits for, so that no child inherits it locked."""
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+def after_each_fork(function: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=function)
+
+
+@contextlib.contextmanager
+def environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables for the length of a block. None unsets one."""
+
+    def assign(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def import_from(folders: Iterable[str]) -> None:
+    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+
+
+def die_with(parent: int) -> None:
+    """Have Linux kill this process when the thread of `parent` that started it ends.
+
+    That needs no handler on either side, so it holds for SIGKILL and in the middle of a kernel.
+    """
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:  # it has ended already
+        os._exit(1)
+
+
+def die_on_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def become_worker(parent: int, cores: set[int]) -> None:
+    """Make this process a worker, which runs on `cores` and ends with `parent` or an alarm."""
+    die_with(parent)
+    os.sched_setaffinity(0, cores)  # OpenMP may have bound the parent to one core
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def silence() -> None:
+    """Discard this process's warnings and standard output."""
+    warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
-from opkiln.targets.target import Target
+from opkiln.targets.interface.target import Target
 
 # By kind, the module whose `create(options)` makes the target. Only those in use are imported.
 _MODULES = {

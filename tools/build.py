@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
-from opkiln.tools.cache.folder import cache_folder, warn_once
-from opkiln.tools.cache.records import Records
-from opkiln.tools.kernel import Config, Kernel
-from opkiln.tools.order import Order
+from opkiln.tools.compile.cache.folder import cache_folder, warn_once
+from opkiln.tools.compile.cache.records import Records
+from opkiln.tools.compile.request import Request
 from opkiln.tools.policy import Policy, Strategy
-from opkiln.tools.request import Request
+from opkiln.tools.runtime.kernel import Config, Kernel
 
 PROFILE_SECONDS = 10
 OPTIMIZED_CANDIDATES = 8
@@ -36,34 +35,34 @@ def build(
     `schedule` is a function on an `s_tir.Schedule`, in place of the rules.
     """
     given = _config_json(config)
-    order = Order.of(fn, shapes, dtypes, attrs, constants, target, policy)
+    request = Request.of(fn, shapes, dtypes, attrs, constants, target, policy)
     # What only some builds need is imported when they do, so that a stored kernel comes quickly.
     if schedule is not None:
-        from opkiln.tools.handmade.scheduled import scheduled_kernel
+        from opkiln.tools.via_tvm.scheduled import scheduled_kernel
 
-        return scheduled_kernel(order, schedule, given)
-    if order.externs:
-        from opkiln.tools.handmade.chain import chained_kernel
+        return scheduled_kernel(request, schedule, given)
+    if request.externs:
+        from opkiln.tools.via_tvm.externs import chained_kernel
 
-        return chained_kernel(order, given)
-    request, strategy = order.request(), order.strategy
+        return chained_kernel(request, given)
+    strategy = request.strategy
     if given is not None or Strategy.PROFILE not in strategy or Strategy.REPRODUCIBLE in strategy:
-        return order.kernel(request, given)
-    if kernel := _recorded(order, request):
+        return request.kernel(given)
+    if kernel := _recorded(request):
         return kernel
     if Strategy.HEURISTIC in strategy:
-        return order.kernel(request, None)
-    from opkiln.tools.tuning.tune import Budget, tune_order
+        return request.kernel(None)
+    from opkiln.tools.tuning.tune import Budget, tune_request
 
     candidates = OPTIMIZED_CANDIDATES if Strategy.OPTIMIZED in strategy else float("inf")
-    return tune_order(order, Budget(time.monotonic(), PROFILE_SECONDS, candidates))[0]
+    return tune_request(request, Budget(time.monotonic(), PROFILE_SECONDS, candidates))[0]
 
 
-def _recorded(order: Order, request: Request) -> Kernel | None:
+def _recorded(request: Request) -> Kernel | None:
     if (record := Records(cache_folder()).find(request.key)) is None:
         return None
     try:
-        return order.kernel(request, record.config, is_measured=True)
+        return request.kernel(record.config, is_measured=True)
     except ArgumentError as error:
         warn_once(cache_folder(), f"the record of {record.operator} is skipped ({error})")
         return None

@@ -1,19 +1,10 @@
 """`grad` and `value_and_grad`: the gradient of an operator, as an operator."""
 
-import inspect
-import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import te
-
-from opkiln.dsl.autodiff import differentiate
-from opkiln.dsl.dtypes import FLOATS
-from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
-from opkiln.dsl.operators.sizes import Requirements, is_static, shape_of, wide
-from opkiln.dsl.te.trace import as_outputs, call_declaring, name_of
-from opkiln.tools.op import Op, dynamic_of
-from opkiln.tools.template import freeze, thaw
+from opkiln.tools.jit.backward import backward_of
+from opkiln.tools.op import Op
 
 
 def grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
@@ -22,125 +13,15 @@ def grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
     There is a head, the gradient of the loss, for each floating output of `fn`. A tuple `wrt`
     gives a tuple of gradients.
     """
-    positions = _positions(wrt)
-
-    def gradient(*tensors: Any, **attrs: Any) -> Any:
-        _, gradients = _differentiate(fn, positions, tensors, attrs)
-        return gradients[0] if isinstance(wrt, numbers.Integral) else gradients
-
-    return _as_op(gradient, grad, fn, wrt)
+    return _as_op(backward_of(fn, wrt, with_outputs=False), grad, fn, wrt)
 
 
 def value_and_grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
     """Like `grad`, but the op returns `(*outputs, *gradients)`, all from one kernel."""
-    positions = _positions(wrt)
-
-    def both(*tensors: Any, **attrs: Any) -> Any:
-        outputs, gradients = _differentiate(fn, positions, tensors, attrs)
-        return (*outputs, *gradients)
-
-    return _as_op(both, value_and_grad, fn, wrt)
+    return _as_op(backward_of(fn, wrt, with_outputs=True), value_and_grad, fn, wrt)
 
 
 def _as_op(declaration: Callable[..., Any], maker: Any, fn: Callable[..., Any], wrt: Any) -> Op:
-    if not callable(fn):
-        raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
-    declaration.__name__ = f"{maker.__name__}({name_of(fn)})"
-    derived = Op(declaration, dynamic_of(fn))
+    derived = Op(declaration, fn._dynamic if isinstance(fn, Op) else None)
     derived._recipe = maker, (fn, wrt)
     return derived
-
-
-def _positions(wrt: Any) -> tuple[int, ...]:
-    positions = tuple(wrt) if isinstance(wrt, list | tuple | range) else (wrt,)
-    if not positions or not all(
-        isinstance(p, numbers.Integral) and not isinstance(p, bool) for p in positions
-    ):
-        raise ArgumentTypeError(
-            f"wrt is {wrt!r}; it must be an input's position, or a tuple of them"
-        )
-    return tuple(map(int, positions))
-
-
-def _differentiate(
-    fn: Callable[..., Any], wrt: Sequence[int], args: Sequence[Any], attrs: Mapping[str, Any]
-) -> tuple[tuple[te.Tensor, ...], tuple[te.Tensor, ...]]:
-    inputs, outputs, heads = _declare(fn, args, attrs)
-    for position in wrt:
-        if not 0 <= position < len(inputs):
-            raise ArgumentError(
-                f"wrt holds {position}; the inputs of {name_of(fn)} are 0 to {len(inputs) - 1}"
-            )
-        if str(inputs[position].dtype) not in FLOATS:
-            raise ArgumentTypeError(
-                f"wrt holds {position}, an input of dtype {inputs[position].dtype}; "
-                "only floating inputs have a gradient"
-            )
-    floating = _floating(outputs)
-    fitted = [_fitted(head, output) for head, output in zip(heads, floating, strict=True)]
-    return outputs, tuple(differentiate(floating, [inputs[position] for position in wrt], fitted))
-
-
-def _declare(
-    fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]
-) -> tuple[list[te.Tensor], tuple[te.Tensor, ...], Sequence[te.Tensor]]:
-    """The inputs, outputs and heads of a call. Only `fn` can tell where its inputs end."""
-    failure: Error | None = None
-    for end in reversed(range(len(args))):
-        if not isinstance(args[end], te.Tensor):
-            break
-        if not _takes(fn, args[:end], attrs):
-            continue
-        given: list[te.Tensor] = []
-        template = freeze((tuple(args[:end]), dict(attrs)), given)
-        inputs = _independent(given)
-        try:
-            outputs = as_outputs(fn, call_declaring(fn, *thaw(template, iter(inputs))))
-        except Error as error:
-            failure = failure or error
-            continue
-        if not (floating := _floating(outputs)):
-            raise ArgumentTypeError(f"{name_of(fn)} has no floating output, so it has no gradient")
-        if len(floating) == len(args) - end:
-            return inputs, outputs, args[end:]
-    raise failure or ArgumentTypeError(
-        f"the gradient of {name_of(fn)}{inspect.signature(fn)} takes its inputs, then a head for "
-        f"each floating output, but got {len(args)} arguments and the attributes {list(attrs)}"
-    )
-
-
-def _takes(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> bool:
-    try:
-        inspect.signature(fn).bind(*args, **attrs)
-    except TypeError:
-        return False
-    return True
-
-
-def _floating(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
-    return [tensor for tensor in tensors if str(tensor.dtype) in FLOATS]
-
-
-def _independent(tensors: list[te.Tensor]) -> list[te.Tensor]:
-    """Copies of `tensors` where one may be or depend on another, to keep derivatives partial."""
-    operations = {tensor.op for tensor in tensors}
-    if len(operations) == len(tensors) and all(isinstance(o, te.PlaceholderOp) for o in operations):
-        return tensors
-    return [_copy(tensor, tensor.shape) for tensor in tensors]
-
-
-def _fitted(head: te.Tensor, output: te.Tensor) -> te.Tensor:
-    """`head` with the very extents of `output`, which it may be known to have only at run time."""
-    requirements = Requirements()
-    requirements.add_shape("the head", head, shape_of(output), "as the output is")
-    if all(map(_is_same, shape_of(head), shape_of(output))):
-        return head
-    return requirements.guard(_copy(head, output.shape))
-
-
-def _copy(tensor: te.Tensor, shape: Any) -> te.Tensor:
-    return te.compute(shape, lambda *i: tensor(*i), name=tensor.op.name)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a == b if is_static(a, b) else wide(a).same_as(wide(b))

@@ -1,35 +1,22 @@
 """`opkiln.op`: one function that composes on `te.Tensor`s and runs on arrays."""
 
 import functools
-import inspect
-import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from tvm import te
 
-from opkiln.dsl import marks
-from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
-from opkiln.dsl.te.trace import as_outputs, call_declaring, name_of, trace
+from opkiln.dsl.errors import ArgumentTypeError
 from opkiln.dsl.te.tracing.state import DECLARING
-from opkiln.tools import scalars
-from opkiln.tools.arrays import as_numpy, dtype_name, is_number, is_on_gpu, is_torch
-from opkiln.tools.scalars import Slot
-from opkiln.tools.specializer import Dynamic, Specializer
-from opkiln.tools.template import (
-    Scalar,
-    Template,
-    exactly,
+from opkiln.tools.jit import scalars
+from opkiln.tools.jit.function import Function, describe, scalar_slots, specializer, split
+from opkiln.tools.jit.specializer import Dynamic
+from opkiln.tools.jit.template import (
     freeze_call,
-    part_at,
-    paths_to_objects,
-    tensors_in,
-    thaw,
 )
-
-TEMPLATES_REMEMBERED = 64
+from opkiln.tools.runtime.arrays import as_numpy, is_on_gpu, is_torch
 
 
 def op(fn: Callable[..., Any] | None = None, *, dynamic: Dynamic | None = None) -> Any:
@@ -43,20 +30,10 @@ def op(fn: Callable[..., Any] | None = None, *, dynamic: Dynamic | None = None) 
     return Op(fn, dynamic)
 
 
-class Op:
+class Op(Function):
     """See `op`. torch.compile traces `__call__`, as far as the call of the bridge."""
 
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic | None) -> None:
-        if not callable(fn):
-            raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
-        functools.update_wrapper(self, fn, updated=())
-        self.__name__ = name_of(fn)
-        self._fn = fn
-        self._dynamic = _checked_dynamic(dynamic)
-        self._vjp: Callable[..., Any] | None = None
-        self._specializers = functools.lru_cache(TEMPLATES_REMEMBERED)(self._specialize)
-        self._scalar_slots: dict[Any, tuple[Slot, ...]] = {}
-        self._recipe: tuple[Any, ...] | None = None  # the call that made it of another op
+    _recipe: tuple[Any, ...] | None = None  # the call that made it of another op
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
@@ -66,7 +43,7 @@ class Op:
             if type(tensor) is not np.ndarray:
                 is_plain = False
                 if is_torch(tensor):
-                    from opkiln.tools.pytorch.operator import call
+                    from opkiln.tools.jit.pytorch.operator import call
 
                     return call(self, args, kwargs, template, tensors)
         if not is_plain and (
@@ -101,180 +78,3 @@ class Op:
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
             return self.__name__
         return *(self._recipe or (Op, (self._fn, self._dynamic))), {"_vjp": self._vjp}
-
-    def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        inputs = tensors_in((args, kwargs))
-        if not all(isinstance(tensor, te.Tensor) for tensor in inputs):
-            raise ArgumentTypeError(
-                f"{self.__name__} got both te.Tensors and arrays; make each array an input of "
-                "the outer function, and fix it with `constants` if it never changes"
-            )
-        result = call_declaring(self._fn, args, kwargs)
-        if (vjp := self._vjp) is None:
-            return result
-        single = isinstance(result, te.Tensor)
-        attrs = _attributes(self._fn, vjp, args, kwargs)
-
-        def pullback(heads: Sequence[te.Tensor]) -> Sequence[te.Tensor | None]:
-            output, head = (outputs[0], heads[0]) if single else (tuple(outputs), tuple(heads))
-            gradients = call_declaring(vjp, (tuple(inputs), output, head), attrs)
-            return _checked_gradients(self.__name__, gradients, len(inputs))
-
-        outputs = marks.with_gradient(inputs, as_outputs(self._fn, result), pullback)
-        return outputs[0] if single else tuple(outputs)
-
-    def _specialize(self, template: Template, *keys: Any) -> Specializer:
-        """`keys` only tell apart templates that Python holds equal."""
-
-        def of_tensors(*tensors: te.Tensor) -> Any:
-            return self._declare(*thaw(template, iter(tensors)))
-
-        names = _tensor_names(self._fn, template)
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-        of_tensors.__name__ = self.__name__
-        of_tensors.__dict__["__signature__"] = inspect.Signature(parameters)
-        objects = [(path, part_at(template, path)) for path in paths_to_objects(template)]
-        return Specializer(of_tensors, self._dynamic, objects)
-
-
-def dynamic_of(fn: Callable[..., Any]) -> Dynamic:
-    return fn._dynamic if isinstance(fn, Op) else {}
-
-
-def specializer(op: Op, template: Template) -> Specializer:
-    """The kernels of `op` for calls that differ from this one only in their tensors."""
-    try:
-        found = op._specializers(template)
-    except TypeError:  # an attribute such as a set; `build` still knows the declaration again
-        return op._specialize(template)
-    for path, first in found.objects:
-        if part_at(template, path) is not first:
-            # `==` may not tell it from the one that those kernels were declared with.
-            return op._specializers(
-                template, *[exactly(part_at(template, p)) for p, _ in found.objects]
-            )
-    return found
-
-
-def describe(arrays: Sequence[Any]) -> tuple[Any, Any]:
-    """The shapes and the dtypes of `arrays`."""
-    return tuple([array.shape for array in arrays]), tuple([dtype_name(a) for a in arrays])
-
-
-def scalar_slots(
-    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], may_trace: bool = True
-) -> tuple[Slot, ...]:
-    """Which arguments of this call are numbers that stand for inputs of shape ()."""
-    numbers = [(slot, type(v).__name__) for slot, v in enumerate(args) if is_number(v)]
-    named = (
-        [(slot, type(v).__name__) for slot, v in kwargs.items() if is_number(v)] if kwargs else []
-    )
-    if not numbers and not named:
-        return ()
-    if op._dynamic and (declared := tuple([s for s, _ in numbers if op._dynamic.get(s) == ()])):
-        return declared
-    key = (len(args), *numbers, *named)
-    if key not in op._scalar_slots and may_trace:
-        for slots in scalars.readings(op._fn, dict([*enumerate(args), *kwargs.items()])):
-            template, tensors = split(args, kwargs, slots, scalars.as_array)
-            try:
-                trace(op._specialize(template).fn, *describe(tensors))
-            except Error:
-                continue
-            op._scalar_slots[key] = slots
-            break
-    return op._scalar_slots.get(key, ())
-
-
-def split(
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    slots: Sequence[Slot],
-    as_tensor: Callable[[Any, Sequence[Any]], Any],
-) -> tuple[Template, list[Any]]:
-    """A call's template and tensors, with the numbers in `slots` made tensors by `as_tensor`."""
-    others = tensors_in((args, kwargs)) if slots else []
-
-    def scalar(number: Any) -> Any:
-        tensor, declared = as_tensor(number, others), scalars.declared_dtype(number, others)
-        return tensor if dtype_name(tensor) == declared else Scalar(tensor, declared)
-
-    positional = [scalar(v) if i in slots else v for i, v in enumerate(args)]
-    named = {name: scalar(v) if name in slots else v for name, v in kwargs.items()}
-    tensors: list[Any] = []
-    return freeze_call(positional, named, tensors), tensors
-
-
-def _checked_dynamic(dynamic: Any) -> dict[Any, tuple[str | None, ...]]:
-    if dynamic is None:
-        return {}
-    if not isinstance(dynamic, Mapping) or not all(
-        isinstance(position, int)
-        and position >= 0
-        and isinstance(pattern, list | tuple)
-        and all(name is None or (isinstance(name, str) and name) for name in pattern)
-        for position, pattern in dynamic.items()
-    ):
-        raise ArgumentTypeError(
-            f"dynamic is {dynamic!r}; it must map an input's position to a name or None for each "
-            "of its axes, as in {0: ('n', None)}"
-        )
-    return {position: tuple(pattern) for position, pattern in dynamic.items()}
-
-
-def _bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> inspect.BoundArguments:
-    signature = inspect.signature(fn)
-    try:
-        return signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise ArgumentTypeError(
-            f"{name_of(fn)}({', '.join(signature.parameters)}) cannot take these arguments: {error}"
-        ) from None
-
-
-def _tensor_names(fn: Callable[..., Any], template: Template) -> list[str]:
-    """For each tensor of a call, the parameter that holds it, numbered if that holds several."""
-    places = (np.array(position) for position in itertools.count())
-    names: dict[int, str] = {}
-    for parameter, value in _bind(fn, *thaw(template, places)).arguments.items():
-        held = tensors_in(value)
-        for rank, place in enumerate(held):
-            name = parameter if place is value else f"{parameter}{rank}"
-            while name in names.values():
-                name += "_"
-            names[int(place)] = name
-    return [names[position] for position in range(len(names))]
-
-
-def _attributes(
-    fn: Callable[..., Any], vjp: Callable[..., Any], args: Any, kwargs: Any
-) -> dict[str, Any]:
-    """By name, the attributes that a call gave, and the defaults of those that `vjp` can take."""
-    bound = _bind(fn, args, kwargs)
-    given = set(bound.arguments)
-    taken = inspect.signature(vjp).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-    bound.apply_defaults()
-    attrs: dict[str, Any] = {}
-    for name, value in bound.arguments.items():
-        kind = bound.signature.parameters[name].kind
-        if kind is inspect.Parameter.VAR_KEYWORD:
-            attrs |= value
-        elif kind is not inspect.Parameter.VAR_POSITIONAL and (
-            name in given or name in taken or takes_any
-        ):
-            attrs[name] = value
-    return {name: value for name, value in attrs.items() if not tensors_in(value)}
-
-
-def _checked_gradients(name: str, gradients: Any, count: int) -> Sequence[te.Tensor | None]:
-    if isinstance(gradients, te.Tensor):
-        gradients = (gradients,)
-    allowed = f"it must return a te.Tensor or None for each of {count} inputs"
-    if not isinstance(gradients, list | tuple) or not all(
-        gradient is None or isinstance(gradient, te.Tensor) for gradient in gradients
-    ):
-        raise ArgumentTypeError(f"the defvjp of {name} returned {gradients!r}; {allowed}")
-    if len(gradients) != count:
-        raise ArgumentError(f"the defvjp of {name} returned {len(gradients)} gradients; {allowed}")
-    return gradients

@@ -18,7 +18,7 @@ from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.openmp import OpenMP
 from opkiln.targets.cpu.processor import Processor, lacking_here
-from opkiln.targets.image import Image, passed_buffers
+from opkiln.targets.interface.image import Image, passed_buffers
 
 CODES_REMEMBERED = 64
 

@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable
 from importlib import resources
 
+from opkiln.targets import process
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
 from opkiln.targets.cpu.processor import this_processor
@@ -68,7 +68,7 @@ class Pool:
         place = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_place) if cores.openmp_may_bind() else None
         ready = functools.partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(reset), place)
         ready()
-        os.register_at_fork(after_in_child=ready)
+        process.after_each_fork(ready)
 
     def runner(self, cycles: int) -> Run:
         """Return `opkiln_pool_run` for a plan of so many cycles. Ctrl-C stops a long one."""

@@ -10,8 +10,8 @@ from opkiln.schedules.interface.program import Program
 from opkiln.targets.cpu import codegen
 from opkiln.targets.cpu.executable import Executable
 from opkiln.targets.cpu.processor import Processor, named_processor
-from opkiln.targets.image import Image
-from opkiln.targets.target import Compiled
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Compiled
 
 if TYPE_CHECKING:
     from opkiln.dsl.ir.graph import Graph

@@ -12,6 +12,7 @@ import tvm_ffi
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.grid import Launch
+from opkiln.targets import process
 
 FORMAT = 1
 
@@ -67,15 +68,12 @@ def with_prelude(kernels: str) -> str:
 
 def _print(name: str, function: tvm.tirx.PrimFunc) -> str:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
-    was_set = _SOURCE_ONLY in os.environ
-    os.environ.setdefault(_SOURCE_ONLY, "1")
+    build = tvm_ffi.get_global_func("target.build.cuda")
     try:
-        built = tvm_ffi.get_global_func("target.build.cuda")(tvm.IRModule({name: function}), target)
+        with process.environment({_SOURCE_ONLY: os.environ.get(_SOURCE_ONLY, "1")}):
+            built = build(tvm.IRModule({name: function}), target)
     except (RuntimeError, ValueError, TypeError) as error:
         raise ExecutionError(f"TVM could not print the kernel as CUDA: {error}") from error
-    finally:
-        if not was_set:
-            del os.environ[_SOURCE_ONLY]
     # What comes before the definition is a prototype, and headers that NVRTC does not have.
     text = built.inspect_source()
     return text[text.rindex(_FIRST_KERNEL) :]

@@ -19,7 +19,7 @@ from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Buffer, Inte
 from opkiln.targets import memory
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
-from opkiln.targets.image import Image, passed_buffers
+from opkiln.targets.interface.image import Image, passed_buffers
 
 
 @dataclass(frozen=True)

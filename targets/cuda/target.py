@@ -14,8 +14,8 @@ from opkiln.targets.cuda import codegen, compilers, driver
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.emulator.device import emulator
 from opkiln.targets.cuda.executable import Executable
-from opkiln.targets.image import Image
-from opkiln.targets.target import Compiled
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Compiled
 
 if TYPE_CHECKING:
     from opkiln.dsl.ir.graph import Graph

@@ -14,7 +14,7 @@ from tvm import te, tirx
 import opkiln
 from opkiln import ops
 from opkiln.dsl.ir.ops import Op
-from opkiln.tools.kernel import program_of
+from opkiln.tools.runtime.kernel import program_of
 from tests.target import assert_checks, build, run
 
 TE = types.SimpleNamespace(

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import opkiln
 from opkiln import ops
-from opkiln.targets import metadata
-from opkiln.tools.order import Order
+from opkiln.targets.export import metadata
+from opkiln.tools.compile.request import Request
 
 CASES = """\
 format = 1
@@ -73,8 +73,8 @@ def save(folder, scratch):
     keys, configs = {}, {}
     for name, (fn, shapes, dtypes, attrs) in subjects.BUILDS.items():
         for label, target in {"x86": subjects.TARGET, **subjects.OTHER_TARGETS}.items():
-            order = Order.of(fn, shapes, dtypes, attrs, None, target, None)
-            keys[f"{name} on {label}"] = order.request().key
+            request = Request.of(fn, shapes, dtypes, attrs, None, target, None)
+            keys[f"{name} on {label}"] = request.key
         kernel = opkiln.build(fn, shapes, dtypes, attrs=attrs, target=subjects.TARGET)
         configs[name] = kernel.config.to_json()
     write_table(folder / "keys.json", keys)

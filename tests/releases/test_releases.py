@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 import opkiln
 from opkiln import ops
-from opkiln.targets import metadata
+from opkiln.targets.export import metadata
 from opkiln.tools.bench.results import Results
 from opkiln.tools.cli import app
-from opkiln.tools.order import Order
+from opkiln.tools.compile.request import Request
 from tests.releases import subjects, surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
@@ -74,8 +74,8 @@ def test_the_keys_of_tuning_records(release):
     stored, today = table(release, "keys.json"), {}
     for name in stored:
         build, _, target = name.rpartition(" on ")
-        order = Order.of(*subjects.BUILDS[build], None, targets[target], None)
-        today[name] = order.request().key
+        request = Request.of(*subjects.BUILDS[build], None, targets[target], None)
+        today[name] = request.key
     assert today == stored
 
 

@@ -8,7 +8,7 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
-from opkiln.tools.kernel import program_of
+from opkiln.tools.runtime.kernel import program_of
 
 
 def farthest(a, b):

@@ -4,9 +4,9 @@ import tvm
 from tvm.script import tirx as T
 
 from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
+from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
-from opkiln.targets.target import Compiled
-from opkiln.tools.kernel import kernel_of
+from opkiln.tools.runtime.kernel import kernel_of
 
 LONG = 2**40  # an extent for buffers whose true size is a run-time matter
 HEAVY = 10**9  # cycles that are worth every thread

@@ -12,10 +12,10 @@ from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.export import source
 from opkiln.targets.cpu.extensions import EXTENSIONS, c_test
 from opkiln.targets.cpu.processor import this_processor
-from opkiln.targets.image import Image
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
-from opkiln.targets.target import Compiled
-from opkiln.tools.kernel import kernel_of
+from opkiln.tools.runtime.kernel import kernel_of
 from tests.targets import programs
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"

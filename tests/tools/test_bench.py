@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import opkiln
 from opkiln.tools.bench import data, reference, rows, subject
-from opkiln.tools.bench.command import bench
 from opkiln.tools.bench.peers import PEERS, Peer
 from opkiln.tools.bench.results import Roofline, RowResult, Side, summarize
+from opkiln.tools.cli.bench import bench
 
 ROWS = rows.select([], [], [])
 

@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 import opkiln
 from opkiln.targets.cpu.target import CpuTarget
-from opkiln.tools import request
-from opkiln.tools.cache import kernels
-from opkiln.tools.cache.records import FILE, Record, Records
 from opkiln.tools.cli import app
+from opkiln.tools.compile import request
+from opkiln.tools.compile.cache import kernels
+from opkiln.tools.compile.cache.records import FILE, Record, Records
 
 X = np.arange(8, dtype=np.float32)
 RECORD = Record("0" * 32, "f(float32[8])", "{}", 1.0, 2.0)
@@ -29,7 +29,7 @@ FORK = multiprocessing.get_context("fork")
 
 def build_anew(shift=1.0):
     """Builds as a new process would, checks the kernel, and returns the warnings."""
-    request._compile.cache_clear()
+    request._images.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         kernel = opkiln.build(lambda x: te.compute((8,), lambda i: x[i] + shift), [(8,)])

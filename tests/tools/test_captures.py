@@ -14,7 +14,7 @@ import torch
 from tvm import te, tirx
 
 import opkiln
-from opkiln.tools import specializer
+from opkiln.tools.jit import specializer
 
 X = np.ones(3, "float32")
 SCALE = 2.0

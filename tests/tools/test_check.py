@@ -8,10 +8,10 @@ from tvm import te, tirx, topi
 import opkiln
 from opkiln import ops
 from opkiln.dsl import marks
-from opkiln.tools import gradients
 from opkiln.tools.check import checker
-from opkiln.tools.check.comparison import locate
 from opkiln.tools.check.winograd import uses_winograd
+from opkiln.tools.jit import backward
+from opkiln.tools.measure.comparison import locate
 
 
 def gem_pool(x, p=3.0):
@@ -37,7 +37,7 @@ def spoil_gradient(monkeypatch, body):
         (dx,) = opkiln.differentiate(*args)
         return [te.compute(dx.shape, lambda *i: body(dx(*i), *i))]
 
-    monkeypatch.setattr(gradients, "differentiate", differentiate)
+    monkeypatch.setattr(backward, "differentiate", differentiate)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])

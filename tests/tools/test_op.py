@@ -6,7 +6,7 @@ from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
-from opkiln.tools import specializer
+from opkiln.tools.jit import specializer
 
 
 @pytest.fixture

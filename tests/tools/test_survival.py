@@ -18,7 +18,8 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.targets.cpu import executable
-from opkiln.tools import op, request
+from opkiln.tools.compile import request
+from opkiln.tools.jit import function
 
 X = np.arange(300 * 1000, dtype=np.float32).reshape(300, 1000) % 17
 
@@ -147,7 +148,9 @@ def test_memory_stays_flat_over_a_million_calls():
 def test_memory_is_bounded_over_a_thousand_builds():
     """Past the caches' sizes, nothing more is kept however many builds follow."""
     shifted = opkiln.op(plus)
-    kept = max(request.IMAGES_REMEMBERED, executable.CODES_REMEMBERED, op.TEMPLATES_REMEMBERED)
+    kept = max(
+        request.IMAGES_REMEMBERED, executable.CODES_REMEMBERED, function.TEMPLATES_REMEMBERED
+    )
     sizes = []
     for amount in range(1000):
         assert shifted(X[0, :3], amount + 0.5)[0] == amount + 0.5

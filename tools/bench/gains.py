@@ -7,11 +7,10 @@ from opkiln.targets.cpu.processor import thread_count
 from opkiln.tools.bench import reference, subject
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.bench.runner import bench_environment
-from opkiln.tools.kernel import Kernel
-from opkiln.tools.order import Order
+from opkiln.tools.runtime.kernel import Kernel
 from opkiln.tools.tuning.report import Report
 from opkiln.tools.tuning.session import Outcome
-from opkiln.tools.tuning.tune import budget_of, tune_order
+from opkiln.tools.tuning.tune import tune_on_arrays
 
 
 def measure_gains(
@@ -27,9 +26,5 @@ def measure_gains(
 
 def tune_row(row: Row, seconds: float) -> tuple[Kernel, Outcome]:
     arrays = reference.arrays_of(row)
-    shapes, dtypes = [array.shape for array in arrays], [array.dtype for array in arrays]
-    constants = {position: arrays[position] for position in row.constants}
-    inputs = [array for position, array in enumerate(arrays) if position not in constants]
-    budget = budget_of(seconds)
-    order = Order.of(subject.step_of(row), shapes, dtypes, row.attrs, constants, "llvm", None)
-    return tune_order(order, budget, inputs)
+    shapes = [array.shape for array in arrays]
+    return tune_on_arrays(subject.step_of(row), shapes, arrays, row.attrs, row.constants, seconds)

@@ -15,9 +15,7 @@ from opkiln.tools.bench.rows import Row
 
 def arrays_of(row: Row) -> list[np.ndarray]:
     """The inputs, then in training a head for each output."""
-    specs = list(zip(row.shapes, row.input_dtypes, strict=True))
-    if row.is_training:
-        specs += [(tuple(map(int, t.shape)), str(t.dtype)) for t in subject.forward_of(row).outputs]
+    specs = zip(*subject.arguments_of(row, row.shapes), strict=True)
     rng = np.random.default_rng(zlib.crc32(row.name.encode()))
     return [
         rng.uniform(*row.ranges[position], shape).astype(dtype)

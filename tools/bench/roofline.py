@@ -11,11 +11,11 @@ from tvm.script import tirx as T
 
 from opkiln.schedules.interface.program import Buffer, Interface, Program, Step
 from opkiln.targets.cpu.processor import this_processor
+from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
-from opkiln.targets.target import Compiled
 from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.results import Roofline
-from opkiln.tools.kernel import Kernel, kernel_of
+from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
 _FOOTPRINTS = [mebibytes << 20 for mebibytes in (1, 4, 16, 24, 32, 64, 256)]
 _TASK_FLOATS = 4096

@@ -1,48 +1,28 @@
 """Run rows on all sides, one process a side, in interleaved rounds."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.targets.cpu.processor import this_processor
+from opkiln.targets.process import environment
 from opkiln.tools.bench import data, reference, roofline, subject, worker
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.results import Results, Roofline, RowResult, Side, summarize
 from opkiln.tools.bench.rows import Row, goals
+from opkiln.tools.measure.worker import Failure, Worker
 
 _THREAD_VARIABLES = ("OPKILN_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These would keep OpenBLAS from choosing its best kernels.
 _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-
-
-class _Process:
-    """Runs functions of `worker`. After a crash, the next call starts it anew."""
-
-    def __init__(self) -> None:
-        self._executor: ProcessPoolExecutor | None = None
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._executor is None:
-            context = multiprocessing.get_context("spawn")
-            self._executor = ProcessPoolExecutor(1, context, worker.start, (os.getpid(),))
-        try:
-            return self._executor.submit(worker.guarded, function, *arguments).result()
-        except BrokenExecutor:
-            self.close()
-            raise
-
-    def close(self) -> None:
-        if self._executor is not None:
-            self._executor.shutdown(cancel_futures=True)
-        self._executor = None
+_LONGEST_JOB_SECONDS = 86_400
 
 
 def run(
@@ -60,11 +40,11 @@ def run(
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(bench_environment(threads))
         processes = {
-            name: stack.enter_context(contextlib.closing(_Process()))
+            name: stack.enter_context(Worker(worker.start, fresh=True))
             for name in ("opkiln", *installed)
         }
         limits = roofline.measure()
-        call_seconds = [processes["opkiln"].call(worker.call_overhead)]
+        call_seconds = [_call(processes["opkiln"], worker.call_overhead)]
         for row in rows:
             variants = _variants(row, row.figures if figures is None else figures)
             takers = [name for name in installed if row.peers and PEERS[name].takes(row)]
@@ -72,7 +52,7 @@ def run(
             _measure(row, result, processes, folder, threads, rounds)
             results.append(result)
             on_row(result)
-            call_seconds.append(processes["opkiln"].call(worker.call_overhead))
+            call_seconds.append(_call(processes["opkiln"], worker.call_overhead))
     packages = ["opkiln", "apache-tvm", "numpy", *(p for n in installed for p in PEERS[n].packages)]
     return Results(
         machine=processor.model,
@@ -115,33 +95,41 @@ def _describe(
 def _measure(
     row: Row,
     result: RowResult,
-    processes: dict[str, _Process],
+    processes: dict[str, Worker],
     folder: Path,
     threads: int,
     rounds: int,
 ) -> None:
-    sides: list[tuple[str, Side, _Process, Callable[..., dict[str, float]]]] = []
+    sides: list[tuple[str, Side, Worker, Callable[..., dict[str, float]]]] = []
     sides += [(n, s, processes["opkiln"], worker.prepare_opkiln) for n, s in result.opkiln.items()]
     sides += [(n, s, processes[n], worker.prepare_peer) for n, s in result.peers.items()]
     for name, side, process, prepare in sides:
         with _noting_failure(side):
-            for field, value in process.call(prepare, name, row, folder, threads).items():
+            for field, value in _call(process, prepare, name, row, folder, threads).items():
                 setattr(side, field, value)
     for _ in range(rounds):
         for name, side, process, _ in sides:
             if side.error is None:
                 with _noting_failure(side):
-                    side.rounds.append(process.call(worker.time_round, name))
+                    side.rounds.append(_call(process, worker.time_round, name))
     for process in {process for _, _, process, _ in sides}:
-        process.call(worker.forget)
+        _call(process, worker.forget)
+
+
+def _call(side: Worker, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `function(*arguments)`, run in the process of one side."""
+    outcome = side.call(functools.partial(function, *arguments), _LONGEST_JOB_SECONDS)
+    if isinstance(outcome, Failure):
+        raise ExecutionError(outcome.cause)
+    if isinstance(outcome, ExecutionError):
+        raise outcome
+    return outcome
 
 
 @contextlib.contextmanager
 def _noting_failure(side: Side) -> Iterator[None]:
     try:
         yield
-    except BrokenExecutor:
-        side.error = "the process crashed"
     except ExecutionError as error:
         side.error = str(error)
 
@@ -149,15 +137,12 @@ def _noting_failure(side: Side) -> Iterator[None]:
 @contextlib.contextmanager
 def bench_environment(threads: int) -> Iterator[Path]:
     """The variables that the sides' processes inherit, and a folder with an empty cache."""
-    before = dict(os.environ)
-    os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # leaves no helper processes to compete
-    for name in _UNSET_VARIABLES:
-        os.environ.pop(name, None)
-    try:
-        with tempfile.TemporaryDirectory(prefix="opkiln-bench-") as folder:
-            os.environ["OPKILN_CACHE_DIR"] = os.path.join(folder, "cache")
+    with tempfile.TemporaryDirectory(prefix="opkiln-bench-") as folder:
+        variables = {
+            **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
+            **dict.fromkeys(_UNSET_VARIABLES),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # leaves no helper processes to compete
+            "OPKILN_CACHE_DIR": os.path.join(folder, "cache"),
+        }
+        with environment(variables):
             yield Path(folder)
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, itemsize
@@ -22,7 +22,8 @@ from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.build import build
 from opkiln.tools.gradients import value_and_grad
-from opkiln.tools.kernel import Kernel
+from opkiln.tools.jit.backward import floating_positions, with_heads
+from opkiln.tools.runtime.kernel import Kernel
 
 GROWTH = 10
 
@@ -40,8 +41,15 @@ def forward_of(row: Row, shapes: Sequence[Any] | None = None) -> Declaration:
 
 def step_of(row: Row) -> Callable[..., Any]:
     """The function of the inputs, and in training the heads, that the row times."""
-    wrt = tuple(i for i, dtype in enumerate(row.input_dtypes) if dtype in FLOATS)
+    wrt = floating_positions(row.input_dtypes)
     return value_and_grad(_operator(row), wrt) if row.is_training else _operator(row)
+
+
+def arguments_of(row: Row, shapes: Sequence[Any]) -> tuple[list[Any], list[str]]:
+    """Return the shapes and dtypes that `step_of(row)` takes, for inputs of `shapes`."""
+    if row.is_training:
+        return with_heads(forward_of(row, shapes), shapes)
+    return list(shapes), row.input_dtypes
 
 
 def array_bytes(row: Row) -> int:
@@ -74,13 +82,11 @@ def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
     if variant == "image":
         for axis in row.image_axes:
             shapes[0][axis] = f"axis{axis}"
-    if row.is_training:
-        shapes += [_head_shape(output) for output in forward_of(row, shapes).outputs]
+    shapes, dtypes = arguments_of(row, shapes)
     if variant == "larger":
         arrays = [grown(a) if "batch" in s else a for a, s in zip(arrays, shapes, strict=True)]
         shapes = [list(array.shape) for array in arrays]
     constants = {position: arrays[position] for position in row.constants}
-    dtypes = [array.dtype for array in arrays]
     start = time.perf_counter()
     kernel = build(step_of(row), shapes, dtypes, attrs=row.attrs, constants=constants)
     seconds = time.perf_counter() - start
@@ -103,10 +109,3 @@ def tiny_call() -> Callable[[], Any]:
 
 def _operator(row: Row) -> Callable[..., Any]:
     return getattr(declarations, row.op, None) or getattr(ops, row.op)
-
-
-def _head_shape(output: te.Tensor) -> list[Any]:
-    return [
-        int(e) if isinstance(e, tirx.IntImm) else e.name if isinstance(e, tirx.Var) else f"head{i}"
-        for i, e in enumerate(output.shape)
-    ]

@@ -1,8 +1,6 @@
 """What runs in the process of one side: preparing a row, checking it, and timing it."""
 
-import os
 import statistics
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.targets import process
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
-from opkiln.tools.orphans import die_with
-from opkiln.tools.timing import call_times, wait_until_idle
+from opkiln.tools.measure.timing import call_times, wait_until_idle
 
 INPUTS, EXPECTED = "inputs.npz", "expected.npz"
 
@@ -25,19 +23,18 @@ _TIMING_SECONDS = 0.06
 _calls: dict[str, Callable[[], Any]] = {}
 
 
-def start(parent: int) -> None:
-    die_with(parent)
-    warnings.simplefilter("ignore")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some peers print whole graphs when they fail
+def start() -> Callable[[Callable[[], Any]], Any]:
+    process.silence()  # some peers print whole graphs when they fail
+    return _guarded
 
 
-def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, with any failure as one line that can be sent to another process."""
+def _guarded(job: Callable[[], Any]) -> Any:
+    """Return `job()` or its error. Raising would end this process, and the other variants in it."""
     try:
-        return function(*arguments)
+        return job()
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
-        raise ExecutionError(f"{type(error).__name__}: {first_line[:200]}") from None
+        return ExecutionError(f"{type(error).__name__}: {first_line[:200]}")
 
 
 def prepare_peer(name: str, row: Row, folder: Path, threads: int) -> dict[str, float]:

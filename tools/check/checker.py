@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -13,15 +12,16 @@ from opkiln.dsl.evaluator import Estimate, Evaluator
 from opkiln.dsl.evaluator.values import distance, rounding_error
 from opkiln.dsl.te.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
-from opkiln.tools.arrays import dtype_name, is_torch
 from opkiln.tools.build import build
-from opkiln.tools.check.comparison import ANY_FINITE, compare, derived_tolerance
-from opkiln.tools.check.reference import as_tuple, call_reference, typical_error
+from opkiln.tools.check.reference import call_reference, typical_error
 from opkiln.tools.check.report import Finding, Report
-from opkiln.tools.check.samples import concrete, gaussian, sample_inputs
 from opkiln.tools.check.slopes import check_slopes
 from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
+from opkiln.tools.jit.backward import floating_positions, with_heads
+from opkiln.tools.measure.comparison import ANY_FINITE, as_tuple, compare, derived_tolerance
+from opkiln.tools.measure.samples import concrete, gaussian, sample_inputs
+from opkiln.tools.runtime.arrays import dtype_name, is_torch
 
 _SEED = 0
 _STEPWISE_ROUNDINGS = 8
@@ -123,16 +123,10 @@ class _Subject:
     def _check_gradients(
         self, wrt: tuple[int, ...], arrays: list[np.ndarray], results: Sequence[np.ndarray]
     ) -> list[Finding]:
-        floating = [
-            (output, result)
-            for output, result in zip(self.declaration.outputs, results, strict=True)
-            if str(output.dtype) in FLOATS
+        shapes, dtypes = with_heads(self.declaration, self.shapes)
+        heads = [
+            gaussian(y.shape, y.dtype.name, self.rng) for y in results if y.dtype.name in FLOATS
         ]
-        heads = [gaussian(y.shape, str(output.dtype), self.rng) for output, y in floating]
-        shapes = self.shapes + [
-            self._head_shape(output.shape, i) for i, (output, _) in enumerate(floating)
-        ]
-        dtypes = self.dtypes + [str(output.dtype) for output, _ in floating]
         gradient = grad(self.fn, wrt)
         with sizes_at_hand(shapes, [array.shape for array in (*arrays, *heads)]):
             backward = _evaluator_of(trace(gradient, shapes, dtypes, self.attrs))
@@ -149,17 +143,8 @@ class _Subject:
         formulas = check_slopes(self.declaration, backward, wrt, arrays, heads, self.rng)
         return [finding for pair in zip(formulas, kernels, strict=True) for finding in pair]
 
-    def _head_shape(self, extents: Sequence[Any], position: int) -> Shape:
-        names = {variable: name for name, variable in self.declaration.dimensions.items()}
-        return tuple(
-            int(extent)
-            if isinstance(extent, tirx.IntImm)
-            else names.get(extent, f"head{position}_{axis}")
-            for axis, extent in enumerate(extents)
-        )
-
     def _positions(self, wrt: Any) -> tuple[int, ...]:
-        floating = tuple(i for i, dtype in enumerate(self.dtypes) if dtype in FLOATS)
+        floating = floating_positions(self.dtypes)
         if wrt is None:
             return floating
         positions = tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)

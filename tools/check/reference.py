@@ -9,12 +9,9 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.evaluator.values import held_as, rounding_error, working_type
 from opkiln.dsl.te.trace import name_of
+from opkiln.tools.measure.comparison import as_tuple, typical_size
 
 _ROUNDINGS = 64
-
-
-def as_tuple(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
 def call_reference(
@@ -41,9 +38,3 @@ def typical_error(expected: np.ndarray, dtype: str) -> np.ndarray:
     return rounding_error(
         np.abs(expected) + typical_size(expected), working_type(dtype), _ROUNDINGS
     )
-
-
-def typical_size(values: np.ndarray) -> float:
-    """The root mean square of the finite elements."""
-    finite = values[np.isfinite(values)].astype(np.float64, copy=False)
-    return float(np.linalg.norm(finite) / np.sqrt(max(finite.size, 1)))

@@ -11,8 +11,8 @@ from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.te.trace import Declaration
 from opkiln.tools.check.differences import Differences, Loss, compare_with_differences
-from opkiln.tools.check.reference import typical_size
 from opkiln.tools.check.report import Finding
+from opkiln.tools.measure.comparison import typical_size
 
 _JITTER = 1e-3
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.tools.check.comparison import SAFETY
-from opkiln.tools.handmade.sequence import rules_of
-from opkiln.tools.kernel import Kernel
+from opkiln.tools.measure.comparison import SAFETY
+from opkiln.tools.runtime.kernel import Kernel
+from opkiln.tools.via_tvm.parts import rules_of
 
 _RELATIVE_ERROR = 1e-5
 

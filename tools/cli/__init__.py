@@ -6,15 +6,15 @@ import sys
 import typer
 
 from opkiln.dsl.errors import Error
-from opkiln.tools.bench.command import bench
-from opkiln.tools.bundle.command import bundle
-from opkiln.tools.cache.command import cache
+from opkiln.tools.cli.bench import bench
+from opkiln.tools.cli.bundle import bundle
+from opkiln.tools.cli.cache import cache
 from opkiln.tools.cli.doctor import doctor
 from opkiln.tools.cli.explain import explain
 from opkiln.tools.cli.export import export
+from opkiln.tools.cli.tune import rpc, tune
 from opkiln.tools.cli.verify import verify
 from opkiln.tools.text import printable
-from opkiln.tools.tuning.command import rpc, tune
 
 app = typer.Typer(
     help="Write an operator once in TVM's te; get its gradient, a fast kernel and a check.",

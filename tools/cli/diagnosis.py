@@ -10,8 +10,8 @@ from importlib import metadata
 from typing import NamedTuple
 
 from opkiln.dsl.errors import Error
-from opkiln.tools.cache.command import summary
-from opkiln.tools.cache.folder import cache_folder, create
+from opkiln.tools.cli.cache import summary
+from opkiln.tools.compile.cache.folder import cache_folder, create
 
 _OPTIONAL = {
     "torch": "pip install 'opkiln[torch]', for the PyTorch bridge and the benchmark's peer",

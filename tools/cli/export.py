@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.tools.cli.options import Attributes, Dtypes, Shapes, Target, parse_attrs, parse_shape
-from opkiln.tools.target_text import parse_target
+from opkiln.tools.cli.options import Attributes, Dtypes, Operator, Shapes, Target, build_named
 
 
 def export(
-    operator: Annotated[str, Argument(help="A name in opkiln.ops, or module:function.")],
+    operator: Operator,
     shapes: Shapes,
     output: Annotated[Path, Option("--output", "-o", help="libNAME.so; libNAME.h goes beside it.")],
     dtype: Dtypes = None,
@@ -22,21 +21,8 @@ def export(
     target: Target = "llvm",
 ) -> None:
     """Write an operator as a C library: opkiln export softmax n,1000 -o libscores.so"""
-    from opkiln.tools.build import build
-    from opkiln.tools.harness.names import check_attribute_names, find_operator
-
-    fn, attrs = find_operator(operator, Path.cwd()), parse_attrs(attr or [])
-    check_attribute_names(fn, attrs)
-    dtypes = dtype or ["float32"]
-    kernel = build(
-        fn,
-        [parse_shape(shape) for shape in shapes],
-        dtypes if dtypes[1:] else dtypes[0],
-        attrs=attrs,
-        constants=dict(map(_parse_constant, constant or [])),
-        target=parse_target(target),
-    )
-    kernel.export(output)
+    constants = dict(map(_parse_constant, constant or []))
+    build_named(operator, shapes, dtype, attr, target, constants).export(output)
     print(f"wrote {output} and {output.with_suffix('.h')}")
 
 

@@ -1,14 +1,20 @@
 """How the command line spells an operator's shapes, dtypes and attributes."""
 
 import ast
+import importlib.util
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from opkiln.dsl.errors import ArgumentError
+from opkiln.tools.text import parse_target
 
+_CHART_TYPES = (".svg", ".png", ".pdf")
+
+Operator = Annotated[str, Argument(help="A name in opkiln.ops, or module:function.")]
 Shapes = Annotated[
     list[str],
     Argument(help="A shape per input: 8x64x56x56 or n,64,56,56. A name is a run-time dimension."),
@@ -22,6 +28,36 @@ Attributes = Annotated[
 Target = Annotated[
     str, Option(help='llvm, cuda, cuda-emu, or JSON: {"kind": "llvm", "mcpu": "haswell"}')
 ]
+
+
+def build_named(
+    operator: str,
+    shapes: Sequence[str],
+    dtypes: Sequence[str] | None,
+    pairs: Sequence[str] | None,
+    target: str,
+    constants: Mapping[int, Any] | None = None,
+) -> Any:
+    """Return the kernel that a command's arguments describe."""
+    from opkiln.tools.build import build
+    from opkiln.tools.harness.names import check_attribute_names, find_operator
+
+    fn, attrs = find_operator(operator, Path.cwd()), parse_attrs(pairs or [])
+    check_attribute_names(fn, attrs)
+    dtypes = dtypes or ["float32"]
+    declared = list(map(parse_shape, shapes)), dtypes if dtypes[1:] else dtypes[0]
+    return build(fn, *declared, attrs=attrs, constants=constants, target=parse_target(target))
+
+
+def check_destinations(json: Path | None, chart: Path | None) -> None:
+    """Before the run, which takes minutes."""
+    for path in (json, chart):
+        if path is not None and not path.parent.is_dir():
+            raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")
+    if chart is not None and chart.suffix not in _CHART_TYPES:
+        raise ArgumentError(f"the chart is {chart}; it must end in {', '.join(_CHART_TYPES)}")
+    if chart is not None and importlib.util.find_spec("matplotlib") is None:
+        raise ArgumentError("a chart needs matplotlib: pip install 'opkiln[plot]'")
 
 
 def parse_shape(text: str) -> tuple[int | str, ...]:

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from opkiln.tools.cli.options import Target
-from opkiln.tools.target_text import parse_target
+from opkiln.tools.text import parse_target
 
 
 def verify(
@@ -28,7 +28,7 @@ def verify(
     timeout: Annotated[float, Option(min=0, max=86400, help="Seconds allowed to a case.")] = 600,
 ) -> None:
     """Build, launch and compare cases. Exits with 1 if any does not pass."""
-    from opkiln.tools.harness import cases, cutting, display, results, worker
+    from opkiln.tools.harness import cases, cutting, display, isolation, results
 
     chosen = cases.select(files or [], name or [], level)
     if target != "llvm":  # the default needs no check, and so no TVM in this process
@@ -40,7 +40,7 @@ def verify(
     for path in filter(None, (junit, json)):
         path.parent.mkdir(parents=True, exist_ok=True)
     options = results.Options(target, seed, save, timeout)
-    with worker.Worker(options) as child:
+    with isolation.CaseWorker(options) as child:
         outcomes = [child.run(case) for case in display.with_progress(chosen)]
     display.show(outcomes)
     if junit:

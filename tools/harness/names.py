@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from opkiln import ops
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.te.trace import name_of
+from opkiln.targets import process
 from opkiln.tools.harness.cases import nearest
 
 
@@ -27,7 +27,7 @@ def find_operator(name: str, folder: Path) -> Callable[..., Any]:
 
 def find_function(key: str, name: str, folder: Path) -> Callable[..., Any]:
     """`module:function`, where the module may lie in `folder` or the working directory."""
-    sys.path[:0] = [p for p in (str(folder.resolve()), str(Path.cwd())) if p not in sys.path]
+    process.import_from([str(folder.resolve()), str(Path.cwd())])
     module_name, _, attribute = name.partition(":")
     if not module_name or not attribute:
         raise ArgumentError(f"{key} is {name!r}; it must be written as module:function")

@@ -11,10 +11,10 @@ import pytest
 
 from opkiln.dsl.errors import Error
 from opkiln.tools.harness.cases import Case, load
+from opkiln.tools.harness.isolation import CaseWorker
 from opkiln.tools.harness.results import Options
-from opkiln.tools.harness.worker import Worker
 
-_WORKER = pytest.StashKey[Worker]()
+_WORKER = pytest.StashKey[CaseWorker]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    worker = Worker(Options(config.getoption("opkiln_target"), config.getoption("opkiln_seed")))
+    worker = CaseWorker(Options(config.getoption("opkiln_target"), config.getoption("opkiln_seed")))
     config.stash[_WORKER] = worker
     config.add_cleanup(worker.close)
 

@@ -14,14 +14,14 @@ from opkiln.dsl.errors import Error
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
-from opkiln.tools.check.comparison import Comparison, compare
 from opkiln.tools.check.slopes import check_slopes
 from opkiln.tools.check.winograd import uses_winograd, winograd_error
 from opkiln.tools.harness.cases import Case
-from opkiln.tools.harness.guards import launch
 from opkiln.tools.harness.results import Options, Result
-from opkiln.tools.harness.subject import Subject
-from opkiln.tools.target_text import parse_target
+from opkiln.tools.harness.workload import Subject
+from opkiln.tools.measure.comparison import Comparison, compare
+from opkiln.tools.measure.guard_zones import launch
+from opkiln.tools.text import parse_target
 
 Builder = Callable[..., Callable[..., Any]]
 

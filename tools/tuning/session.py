@@ -13,17 +13,17 @@ from opkiln.schedules.interface.choices import Settings
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.cpu.cores import core_count
-from opkiln.targets.image import Image
-from opkiln.tools.cache.folder import cache_folder
-from opkiln.tools.cache.keys import compiler_digest
-from opkiln.tools.cache.records import Record, Records
-from opkiln.tools.request import Request
-from opkiln.tools.shapes import match
+from opkiln.targets.interface.image import Image
+from opkiln.tools.compile.cache.folder import cache_folder
+from opkiln.tools.compile.cache.keys import compiler_digest
+from opkiln.tools.compile.cache.records import Record, Records
+from opkiln.tools.compile.request import Request
+from opkiln.tools.measure.worker import Failure, Worker, share_out
+from opkiln.tools.runtime.shapes import match
 from opkiln.tools.tuning.progress import progress_bar
+from opkiln.tools.tuning.runners import Stations, ThisMachine
 from opkiln.tools.tuning.search import Point, Proposal, Search
-from opkiln.tools.tuning.stations import Stations, ThisMachine
 from opkiln.tools.tuning.stopwatch import Experiment, Race
-from opkiln.tools.tuning.workers import Failure, Worker, share_out
 
 _MOST_BUILDERS = 16
 _RACE_SECONDS = 0.03
@@ -68,21 +68,20 @@ class _Built(NamedTuple):
 def search(
     request: Request,
     experiment: Experiment,
-    operator: str,
     budget: Budget,
     connect: Callable[[Experiment], Stations] = ThisMachine,
 ) -> Outcome:
     """Each trial is stored as soon as it is made, and the winner at the end."""
     with contextlib.ExitStack() as stack:
         stations = stack.enter_context(contextlib.closing(connect(experiment)))
-        show = stack.enter_context(progress_bar(operator, budget.seconds))
+        show = stack.enter_context(progress_bar(request.label, budget.seconds))
         session = _Session(request, experiment, budget, stations)
         for builder in session.builders:
             stack.callback(builder.close)
         while session.try_some():
             best = session.search.points[0].ratio
             show(time.monotonic() - budget.start, len(session.outcome.trials), session.pace, best)
-        return session.finish(operator)
+        return session.finish()
 
 
 class _Session:
@@ -149,7 +148,7 @@ class _Session:
         self.images = {config: image for config, image in self.images.items() if config in kept}
         return bool(proposals)
 
-    def finish(self, operator: str) -> Outcome:
+    def finish(self) -> Outcome:
         """The leaders race the heuristic again: the best of many noisy trials flatters itself."""
         outcome, finalists = self.outcome, [c for c in self.images if c != self.heuristic]
         outcome.seconds = outcome.heuristic_seconds = self.pace
@@ -171,7 +170,7 @@ class _Session:
         winner = self.images[outcome.config or self.heuristic]
         self.request.keep(winner)
         seconds = outcome.seconds, outcome.heuristic_seconds
-        self.records.store(Record(self.request.key, operator, winner.config, *seconds))
+        self.records.store(Record(self.request.key, self.request.label, winner.config, *seconds))
         return outcome
 
     def _time_heuristic(self) -> float:

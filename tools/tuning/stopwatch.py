@@ -10,14 +10,14 @@ import numpy as np
 
 from opkiln.dsl.errors import ExecutionError, UnsupportedError
 from opkiln.schedules.interface.program import Program
-from opkiln.targets.image import Image
-from opkiln.targets.target import Compiled, Target
-from opkiln.tools.check.agreement import disagreement
-from opkiln.tools.check.samples import sample_inputs
-from opkiln.tools.harness.guards import launch
-from opkiln.tools.kernel import Kernel, kernel_of
-from opkiln.tools.timing import take_turns
-from opkiln.tools.tuning.workers import Worker
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Compiled, Target
+from opkiln.tools.measure.comparison import disagreement
+from opkiln.tools.measure.guard_zones import launch
+from opkiln.tools.measure.samples import sample_inputs
+from opkiln.tools.measure.timing import take_turns
+from opkiln.tools.measure.worker import Worker
+from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
 
 @dataclass(frozen=True)

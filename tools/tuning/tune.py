@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
-from opkiln.tools.check.samples import concrete
-from opkiln.tools.kernel import Config, Kernel
-from opkiln.tools.operands import snapshot
-from opkiln.tools.order import Order
+from opkiln.tools.compile.request import Request
+from opkiln.tools.compile.snapshots import snapshot
+from opkiln.tools.measure.samples import concrete
 from opkiln.tools.policy import Policy
+from opkiln.tools.runtime.kernel import Config, Kernel
+from opkiln.tools.tuning.runners import Stations, ThisMachine
 from opkiln.tools.tuning.session import Budget, Outcome, search
-from opkiln.tools.tuning.stations import Stations, ThisMachine
 from opkiln.tools.tuning.stopwatch import Experiment
 
 LONGEST_SECONDS = 86_400
@@ -43,8 +43,24 @@ def tune(
     a tracker, and the servers on it to measure on and to build for.
     """
     budget = budget_of(seconds)
-    order = Order.of(fn, shapes, dtypes, attrs, constants, target, policy)
-    return tune_order(order, budget, inputs, rpc)[0]
+    request = Request.of(fn, shapes, dtypes, attrs, constants, target, policy)
+    return tune_request(request, budget, inputs, rpc)[0]
+
+
+def tune_on_arrays(
+    fn: Callable[..., Any],
+    shapes: Sequence[Sequence[int | str]],
+    arrays: Sequence[np.ndarray],
+    attrs: Mapping[str, Any],
+    fixed: Sequence[int],
+    seconds: float,
+    target: Any = "llvm",
+    rpc: str | None = None,
+) -> tuple[Kernel, Outcome]:
+    """Tune `fn` on `arrays`, of which those at the positions `fixed` are constants."""
+    budget, constants = budget_of(seconds), {position: arrays[position] for position in fixed}
+    request = Request.of(fn, shapes, [a.dtype for a in arrays], attrs, constants, target, None)
+    return tune_request(request, budget, [a for i, a in enumerate(arrays) if i not in fixed], rpc)
 
 
 def budget_of(seconds: Any) -> Budget:
@@ -56,39 +72,39 @@ def budget_of(seconds: Any) -> Budget:
     return Budget(time.monotonic(), float(seconds))
 
 
-def tune_order(
-    order: Order, budget: Budget, inputs: Any = None, rpc: str | None = None
+def tune_request(
+    request: Request, budget: Budget, inputs: Any = None, rpc: str | None = None
 ) -> tuple[Kernel, Outcome]:
-    given = _given_inputs(order, inputs)
-    shapes = [given[i].shape if i in given else s for i, s in enumerate(concrete(order.shapes))]
+    request.refuse_externs("be tuned")
+    given = _given_inputs(request, inputs)
+    shapes = [given[i].shape if i in given else s for i, s in enumerate(concrete(request.shapes))]
     connect: Callable[[Experiment], Stations] = ThisMachine
     if rpc is not None:
         from opkiln.tools.tuning.rpc.client import Servers
 
-        servers = Servers(rpc, order.target)
-        order, connect = replace(order, target=servers.target), servers.open
-    request = order.request()
-    heuristic, _ = request.compile(None)
-    arrays = {**given, **order.constants}
-    experiment = Experiment(order.target, heuristic, shapes, request.constants, arrays)
-    outcome = search(request, experiment, order.label, budget, connect)
+        servers = Servers(rpc, request.target)
+        request, connect = replace(request, target=servers.target), servers.open
+    heuristic = request.compile(None).image
+    arrays = {**given, **request.constants}
+    experiment = Experiment(request.target, heuristic, shapes, frozenset(request.constants), arrays)
+    outcome = search(request, experiment, budget, connect)
     kernel = None
     with contextlib.suppress(ArgumentError):  # an old record that there was no time to try
-        kernel = order.kernel(request, outcome.config or heuristic.config, is_measured=True)
-    kernel = kernel or order.kernel(request, None)
+        kernel = request.kernel(outcome.config or heuristic.config, is_measured=True)
+    kernel = kernel or request.kernel(None)
     kernel.trials = [(Config(trial.config), trial.seconds) for trial in outcome.trials]
     return kernel, outcome
 
 
-def _given_inputs(order: Order, inputs: Any) -> dict[int, np.ndarray]:
+def _given_inputs(request: Request, inputs: Any) -> dict[int, np.ndarray]:
     if inputs is None:
         return {}
-    passed = [i for i in range(len(order.shapes)) if i not in order.constants]
+    passed = [i for i in range(len(request.shapes)) if i not in request.constants]
     if not isinstance(inputs, list | tuple) or len(inputs) != len(passed):
         raise ArgumentTypeError(
             f"inputs must be a list of the {len(passed)} arrays of a call, constants left out"
         )
     return {
-        i: snapshot(array, f"inputs[{rank}]", order.shapes[i], order.graph.inputs[i].dtype)
+        i: snapshot(array, f"inputs[{rank}]", request.shapes[i], request.graph.inputs[i].dtype)
         for rank, (i, array) in enumerate(zip(passed, inputs, strict=True))
     }

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from opkiln.targets import metadata
 from opkiln.targets.cpu import codegen, executable, pool
 from opkiln.targets.cpu.export import source
 from opkiln.targets.cpu.processor import Processor, lacking_here, this_processor
-from opkiln.targets.header import header
-from opkiln.targets.linking import write_library
-from opkiln.targets.target import Compiled
+from opkiln.targets.export import metadata
+from opkiln.targets.export.header import header
+from opkiln.targets.export.linking import write_library
+from opkiln.targets.interface.target import Compiled
 
 _HEADERS = ("runtime.h", "cores.h")
 

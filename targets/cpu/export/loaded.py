@@ -7,8 +7,8 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.processor import lacking_here, thread_count
-from opkiln.targets.loaded import LoadedFunction
-from opkiln.targets.metadata import Metadata
+from opkiln.targets.export.loaded import LoadedFunction
+from opkiln.targets.export.metadata import Metadata
 
 
 class LoadedExecutable:

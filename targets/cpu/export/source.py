@@ -6,14 +6,14 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.program import ALIGNMENT
-from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.executable import functions_of
 from opkiln.targets.cpu.extensions import c_test
 from opkiln.targets.cpu.processor import MAX_THREADS, Processor
-from opkiln.targets.header import prototype
-from opkiln.targets.image import passed_buffers
-from opkiln.targets.target import Compiled
+from opkiln.targets.export import c_source, codes, metadata
+from opkiln.targets.export.header import prototype
+from opkiln.targets.interface.image import passed_buffers
+from opkiln.targets.interface.target import Compiled
 
 METADATA_FILE = "metadata.json"
 

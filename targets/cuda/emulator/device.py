@@ -9,14 +9,13 @@ import re
 import shlex
 import subprocess
 import tempfile
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.targets import memory
+from opkiln.targets import memory, process
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
 
@@ -35,11 +34,7 @@ _POISON = 0xFF  # NaN in every floating-point type
 _SHARED_SYMBOL = re.compile(r"^(\w+) (\w+) [bBdDu] _ZZ(\d+)(\w+)", re.MULTILINE)
 _MODULES_REMEMBERED = 256
 
-# The runtime holds one launch. A fork waits, or the child would inherit a lock that nobody frees.
-_RUNNING = threading.RLock()
-os.register_at_fork(
-    before=_RUNNING.acquire, after_in_parent=_RUNNING.release, after_in_child=_RUNNING.release
-)
+_RUNNING = process.fork_safe_lock()  # the runtime holds one launch
 
 
 class Emulator:

@@ -10,14 +10,14 @@ from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, VECTOR_BYTES
 from opkiln.schedules.interface.program import ALIGNMENT
-from opkiln.targets import c_source, codes, metadata
 from opkiln.targets.cuda import compilers
 from opkiln.targets.cuda.codegen import Code
 from opkiln.targets.cuda.executable import lay_out_arena
-from opkiln.targets.header import header, prototype
-from opkiln.targets.image import passed_buffers
-from opkiln.targets.linking import write_library
-from opkiln.targets.target import Compiled
+from opkiln.targets.export import c_source, codes, metadata
+from opkiln.targets.export.header import header, prototype
+from opkiln.targets.export.linking import write_library
+from opkiln.targets.interface.image import passed_buffers
+from opkiln.targets.interface.target import Compiled
 
 
 def export(

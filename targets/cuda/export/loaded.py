@@ -10,9 +10,9 @@ from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cuda import driver
 from opkiln.targets.cuda.device import Stream, stream_for_host_arrays
 from opkiln.targets.cuda.executable import Array, size_of, staged
-from opkiln.targets.image import passed_buffers
-from opkiln.targets.loaded import LoadedFunction
-from opkiln.targets.metadata import Metadata
+from opkiln.targets.export.loaded import LoadedFunction
+from opkiln.targets.export.metadata import Metadata
+from opkiln.targets.interface.image import passed_buffers
 
 
 class LoadedCudaExecutable:

@@ -10,8 +10,8 @@ from opkiln.schedules.cpu import planner as cpu_planner
 from opkiln.schedules.cuda import planner as cuda_planner
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.check import checker
-from opkiln.tools.kernel import program_of
-from opkiln.tools.order import Order
+from opkiln.tools.compile.request import Request
+from opkiln.tools.runtime.kernel import program_of
 from tests.dsl.programs.generator import program_for
 
 
@@ -80,7 +80,7 @@ def _random_policy(random, winograd):
 
 def _random_config(random, *order):
     """Return a config from the plan's space, the decisions that its changes bring up included."""
-    request = Order.of(*order).request()
+    request = Request.of(*order)
     plan, settings = request.schedule(None), {}
     share = random.choice([0, 1 / 2, 1, 1])  # of the settings that are drawn
     while fresh := [decision for decision in plan.space if decision not in settings]:

@@ -17,7 +17,7 @@ from opkiln.targets.cuda import compilers
 from opkiln.targets.cuda.device import Stream, on_device
 from opkiln.targets.cuda.emulator.device import load
 from opkiln.tools.bench import rows
-from opkiln.tools.bundle.packing import pack
+from opkiln.tools.bench.bundle.packing import pack
 from opkiln.tools.harness import cases
 
 driver, launches = ctypes.CDLL("./libcuda.so.1"), []

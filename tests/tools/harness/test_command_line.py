@@ -14,9 +14,9 @@ import pytest
 
 from opkiln.tools.cli import diagnosis, main
 from opkiln.tools.harness.cases import load
+from opkiln.tools.harness.isolation import CaseWorker
 from opkiln.tools.harness.results import Options
 from opkiln.tools.harness.runner import run_case
-from opkiln.tools.harness.worker import Worker
 
 MODULE = """\
 import os, signal, time
@@ -91,7 +91,7 @@ def test_verify_carries_on_and_reports(opkiln, cases):
 
 
 def test_a_case_that_hangs_is_ended(cases):
-    with Worker(Options(timeout=0.1)) as worker:
+    with CaseWorker(Options(timeout=0.1)) as worker:
         result = worker.run(load(cases)[-1])
     assert (result.status, result.message) == ("crashed", "no result within 0.1 s")
 
@@ -109,7 +109,7 @@ def test_a_worker_does_not_outlive_verify(cases):
 
 
 def test_text_from_users_stays_text(opkiln, cases, monkeypatch):
-    monkeypatch.setattr(Worker, "run", lambda _, case: run_case(case, Options(save=saved)))
+    monkeypatch.setattr(CaseWorker, "run", lambda _, case: run_case(case, Options(save=saved)))
     wrong = 'op = "mine:scaled", shapes = [[36]], attrs.by = 0.3, reference = "mine:wrong"'
     rows = ['name = "[/x] :cat: \\u001b[2J", op = "mine:shout", shapes = [[3]]']
     rows += [f'name = "{"é" * 300}{end}", {wrong}' for end in "/?"]

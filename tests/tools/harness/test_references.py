@@ -4,8 +4,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from opkiln.tools.check.reference import as_tuple
 from opkiln.tools.harness.references import REFERENCES
+from opkiln.tools.measure.comparison import as_tuple
 from tests.dsl.operators import oracles
 from tests.dsl.operators.records import RECORDS
 

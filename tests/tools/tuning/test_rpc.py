@@ -11,11 +11,11 @@ import pytest
 from tvm import te
 
 import opkiln
-from opkiln.tools.cache.records import Records
-from opkiln.tools.order import Order
+from opkiln.tools.compile.cache.records import Records
+from opkiln.tools.compile.request import Request
 from opkiln.tools.tuning import session
 from opkiln.tools.tuning.rpc.server import advertised_address
-from opkiln.tools.tuning.tune import Budget, tune_order
+from opkiln.tools.tuning.tune import Budget, tune_request
 
 X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
 # TVM imports PyTorch if it can, which takes seconds.
@@ -70,10 +70,10 @@ def test_two_servers_share_a_search_and_one_may_die(cache, monkeypatch):
         store = Records.store_trial
         monkeypatch.setattr(Records, "store_trial", lambda *a: [store(*a), kill(servers[0])])
         monkeypatch.setattr(session, "_LONGEST_FINAL_SECONDS", 0.05)
-        order = Order.of(scale, [X.shape, (64,)], "float32", None, {1: X[0]}, "llvm", None)
+        request = Request.of(scale, [X.shape, (64,)], "float32", None, {1: X[0]}, "llvm", None)
         with pytest.warns(RuntimeWarning, match="a server of the key board is lost"):
             budget = Budget(time.monotonic(), 600, candidates=5)
-            kernel, outcome = tune_order(order, budget, rpc=f"{address}/board")
+            kernel, outcome = tune_request(request, budget, rpc=f"{address}/board")
     assert (len(kernel.trials), outcome.failures) == (6, {})
     assert "3 threads" in kernel.explain()
     assert np.array_equal(kernel(X), X * X[0])

@@ -19,15 +19,15 @@ from typer.testing import CliRunner
 import opkiln
 from opkiln import Policy, Strategy, kernel_exec
 from opkiln.schedules.interface.choices import parse
-from opkiln.tools.cache.records import Records
 from opkiln.tools.cli import app
-from opkiln.tools.kernel import Kernel
-from opkiln.tools.order import Order
+from opkiln.tools.compile.cache.records import Records
+from opkiln.tools.compile.request import Request
+from opkiln.tools.measure.worker import Worker
+from opkiln.tools.runtime.kernel import Kernel
 from opkiln.tools.tuning import session, stopwatch
 from opkiln.tools.tuning.report import Report
 from opkiln.tools.tuning.search import Point, Search
-from opkiln.tools.tuning.tune import Budget, tune_order
-from opkiln.tools.tuning.workers import Worker
+from opkiln.tools.tuning.tune import Budget, tune_request
 
 X = np.random.default_rng(0).standard_normal((40, 64), np.float32)
 
@@ -37,8 +37,8 @@ def double(x):
 
 
 def search(candidates):
-    order = Order.of(double, [X.shape], "float32", None, None, "llvm", None)
-    return tune_order(order, Budget(time.monotonic(), 600, candidates))
+    request = Request.of(double, [X.shape], "float32", None, None, "llvm", None)
+    return tune_request(request, Budget(time.monotonic(), 600, candidates))
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +115,7 @@ def test_a_crash_a_hang_and_a_wrong_result_each_cost_one_candidate(monkeypatch, 
     monkeypatch.setattr(Kernel, "__call__", faulty)
     kernel, outcome = search(6)
     causes = sorted(cause.partition(":")[0] for cause in outcome.failures.values())
-    assert causes == ["it took too long", "its process died", "its result is wrong"]
+    assert causes == ["it took too long", "its result is wrong", "the process died"]
     assert len(kernel.trials) > 1
     assert not {config.to_json() for config, _ in kernel.trials} & set(outcome.failures)
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from opkiln.dsl.errors import Error
+from opkiln.targets import process
 from opkiln.targets.cpu.processor import this_processor
 from opkiln.tools.bench import rows
 from opkiln.tools.bench.metaschedule.declarations import BY_ROW
@@ -41,8 +41,8 @@ def main(
 
     from opkiln.tools.bench.metaschedule.comparison import compare
 
-    with bench_environment(processor.machine.threads):
-        os.environ |= {"TVM_NUM_THREADS": str(processor.machine.threads), "TVM_BIND_THREADS": "0"}
+    variables = {"TVM_NUM_THREADS": str(processor.machine.threads), "TVM_BIND_THREADS": "0"}
+    with bench_environment(processor.machine.threads), process.environment(variables):
         for chosen in rows.select([], [], row or list(BY_ROW)):
             try:
                 results[chosen.name] = compare(chosen, seconds, rival_seconds, batch)

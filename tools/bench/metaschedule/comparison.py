@@ -18,9 +18,9 @@ from opkiln.tools.bench.gains import tune_row
 from opkiln.tools.bench.metaschedule.declarations import BY_ROW
 from opkiln.tools.bench.metaschedule.search import search
 from opkiln.tools.bench.rows import Row
-from opkiln.tools.check.reference import as_tuple
-from opkiln.tools.timing import call_times
-from opkiln.tools.tuning.workers import Failure, Worker
+from opkiln.tools.measure.comparison import as_tuple
+from opkiln.tools.measure.timing import call_times
+from opkiln.tools.measure.worker import Failure, Worker
 
 _ROUNDS = 7
 _WARMING_SECONDS, _TIMING_SECONDS, _RESTING_SECONDS = 0.05, 0.15, 0.1
@@ -54,7 +54,7 @@ def compare(row: Row, seconds: float, rival_seconds: float, batch: int) -> dict[
     # A process a side, so that neither's threads are left spinning beside the other's.
     with contextlib.ExitStack() as stack:
         sides = [
-            stack.enter_context(contextlib.closing(_first_right(starts, name)))
+            stack.enter_context(_first_right(starts, name))
             for name, starts in (
                 ("opkiln", [start_ours]),
                 ("MetaSchedule", [functools.partial(start_theirs, m) for m in found.modules]),

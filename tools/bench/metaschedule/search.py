@@ -15,7 +15,7 @@ from tvm.s_tir.meta_schedule.builder.local_builder import default_build, default
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.targets.cpu.packed import cause_of
-from opkiln.tools.tuning.workers import Failure, Worker, share_out
+from opkiln.tools.measure.worker import Failure, Worker, share_out
 
 _BUILD_SECONDS = 30
 _KEPT = 5

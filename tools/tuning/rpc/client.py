@@ -11,10 +11,10 @@ from typing import Any, Self
 from tvm import rpc
 
 from opkiln.dsl.errors import ArgumentError, ExecutionError
-from opkiln.targets.target import Target
+from opkiln.targets.interface.target import Target
+from opkiln.tools.measure.worker import Failure, Worker, share_out
 from opkiln.tools.tuning.rpc import messages
 from opkiln.tools.tuning.stopwatch import Experiment, Race
-from opkiln.tools.tuning.workers import Failure, Worker, share_out
 
 _CONNECTING_SECONDS = 30
 _SETTLING_SECONDS = 1.0  # for the servers of a search that has just ended to be free again
@@ -31,11 +31,8 @@ class Servers:
             raise ArgumentError(f"rpc is {address!r}; it must be HOST:PORT/KEY")
         self._tracker = messages.parse_address(tracker, "the tracker")
         self._workers: list[Worker] = []
-        scout = Worker(lambda: self._survey)
-        try:
+        with Worker(lambda: self._survey) as scout:
             found = scout.call(None, _CONNECTING_SECONDS)
-        finally:
-            scout.close()
         if isinstance(found, Failure):
             raise ExecutionError(f"the servers at {address} cannot be used: {found.cause}")
         self._free, description = found

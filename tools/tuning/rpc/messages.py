@@ -9,8 +9,8 @@ from pydantic import TypeAdapter
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError
-from opkiln.targets.image import Image
-from opkiln.targets.target import Target
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Target
 from opkiln.tools.tuning.stopwatch import Experiment
 
 # The functions of a server. Their names hold the version of this protocol.

@@ -5,7 +5,6 @@ import ipaddress
 import json
 import multiprocessing
 import os
-import signal
 import socket
 import sys
 import time
@@ -15,12 +14,12 @@ import tvm_ffi
 from tvm.rpc.server import PopenRPCServerState
 
 from opkiln.dsl.errors import ArgumentError, ExecutionError
-from opkiln.targets.image import Image
+from opkiln.targets import process
+from opkiln.targets.interface.image import Image
 from opkiln.targets.registry import resolve
-from opkiln.tools.orphans import die_with
+from opkiln.tools.measure.worker import Failure
 from opkiln.tools.tuning.rpc import messages
 from opkiln.tools.tuning.stopwatch import Race, stopwatch_worker
-from opkiln.tools.tuning.workers import Failure
 
 _PORTS_TRIED = 100
 
@@ -30,7 +29,7 @@ def run_tracker(host: str, port: int) -> None:
         raise ExecutionError("a tracker needs tornado: pip install 'opkiln[rpc]'")
     from tvm.rpc.tracker import PopenTrackerServerState
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # TVM's thread has no way to be stopped
+    process.die_on_ctrl_c()  # TVM's thread has no way to be stopped
     try:
         tracker = PopenTrackerServerState(host, port, port + 1, silent=True)
     except ValueError:
@@ -42,10 +41,10 @@ def run_tracker(host: str, port: int) -> None:
 def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target: Any) -> NoReturn:
     """Listens on the first free port from `port`."""
     advertised = advertised_address(host, tracker[0])
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    process.die_on_ctrl_c()
     multiprocessing.set_start_method("fork")  # each session inherits the functions below
     # TVM forks a process for each session, and offers no other hook in it.
-    os.register_at_fork(after_in_child=lambda: die_with(os.getppid()))
+    process.after_each_fork(lambda: process.die_with(os.getppid()))
     session = _Session(target)
     tvm_ffi.register_global_func(messages.DESCRIBE, session.describe)
     tvm_ffi.register_global_func(messages.PREPARE, session.prepare)

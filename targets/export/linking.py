@@ -1,0 +1,91 @@
+"""Link a library with the system's C compiler, and put it in place."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import Path
+
+from opkiln.dsl.errors import ArgumentError, ExecutionError
+from opkiln.targets.export.naming import functions_of
+
+_FLAGS = (
+    *("-shared", "-fPIC", "-O2", "-std=gnu99", "-fno-builtin", "-fvisibility=hidden", "-pthread"),
+    *("-Wl,--no-undefined", "-Wl,--exclude-libs,ALL", "-Wl,-z,noexecstack"),
+)
+# Those that a library's callers are likely to include.
+_STANDARD_HEADERS = (
+    *("assert", "ctype", "errno", "fcntl", "fenv", "float", "inttypes", "limits", "locale", "math"),
+    *("setjmp", "signal", "stdarg", "stdbool", "stddef", "stdio", "stdlib", "string", "time"),
+    *("unistd", "wchar"),
+)
+
+
+def write_library(
+    path: Path,
+    names: Sequence[str],
+    header: str,
+    write_parts: Callable[[Path], Sequence[str]],
+    compiler: str,
+) -> None:
+    """Write `path` and its header. If this fails, earlier files of those names are unchanged.
+
+    `names` are those of the kernels. `write_parts` fills a folder, `base.h` included, and returns
+    the C compiler's arguments. `CC` overrides `compiler`.
+    """
+    files = (path.with_suffix(".h"), path)
+    command = [*(shlex.split(os.environ.get("CC", "")) or [compiler]), *_FLAGS]
+    try:
+        for file in files:
+            if file.is_dir():
+                raise ArgumentError(f"cannot write {file}: it is a folder")
+        # Beside the destination, since only a rename within one file system is atomic.
+        with tempfile.TemporaryDirectory(prefix=".opkiln-", dir=path.absolute().parent) as name:
+            folder = Path(name)
+            shared = resources.files(__package__).joinpath("library.h")
+            (folder / "library.h").write_text(shared.read_text())
+            parts = write_parts(folder)
+            _check_names(folder, names, command)
+            link = [*command, f"-Wl,-soname,{path.name}", "-o", path.name, *parts, "-lm"]
+            if (errors := _errors_of(link, folder)) is not None:
+                raise ExecutionError(f"{command[0]} could not link {path.name}:\n{errors}")
+            (folder / files[0].name).write_text(header)
+            for file in files:
+                os.replace(folder / file.name, file)
+    except OSError as error:
+        raise ExecutionError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _check_names(folder: Path, names: Sequence[str], command: Sequence[str]) -> None:
+    """Refuse a name that the compiler or a header has taken. Only the compiler knows them all."""
+
+    def are_free(words: Sequence[str]) -> bool:
+        lines = ['#include "base.h"', *(f"#include <{name}.h>" for name in _STANDARD_HEADERS)]
+        # An enumerator clashes with any other declaration of its name.
+        lines += [f"#ifdef {word}\n#error\n#endif\nenum {{ {word} }};" for word in words]
+        (folder / "names.c").write_text("\n".join(lines) + "\n")
+        return _errors_of([*command, "-fsyntax-only", "-w", "names.c"], folder) is None
+
+    functions = [function for name in names for function in functions_of(name)]
+    if are_free(functions) or not are_free([]):  # the link will say what is wrong with a compiler
+        return
+    for function in functions:
+        if not are_free([function]):
+            raise ArgumentError(
+                f"{function!r} cannot name a C function: the compiler or a standard header "
+                "already gives it a meaning"
+            )
+
+
+def _errors_of(command: Sequence[str], folder: Path) -> str | None:
+    """Run the C compiler. Return None if it succeeds, or else what it printed."""
+    try:
+        result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    except OSError as error:
+        raise ExecutionError(
+            f"exporting needs a C compiler, and {command[0]} could not be "
+            f"run ({error.strerror}); install it, or name one in CC"
+        ) from error
+    return result.stderr.decode(errors="replace").strip() if result.returncode else None

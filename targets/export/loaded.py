@@ -1,0 +1,56 @@
+"""The public C function of a kernel in an exported library."""
+
+import ctypes
+import hashlib
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from opkiln.dsl.errors import ArgumentError, Error, ExecutionError, OutOfRangeError
+from opkiln.targets.export import codes
+from opkiln.targets.export.metadata import Entry
+from opkiln.targets.interface.image import passed_buffers
+from opkiln.targets.memory import AllocationError
+
+_ERRORS: dict[int, type[Error]] = {
+    codes.Code.NO_MEMORY: AllocationError,
+    codes.Code.UNSUPPORTED_MACHINE: ExecutionError,
+    codes.Code.DEVICE_FAILURE: ExecutionError,
+}
+
+# ctypes never closes a library, so each is opened once.
+_opened: dict[bytes, ctypes.CDLL] = {}
+
+
+class LoadedFunction:
+    def __init__(
+        self, contents: bytes, entry: Entry, name: str, label: str, last: Sequence[Any] = ()
+    ) -> None:
+        """`last` has the types of the arguments that follow the dimensions."""
+        self._interface = interface = entry.image.interface
+        try:
+            library = _open(contents)
+            self._function, self._explain = library[name], library[f"{name}_error"]
+        except (OSError, AttributeError) as error:
+            raise ExecutionError(f"{label} cannot be loaded: {error}") from error
+        pointers = [ctypes.c_void_p] * len(passed_buffers(interface, entry.constants))
+        self._function.argtypes = [*pointers, *[ctypes.c_int64] * len(interface.dimensions), *last]
+        self._explain.restype = ctypes.c_char_p
+
+    def __call__(self, *arguments: int) -> None:
+        if code := self._function(*arguments):
+            is_fault = code >= codes.first_fault(self._interface)
+            kind = OutOfRangeError if is_fault else _ERRORS.get(code, ArgumentError)
+            raise kind(self._explain(code).decode())
+
+
+def _open(contents: bytes) -> ctypes.CDLL:
+    digest = hashlib.sha256(contents).digest()
+    if digest not in _opened:
+        # From a copy: for a path that it has seen, dlopen returns what was there the first time.
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+            copy = Path(folder, f"{digest.hex()}.so")
+            copy.write_bytes(contents)
+            _opened[digest] = ctypes.CDLL(str(copy))
+    return _opened[digest]

@@ -1,0 +1,1 @@
+"""What a target provides, and the compiled image that it returns."""

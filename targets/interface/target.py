@@ -1,0 +1,75 @@
+"""What a target must provide. `opkiln.targets.registry` lists the ones that exist."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from opkiln.schedules.interface.program import Program
+from opkiln.targets.interface.image import Image
+
+if TYPE_CHECKING:
+    from opkiln.dsl.ir.graph import Graph
+    from opkiln.schedules.interface.limits import Limits
+
+
+class Launch(Protocol):
+    """A kernel made ready for one set of run-time dimensions."""
+
+    workspace_bytes: int
+
+    def __call__(self, addresses: list[int], queue: Any) -> None:
+        """Run on the dense inputs (constants left out) and outputs at `addresses`.
+
+        `queue` is where the arrays' library does its own work, or None: OpenMP's threads on a
+        CPU, a stream on a GPU.
+        """
+
+
+class Executable(Protocol):
+    """An image together with its constants."""
+
+    device: str  # where its arrays lie, by PyTorch's name
+
+    def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
+        """All the memory that a call takes beyond its inputs and outputs."""
+
+    def prepare(self, dimensions: Mapping[str, int]) -> Launch:
+        """`dimensions` must meet the interface's requirements."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """All that a target needs to load, show or export a kernel."""
+
+    image: Image
+    constants: Mapping[int, np.ndarray]  # dense, by position among the inputs
+    single: bool  # the declaration returned one tensor, not a sequence
+    program: Callable[[], Program]  # may schedule again, for an image that was stored
+
+
+class Target(Hashable, Protocol):
+    """Equal targets make equal images of a graph."""
+
+    def schedule(
+        self,
+        graph: "Graph",
+        constants: frozenset[int],
+        limits: "Limits",
+        config: str | None,
+        *,
+        strict: bool = True,
+    ) -> Program:
+        """Unless `strict`, the settings of `config` that do not fit are dropped."""
+
+    def compile(self, program: Program) -> Image: ...
+
+    def load(self, compiled: Compiled) -> Executable:
+        """Succeeds even if this machine cannot run the code; `prepare` then says why."""
+
+    def source(self, compiled: Compiled, kind: str | None) -> str: ...
+
+    def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:
+        """Write a library that has a C function of each name, and its header."""

@@ -1,0 +1,1 @@
+"""AKG's test harness and operators, which `opkiln.kernel_exec` publishes."""

@@ -1,0 +1,1 @@
+"""Turn a build request into a compiled image, through the caches."""

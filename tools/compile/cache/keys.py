@@ -1,0 +1,47 @@
+"""Digests that are the same in every process."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from opkiln.targets.cpu.processor import Processor
+
+_ROOT = Path(__file__).parents[3]
+_COMPILER = ("dsl", "schedules", "targets")
+# These follow from the rest of a processor, and the keys of stored tuning records lack them.
+_UNKEYED_EXTENSIONS = frozenset({"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16"})
+
+
+def digest(*parts: Any) -> str:
+    """Of plain values, and of sets and dataclasses of them."""
+    text = json.dumps(parts, default=_plain, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@functools.cache
+def compiler_digest() -> str:
+    """Of the code that makes an image. A version number stays the same between commits."""
+    sources = hashlib.sha256()
+    for package in _COMPILER:
+        for folder, subfolders, files in os.walk(os.path.join(_ROOT, package)):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in files if not name.startswith(".")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    sources.update(file.read())
+    return digest(sources.hexdigest(), tvm.__version__, tvm_ffi.__version__)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Set):
+        return sorted(value)
+    if isinstance(value, Processor):
+        value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

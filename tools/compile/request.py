@@ -1,0 +1,143 @@
+"""A build request, and its image: from memory, from disk, or from the compiler."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.te.reader import Extern, read_pieces
+from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
+from opkiln.schedules.interface.limits import Limits
+from opkiln.schedules.interface.program import Program
+from opkiln.targets import process
+from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.target import Compiled, Target
+from opkiln.targets.registry import resolve
+from opkiln.tools.compile.cache import kernels
+from opkiln.tools.compile.cache.folder import cache_folder
+from opkiln.tools.compile.cache.keys import compiler_digest, digest
+from opkiln.tools.compile.snapshots import snapshot_constants
+from opkiln.tools.policy import Policy, Strategy
+from opkiln.tools.runtime.kernel import Kernel, kernel_of
+
+IMAGES_REMEMBERED = 128
+# Builds take turns: they are mostly Python, and threads that want one kernel then share its build.
+BUILDING = process.fork_safe_lock()
+# By cache folder and key, each image with its planner; the least recently used first.
+_images: dict[tuple[Path, str], tuple[Image, Callable[[], Program]]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The arguments of `build` or `tune`, checked, with the declaration read into a graph."""
+
+    name: str
+    shapes: tuple[Shape, ...]
+    graph: Graph
+    pieces: Sequence[Graph | Extern]  # the graph alone, unless it has te.extern stages
+    single: bool
+    constants: Mapping[int, np.ndarray]
+    target: Target
+    strategy: Strategy
+    limits: Limits
+
+    @staticmethod
+    def of(
+        fn: Callable[..., Any],
+        shapes: Any,
+        dtypes: Any,
+        attrs: Any,
+        constants: Any,
+        target: Any,
+        policy: Any,
+    ) -> "Request":
+        resolved, policy = resolve(target), Policy() if policy is None else policy
+        if not isinstance(policy, Policy):
+            raise ArgumentTypeError(f"policy is {policy!r}; it must be an opkiln.Policy or None")
+        limit, strategy = policy.workspace_limit, policy.strategy
+        limits = Limits(limit and int(limit), policy.winograd, Strategy.REPRODUCIBLE in strategy)
+        declaration, checked = trace(fn, shapes, dtypes, attrs), check_shapes(shapes)
+        fixed = snapshot_constants(constants, declaration, checked)
+        with BUILDING:
+            graph, pieces = read_pieces(declaration)
+        name, single = name_of(fn), declaration.single
+        return Request(name, checked, graph, pieces, single, fixed, resolved, strategy, limits)
+
+    @property
+    def externs(self) -> list[Extern]:
+        return [piece for piece in self.pieces if isinstance(piece, Extern)]
+
+    @property
+    def label(self) -> str:
+        inputs = zip(self.graph.inputs, self.shapes, strict=True)
+        return f"{self.name}({', '.join(f'{t.dtype}{list(shape)}' for t, shape in inputs)})"
+
+    def refuse_externs(self, purpose: str) -> None:
+        if self.externs:
+            raise UnsupportedError(
+                f"{self.name} has the te.extern stage {self.externs[0].name}, so it cannot "
+                f"{purpose}; build the stages before and after that one as operators of their own"
+            )
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The key of the tuning record: a digest of what is computed, and for which target."""
+        positions, target = frozenset(self.constants), self.target
+        with BUILDING:
+            fingerprint = self.graph.fingerprint()
+        return digest(fingerprint, positions, type(target).__name__, target, self.limits)
+
+    def schedule(self, config: str | None, *, strict: bool = True) -> Program:
+        with BUILDING:
+            positions = frozenset(self.constants)
+            return self.target.schedule(self.graph, positions, self.limits, config, strict=strict)
+
+    def compile(self, config: str | None) -> Compiled:
+        """Return the compiled plan. For a stored image, the rules run only on `program()`."""
+        with BUILDING:
+            place = cache_folder(), self._image_key(config)
+            entry = _images.pop(place) if place in _images else self._fetch(place, config)
+            image, program = _images[place] = entry
+            if len(_images) > IMAGES_REMEMBERED:
+                del _images[next(iter(_images))]
+        return Compiled(image, self.constants, self.single, program)
+
+    def kernel(self, config: str | None, *, is_measured: bool = False) -> Kernel:
+        """Return the kernel. A measured one is not reproducible: another plan may win next time."""
+        with BUILDING:
+            compiled = self.compile(config)
+            if is_measured:
+                compiled = replace(compiled, image=replace(compiled.image, reproducible=False))
+            return kernel_of(self.target, compiled)
+
+    def keep(self, image: Image) -> None:
+        """Store an image that was compiled elsewhere, as that of its own config."""
+        kernels.write(cache_folder(), self._image_key(image.config), image)
+
+    def _fetch(
+        self, place: tuple[Path, str], config: str | None
+    ) -> tuple[Image, Callable[[], Program]]:
+        # Planning needs only the constants' positions, and the cache must not keep their values.
+        bare = replace(self, constants=dict.fromkeys(self.constants, np.empty(0)))
+        program = functools.cache(functools.partial(bare.schedule, config))
+        if (image := kernels.read(*place)) is None:
+            image = self.target.compile(program())
+            kernels.write(*place, image)
+        return image, program
+
+    def _image_key(self, config: str | None) -> str:
+        """Return a digest of all that decides an image, the names that it quotes included."""
+        graph = self.graph
+        wording = (
+            *(tensor.name for tensor in graph.inputs),
+            *graph.dimensions,
+            *(text for stage in graph.stages for text in (stage.label, *stage.notes)),
+            *(message for _, message in graph.requirements),
+            *graph.statuses.values(),
+        )
+        return digest(self.key, wording, config, compiler_digest())

@@ -1,0 +1,1 @@
+"""Run kernels under observation: sample inputs, guard zones, comparison, timing and workers."""
