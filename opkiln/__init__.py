@@ -57,9 +57,15 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
-    if name not in _HOMES:
-        return importlib.import_module(f"opkiln.{name}")
-    value = globals()[name] = getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name)
+    try:
+        module = importlib.import_module(f"opkiln.{_HOMES.get(name, name)}")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"opkiln.{name} needs {error.name}, which is not installed; `pip install opkiln` adds "
+            "the compiler, and without it only opkiln.load and its kernels work",
+            name=error.name,
+        ) from error
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
     return value
 
 

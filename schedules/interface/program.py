@@ -1,9 +1,7 @@
 """What scheduling hands to a target: functions to compile, and plain data on how to call them."""
 
 from dataclasses import dataclass
-from typing import Literal
-
-import tvm
+from typing import Any, Literal
 
 from opkiln.schedules.interface.choices import Settings, Space
 from opkiln.schedules.interface.formula import Formula
@@ -77,7 +75,7 @@ class Interface:
 
 @dataclass(frozen=True)
 class Program:
-    module: tvm.IRModule  # already low-level: flat buffers and explicit vectors
+    module: Any  # a tvm.IRModule, already low-level: flat buffers and explicit vectors
     interface: Interface
     config: str  # JSON
     explanation: str

@@ -14,8 +14,8 @@ from tvm import tirx
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.program import CODE_SIZE
-from opkiln.targets.cpu.cores import usable_cores
-from opkiln.targets.cpu.processor import Processor, thread_count
+from opkiln.targets.cpu.cores import thread_count, usable_cores
+from opkiln.targets.cpu.processor import Processor
 
 # Directives that make a symbol global, and those of the debug information that TVM always emits.
 _UNWANTED_LINES = re.compile(r"^\t(?:\.(?:globl|weak|loc|file)\s|(?:#|//)DEBUG_).*\n", re.MULTILINE)

@@ -8,8 +8,23 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from opkiln.dsl.errors import ArgumentError
+
+MAX_THREADS = 1024
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _OPENMP_RUNTIME = re.compile(rb"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.MULTILINE)
+
+
+def thread_count() -> int:
+    """`OPKILN_NUM_THREADS`, or else the number of cores that the process can keep busy."""
+    text = os.environ.get("OPKILN_NUM_THREADS", "").strip()
+    if not text:
+        return min(core_count(), MAX_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+        raise ArgumentError(
+            f"OPKILN_NUM_THREADS is {text!r}; it must be a whole number from 1 to {MAX_THREADS}"
+        )
+    return int(text)
 
 
 def core_count() -> int:

@@ -19,13 +19,14 @@ from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.openmp import OpenMP
 from opkiln.targets.cpu.processor import Processor, lacking_here
 from opkiln.targets.interface.image import Image, passed_buffers
+from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
 
 _BYTE = np.dtype(np.uint8)
 
 
-class Launch:
+class _BoundSteps:
     """Some steps of a program, with every formula evaluated."""
 
     def __init__(
@@ -67,9 +68,8 @@ class Launch:
         self._pack = struct.Struct(f"{len(order)}P").pack
         self._messages = [interface.buffers[i].message for i in arena.statuses]
         self._arena_bytes = evaluate(arena.total_bytes, values)
-        self.workspace_bytes = evaluate(arena.workspace_bytes, values)
 
-    def __call__(self, addresses: list[int], queue: OpenMP | None) -> None:
+    def run(self, addresses: list[int], queue: OpenMP | None) -> None:
         pointers, start = addresses + self._fixed, 0
         if self._arena_bytes or self._offsets:
             arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
@@ -101,14 +101,17 @@ class Executable:
         arena = lay_out(self._interface, self._interface.steps)
         return evaluate(arena.workspace_bytes, self._values(dimensions))
 
-    def prepare(self, dimensions: Mapping[str, int]) -> Launch:
+    def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         if self._lacking:
             raise ExecutionError(
                 f"the kernel was built for {self._processor.model}, and this CPU lacks "
                 f"{', '.join(self._lacking)}; export it, or build it for target='llvm'"
             )
         interface, values = self._interface, self._values(dimensions)
-        return Launch(interface, interface.steps, self._code, self._fixed, self._passed, values)
+        bound = _BoundSteps(
+            interface, interface.steps, self._code, self._fixed, self._passed, values
+        )
+        return PreparedCall(bound.run, self.workspace_bytes(dimensions))
 
     def _values(self, dimensions: Mapping[str, int]) -> dict[str, int]:
         return {**dimensions, THREADS: self._processor.machine.threads}
@@ -138,5 +141,5 @@ def fixed_buffers(
             room.fill(0)  # so that its gaps carry nothing of this process into a library
             buffers[i] = room[:size]
     if interface.setup:
-        Launch(interface, interface.setup, code, buffers, (), values)([], None)
+        _BoundSteps(interface, interface.setup, code, buffers, (), values).run([], None)
     return {i: array for i, array in buffers.items() if i in interface.used_buffers}

@@ -1,7 +1,6 @@
 """Describe a CPU: this one, or the one that a TVM target dict names."""
 
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,8 @@ from tvm.target import codegen
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.schedules.interface.machine import Machine
-from opkiln.targets.cpu.cores import core_count
+from opkiln.targets.cpu.cores import MAX_THREADS, thread_count
 from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here
-
-MAX_THREADS = 1024  # pool.ll has this many handles
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
@@ -78,18 +75,6 @@ def named_processor(options: Mapping[str, Any]) -> Processor:
     if not is_list or not all(str(a).startswith(("+", "-")) for a in attributes):
         raise ArgumentError(f"target's mattr is {attributes!r}; it must be a list like ['+avx2']")
     return _named_processor(triple, model, tuple(attributes), threads)
-
-
-def thread_count() -> int:
-    """`OPKILN_NUM_THREADS`, or else the number of cores that the process can keep busy."""
-    text = os.environ.get("OPKILN_NUM_THREADS", "").strip()
-    if not text:
-        return min(core_count(), MAX_THREADS)
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
-        raise ArgumentError(
-            f"OPKILN_NUM_THREADS is {text!r}; it must be a whole number from 1 to {MAX_THREADS}"
-        )
-    return int(text)
 
 
 def lacking_here(architecture: str, extensions: frozenset[str]) -> list[str]:

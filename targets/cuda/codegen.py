@@ -1,10 +1,6 @@
 """Have TVM print low-level functions as CUDA, and keep the text with how to launch it."""
 
-import base64
-import dataclasses
-import json
 import os
-from dataclasses import dataclass, field
 from importlib import resources
 
 import tvm
@@ -13,38 +9,11 @@ import tvm_ffi
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.grid import Launch
 from opkiln.targets import process
-
-FORMAT = 1
+from opkiln.targets.cuda.code import Code
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _FIRST_KERNEL = 'extern "C" __global__'
-
-
-@dataclass(frozen=True)
-class Code:
-    """The code of a CUDA image."""
-
-    source: str
-    launches: dict[str, Launch]  # by function
-    binaries: dict[str, bytes] = field(default_factory=dict)  # cubins, by architecture
-
-    def to_json(self) -> str:
-        binaries = {name: base64.b64encode(data).decode() for name, data in self.binaries.items()}
-        return json.dumps({**dataclasses.asdict(self), "format": FORMAT, "binaries": binaries})
-
-    @staticmethod
-    def from_json(text: str) -> "Code":
-        fields = json.loads(text)
-        if fields["format"] != FORMAT:
-            raise ExecutionError(
-                f"the CUDA code is stored in format {fields['format']}; this opkiln reads {FORMAT}"
-            )
-        return Code(
-            fields["source"],
-            {name: Launch(**launch) for name, launch in fields["launches"].items()},
-            {name: base64.b64decode(data) for name, data in fields["binaries"].items()},
-        )
 
 
 def generate(module: tvm.IRModule) -> Code:

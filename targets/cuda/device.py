@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 
 Span = tuple[int, int]  # an address on the device, and a size in bytes
 # Starts a function by name on so many blocks and threads, with buffers, dimensions and a stream.

@@ -10,7 +10,7 @@ from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, ExecutionError
 from opkiln.targets.cuda import compilers
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
 from opkiln.targets.memory import AllocationError
 
@@ -130,21 +130,8 @@ class RealGpu:
             sizes: Sequence[int],
             stream: int,
         ) -> None:
-            table = argument_table(spans, sizes)
-            _call(
-                "cuLaunchKernel",
-                functions[name],
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                table,
-                None,
-            )
+            grid, block, table = (blocks, 1, 1), (threads, 1, 1), argument_table(spans, sizes)
+            _call("cuLaunchKernel", functions[name], *grid, *block, 0, stream, table, None)
 
         weakref.finalize(launch, self._unload, module).atexit = False
         return launch

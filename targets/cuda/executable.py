@@ -17,9 +17,10 @@ from opkiln.schedules.interface.formula import Formula, evaluate
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
 from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Buffer, Interface
 from opkiln.targets import memory
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
 from opkiln.targets.interface.image import Image, passed_buffers
+from opkiln.targets.interface.target import PreparedCall
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Executable:
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         return evaluate(self.interface.workspace_bytes, dimensions)
 
-    def prepare(self, dimensions: Mapping[str, int]) -> "Launch":
-        return Launch(self, dimensions)
+    def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
+        return PreparedCall(_BoundSteps(self, dimensions).run, self.workspace_bytes(dimensions))
 
     def resident(self, device: Device, stream: int) -> _Resident:
         with self._lock:
@@ -71,7 +72,7 @@ def _release(device: Device, constants: Mapping[int, Span]) -> None:
             device.free(address, 0)
 
 
-class Launch:
+class _BoundSteps:
     def __init__(self, executable: Executable, dimensions: Mapping[str, int]) -> None:
         interface, self._executable = executable.interface, executable
         self._sizes = [dimensions[name] for name in interface.dimensions]
@@ -79,13 +80,10 @@ class Launch:
         offsets, arena_bytes = lay_out_arena(interface)
         self._offsets = {i: evaluate(offset, dimensions) for i, offset in offsets.items()}
         self._arena_bytes = evaluate(arena_bytes, dimensions)
-        self.workspace_bytes = executable.workspace_bytes(dimensions)
         self._steps = []
         for step in interface.steps:
-            blocks, launch = (
-                evaluate(step.tasks, dimensions),
-                executable.code.launches[step.function],
-            )
+            blocks = evaluate(step.tasks, dimensions)
+            launch = executable.code.launches[step.function]
             for what, amount, most in (
                 ("blocks", blocks, MOST_BLOCKS),
                 ("threads in a block", launch.threads, MOST_THREADS),
@@ -95,7 +93,7 @@ class Launch:
                     raise ExecutionError(f"{step.function} needs {amount} {what}; a GPU has {most}")
             self._steps += [(step.function, blocks, launch)] if blocks > 0 else []
 
-    def __call__(self, addresses: list[int], queue: Any) -> None:
+    def run(self, addresses: list[int], queue: Any) -> None:
         """Unless `queue` is a `Stream`, the arrays are on the host and are copied both ways."""
         executable, buffers = self._executable, self._executable.interface.buffers
         where = queue if isinstance(queue, Stream) else stream_for_host_arrays()

@@ -11,7 +11,7 @@ from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.cuda import codegen, compilers, driver
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.emulator.device import emulator
 from opkiln.targets.cuda.executable import Executable
 from opkiln.targets.interface.image import Image

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.schedules.interface.formula import Formula
+from opkiln.schedules.interface.program import Interface
+from opkiln.targets.export.codes import FIRST_REQUIREMENT
+from opkiln.targets.export.header import prototype
 
 _OPERATORS = {"+": "add", "*": "mul", "//": "div", "%": "mod", ">=": "at_least", "==": "equal"}
 
@@ -11,6 +15,46 @@ def base(definitions: Mapping[str, object]) -> str:
     """Return `base.h`: all that a library's C file declares before it names a kernel."""
     lines = [f"#define OPKILN_{name} {value}\n" for name, value in definitions.items()]
     return "".join([*lines, '#include "runtime.h"\n'])
+
+
+def refuse(condition: str, code: str | int) -> str:
+    return f"  if ({condition}) return {code};"
+
+
+def size_names(interface: Interface) -> dict[str, str]:
+    """Return the C parameter of each run-time dimension."""
+    return {dimension: f"size{i}" for i, dimension in enumerate(interface.dimensions)}
+
+
+def checked_opening(
+    name: str, interface: Interface, passed: Sequence[int], stream: str | None = None
+) -> list[str]:
+    """Return the first line of a kernel's function, and then the checks of its arguments.
+
+    The buffer at each position `i` of `passed` is the parameter `array{i}`.
+    """
+    arrays, sizes = {f"array{i}": interface.buffers[i] for i in passed}, size_names(interface)
+    arguments = [
+        f"{{{parameter}, {expression(_product(a.shape), sizes)}, {itemsize(a.dtype)}}}"
+        for parameter, a in arrays.items()
+    ]
+    extents = [e for a in arrays.values() for e in a.shape if not isinstance(e, int)]
+    inputs = sum(a.role == "input" for a in arrays.values())
+    signature = prototype(name, list(arrays.values()), [*arrays, *sizes.values()], stream)
+    return [
+        f"OPKILN_PUBLIC {signature} {{",
+        *(refuse(f"{size} < 0", "OPKILN_BAD_DIMENSION") for size in sizes.values()),
+        *(
+            refuse(f"!{expression(requirement.holds, sizes)}", code)
+            for code, requirement in enumerate(interface.requirements, FIRST_REQUIREMENT)
+        ),
+        *dict.fromkeys(
+            refuse(f"{expression(extent, sizes)} < 0", "OPKILN_BAD_DIMENSION") for extent in extents
+        ),
+        f"  struct opkiln_argument arguments[] = {array(arguments)};",
+        f"  int code = opkiln_check_arguments(arguments, {len(arrays)}, {inputs});",
+        refuse("code", "code"),
+    ]
 
 
 def explainer(name: str, messages: Mapping[int, str]) -> list[str]:
@@ -34,8 +78,8 @@ def expression(formula: Formula, names: Mapping[str, str]) -> str:
     return f"opkiln_{_OPERATORS.get(operator, operator)}({arguments})"
 
 
-def product(factors: Sequence[Formula]) -> Formula:
-    return ("*", factors[0], product(factors[1:])) if factors else 1
+def _product(factors: Sequence[Formula]) -> Formula:
+    return ("*", factors[0], _product(factors[1:])) if factors else 1
 
 
 def array(items: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,17 +15,13 @@ if TYPE_CHECKING:
     from opkiln.schedules.interface.limits import Limits
 
 
-class Launch(Protocol):
+class PreparedCall(NamedTuple):
     """A kernel made ready for one set of run-time dimensions."""
 
+    # Takes the addresses of the dense inputs (constants left out) and outputs, and then the queue
+    # on which the arrays' library works, or None: OpenMP's threads on a CPU, a stream on a GPU.
+    run: Callable[[list[int], Any], None]
     workspace_bytes: int
-
-    def __call__(self, addresses: list[int], queue: Any) -> None:
-        """Run on the dense inputs (constants left out) and outputs at `addresses`.
-
-        `queue` is where the arrays' library does its own work, or None: OpenMP's threads on a
-        CPU, a stream on a GPU.
-        """
 
 
 class Executable(Protocol):
@@ -36,7 +32,7 @@ class Executable(Protocol):
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         """All the memory that a call takes beyond its inputs and outputs."""
 
-    def prepare(self, dimensions: Mapping[str, int]) -> Launch:
+    def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         """`dimensions` must meet the interface's requirements."""
 
 

@@ -79,7 +79,8 @@ def test_a_library_finds_the_extensions_that_llvm_finds(tmp_path):
         "void opkiln_pool_reset(void (*f)(pthread_t)) {} void opkiln_pool_close(void) {}",
     ]
     folder = Path(source.__file__).parent
-    command = ["cc", "-O1", "-x", "c", "-", f"-I{folder}", f"-I{folder.parents[1]}", "-pthread"]
+    shared = folder.parents[1] / "export"
+    command = ["cc", "-O1", "-x", "c", "-", f"-I{folder}", f"-I{shared}", "-pthread"]
     subprocess.run([*command, "-o", tmp_path / "a"], input="\n".join(lines), text=True, check=True)
     assert set(subprocess.check_output([tmp_path / "a"], text=True).split()) == here.extensions
 

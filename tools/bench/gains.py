@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from opkiln.targets.cpu.processor import thread_count
+from opkiln.targets.cpu.cores import thread_count
 from opkiln.tools.bench import reference, subject
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.bench.runner import bench_environment

@@ -1,4 +1,4 @@
-"""Launch a kernel on buffers between guard zones, and see what it did besides its result."""
+"""GuardedRun a kernel on buffers between guard zones, and see what it did besides its result."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _GUARD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Launch:
+class GuardedRun:
     outputs: list[np.ndarray]
     seconds: float
     faults: list[str]  # writes outside the outputs
@@ -50,7 +50,7 @@ def launch(
     inputs: Sequence[np.ndarray],
     outputs: Sequence[tuple[Sequence[int], np.dtype]],
     repeats: int = 1,
-) -> Launch:
+) -> GuardedRun:
     """Call `kernel` on copies of `inputs`, into fresh `outputs` of these shapes and dtypes."""
     # Payloads differ, so that a NaN read from an input's guard zone is not taken for no write.
     ins = [_Guarded(f"input {i}", a.shape, a.dtype, 0) for i, a in enumerate(inputs)]
@@ -75,7 +75,7 @@ def launch(
         # An integer may rightly equal the fill; where it should not, the comparison tells.
         if buffer.array.dtype.name in FLOATS and (untouched := buffer.bits == buffer.fill).any()
     ]
-    return Launch(results, float(np.median(times)), faults, unwritten)
+    return GuardedRun(results, float(np.median(times)), faults, unwritten)
 
 
 def _marked(mask: np.ndarray) -> str:

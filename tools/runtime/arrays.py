@@ -23,7 +23,7 @@ _OVERLAP_WORK = 100_000
 class Library(Protocol):
     @property
     def queue(self) -> Any:
-        """See `opkiln.targets.interface.target.Launch`."""
+        """Where the library does its own work; see `PreparedCall`."""
 
     def intercepts(self, values: Iterable[Any]) -> bool:
         """Say whether the library must see a call: it is tracing, or a value wraps others."""

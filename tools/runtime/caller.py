@@ -11,7 +11,7 @@ from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError
 from opkiln.schedules.interface.program import Buffer, Interface
 from opkiln.targets.interface.image import passed_buffers
-from opkiln.targets.interface.target import Executable, Launch
+from opkiln.targets.interface.target import Executable, PreparedCall
 from opkiln.targets.memory import allocator
 from opkiln.tools.runtime import shapes
 from opkiln.tools.runtime.arrays import Library
@@ -37,8 +37,8 @@ class Caller(HeldById):
         self._prepare = functools.lru_cache(_SHAPES_REMEMBERED)(
             functools.partial(_prepare, interface, self._inputs, self._outputs, executable)
         )
-        self._known_forms: dict[Hashable, tuple[Launch, list[Callable[[], ndarray]]]] = {}
-        self._latest: Launch | None = None
+        self._known_forms: dict[Hashable, tuple[PreparedCall, list[Callable[[], ndarray]]]] = {}
+        self._latest: PreparedCall | None = None
 
     def _run(
         self,
@@ -51,18 +51,18 @@ class Caller(HeldById):
             library.dense(array, buffer.name, buffer.dtype, self._device)
             for array, buffer in zip(arrays, self._inputs, strict=True)
         ]
-        launch, results = self._prepare(tuple([array.shape for array in dense]))
-        self._latest = launch
+        prepared, results = self._prepare(tuple([array.shape for array in dense]))
+        self._latest = prepared
         if form is not None and all(map(operator.is_, dense, arrays)):
             if len(self._known_forms) >= _SHAPES_REMEMBERED:
                 self._known_forms.clear()
             allocators = [allocator(shape, numpy_dtype(dtype)) for shape, dtype in results]
-            self._known_forms[form] = launch, allocators
+            self._known_forms[form] = prepared, allocators
         if given is None:
             outputs = [library.empty(shape, dtype) for shape, dtype in results]
         else:
             outputs = self._destinations(library, given, arrays, results)
-        launch([*map(library.address, dense + outputs)], library.queue)
+        prepared.run([*map(library.address, dense + outputs)], library.queue)
         if given is not None:
             for destination, output in zip(given, outputs, strict=True):
                 if destination is not output:
@@ -119,7 +119,7 @@ def _prepare(
     outputs: Sequence[Buffer],
     executable: Executable,
     input_shapes: Shapes,
-) -> tuple[Launch, list[tuple[tuple[int, ...], str]]]:
+) -> tuple[PreparedCall, list[tuple[tuple[int, ...], str]]]:
     sizes = shapes.match([(buffer.name, buffer.shape) for buffer in inputs], input_shapes)
     shapes.check_requirements(interface.requirements, sizes)
     results = [(shapes.shape_of(buffer, sizes), buffer.dtype) for buffer in outputs]

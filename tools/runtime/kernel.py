@@ -58,10 +58,10 @@ class Kernel(Caller):
             form += array.shape, array.dtype, array.flags.num
         if out is not None or (known := self._known_forms.get(tuple(form))) is None:
             return self._call(arrays, out, tuple(form))
-        launch, allocators = known
-        self._latest = launch
+        prepared, allocators = known
+        self._latest = prepared
         outputs = tuple(map(operator.call, allocators))
-        launch([*map(address, arrays + outputs)], None)
+        prepared.run([*map(address, arrays + outputs)], None)
         return outputs[0] if self._single else outputs
 
     def _call(self, arrays: Sequence[Any], out: Any, form: Hashable | None) -> Any:

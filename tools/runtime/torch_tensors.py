@@ -57,7 +57,9 @@ class Torch:
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         if math.prod(shape) * itemsize(dtype) < memory.LARGE_BYTES:
             return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-        return from_numpy(memory.empty(tuple(shape), numpy_dtype(dtype)))
+        if dtype == "bfloat16":  # NumPy has it only with ml_dtypes, which may be absent
+            return self.empty(shape, "int16").view(torch.bfloat16)
+        return torch.from_numpy(memory.empty(tuple(shape), numpy_dtype(dtype)))
 
     def assign(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         if _OPENMP is None or _OPENMP.address is not None:
@@ -121,7 +123,7 @@ class TorchOnGpu(Torch):
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A tensor in the memory of a dense array. PyTorch does not know NumPy's bfloat16."""
-    if array.dtype == numpy_dtype("bfloat16"):
+    if dtype_name(array) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -20,7 +20,7 @@ from opkiln.targets.cpu.packed import PackedFunction
 from opkiln.targets.cpu.processor import Processor
 from opkiln.targets.cpu.target import CpuTarget
 from opkiln.targets.interface.image import Image
-from opkiln.targets.interface.target import Compiled, Launch
+from opkiln.targets.interface.target import Compiled, PreparedCall
 from opkiln.tools.compile.request import Request
 from opkiln.tools.runtime.kernel import Kernel, program_of
 
@@ -28,7 +28,7 @@ from opkiln.tools.runtime.kernel import Kernel, program_of
 @dataclass(frozen=True)
 class Part:
     arguments: tuple[Tensor, ...]
-    prepare: Callable[[Mapping[str, int]], Launch]
+    prepare: Callable[[Mapping[str, int]], PreparedCall]
     workspace_bytes: Callable[[Mapping[str, int]], int]
     source: Callable[[str | None], str]
     explanation: str
@@ -73,13 +73,13 @@ def part_by_tvm(
     results = _buffers(outputs, "output")
     packed = PackedFunction(function, [*_buffers(inputs, "input"), *results], processor)
 
-    def prepare(dimensions: Mapping[str, int]) -> Launch:
+    def prepare(dimensions: Mapping[str, int]) -> PreparedCall:
         def run(addresses: list[int], queue: Any) -> None:
             packed(addresses, dimensions)
 
         # A loop such as cumsum's writes its first element however short the axis is.
         is_empty = not any(size_of(tensor, dimensions) for tensor in outputs)
-        return _Launch((lambda *_: None) if is_empty else run, workspace_bytes(dimensions))
+        return PreparedCall((lambda *_: None) if is_empty else run, workspace_bytes(dimensions))
 
     def source(kind: str | None) -> str:
         if kind not in (None, "ll", "asm", "tir"):
@@ -118,15 +118,6 @@ def _buffers(tensors: Sequence[Tensor], role: Role) -> list[Buffer]:
     return [Buffer(t.name, role, t.dtype, tuple(map(to_formula, t.shape))) for t in tensors]
 
 
-@dataclass
-class _Launch:
-    run: Callable[[list[int], Any], None]
-    workspace_bytes: int
-
-    def __call__(self, addresses: list[int], queue: Any) -> None:
-        self.run(addresses, queue)
-
-
 class _Executable:
     device = "cpu"
 
@@ -141,9 +132,9 @@ class _Executable:
         own = sum(size_of(tensor, dimensions) for tensor in self._stored)
         return own + max(part.workspace_bytes(dimensions) for part in self._parts)
 
-    def prepare(self, dimensions: Mapping[str, int]) -> Launch:
+    def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         in_order = {name: dimensions[name] for name in self._names}
-        launches = [(part.prepare(in_order), part.arguments) for part in self._parts]
+        launches = [(part.prepare(in_order).run, part.arguments) for part in self._parts]
         sizes = {tensor: size_of(tensor, dimensions) for tensor in self._stored}
 
         def run(addresses: list[int], queue: Any) -> None:
@@ -153,7 +144,7 @@ class _Executable:
             for launch, arguments in launches:
                 launch([places[tensor] for tensor in arguments], queue)
 
-        return _Launch(run, self.workspace_bytes(dimensions))
+        return PreparedCall(run, self.workspace_bytes(dimensions))
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets.cpu.arena import THREADS, lay_out
+from opkiln.targets.cpu.cores import MAX_THREADS
 from opkiln.targets.cpu.executable import functions_of
 from opkiln.targets.cpu.extensions import c_test
-from opkiln.targets.cpu.processor import MAX_THREADS, Processor
+from opkiln.targets.cpu.processor import Processor
 from opkiln.targets.export import c_source, codes, metadata
-from opkiln.targets.export.header import prototype
+from opkiln.targets.export.c_source import refuse
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.interface.target import Compiled
 
@@ -58,46 +58,28 @@ def library_source(
 def _kernel(number: int, name: str, compiled: Compiled, fixed: Collection[int]) -> list[str]:
     interface = compiled.image.interface
     arena = lay_out(interface, interface.steps)
-    arrays = {i: interface.buffers[i] for i in passed_buffers(interface, compiled.constants)}
-    sizes = {dimension: f"size{i}" for i, dimension in enumerate(interface.dimensions)}
+    arrays, sizes = passed_buffers(interface, compiled.constants), c_source.size_names(interface)
 
     def c(formula: Formula) -> str:
         return c_source.expression(formula, {**sizes, THREADS: "opkiln_threads"})
-
-    def refuse(condition: str, code: str | int) -> str:
-        return f"  if ({condition}) return {code};"
 
     symbols = {i: fixed_symbol(number, i) for i in fixed}
     pointers = {i: f"(void *)array{i}" for i in arrays}
     pointers |= {i: f"(void *){symbol}" for i, symbol in symbols.items()}
     pointers |= {i: f"arena->bytes + {c(offset)}" for i, offset in arena.offsets.items()}
     table = [pointers.get(i, "0") for i in range(len(interface.buffers))]
-    arguments = [
-        f"{{array{i}, {c(c_source.product(array.shape))}, {itemsize(array.dtype)}}}"
-        for i, array in arrays.items()
-    ]
     functions = {function: i for i, function in enumerate(functions_of(interface.steps))}
     steps = [
         f"{{{table_symbol(number)}[{functions[step.function]}], {c(step.tasks)}, {c(threads)}}}"
         for step, threads in zip(interface.steps, arena.step_threads, strict=True)
     ]
-    extents = [c(e) for array in arrays.values() for e in array.shape if not isinstance(e, int)]
-    inputs = sum(array.role == "input" for array in arrays.values())
-    parameters = [*(f"array{i}" for i in arrays), *sizes.values()]
+    signature, *checks = c_source.checked_opening(name, interface, arrays)
     return [
         f"extern const opkiln_function {table_symbol(number)}[];",
         *(f'OPKILN_EMBED({symbol}, "{symbol}", ".rodata");' for symbol in symbols.values()),
-        f"OPKILN_PUBLIC {prototype(name, list(arrays.values()), parameters)} {{",
+        signature,
         refuse("!opkiln_supported", "OPKILN_UNSUPPORTED_MACHINE"),
-        *(refuse(f"{size} < 0", "OPKILN_BAD_DIMENSION") for size in sizes.values()),
-        *(
-            refuse(f"!{c(requirement.holds)}", code)
-            for code, requirement in enumerate(interface.requirements, codes.FIRST_REQUIREMENT)
-        ),
-        *(refuse(f"{extent} < 0", "OPKILN_BAD_DIMENSION") for extent in dict.fromkeys(extents)),
-        f"  struct opkiln_argument arguments[] = {c_source.array(arguments)};",
-        f"  int code = opkiln_check_arguments(arguments, {len(arrays)}, {inputs});",
-        refuse("code", "code"),
+        *checks,
         f"  struct opkiln_arena *arena = opkiln_take_arena({c(arena.total_bytes)});",
         refuse("!arena", "OPKILN_NO_MEMORY"),
         f"  void *buffers[] = {c_source.array(table)};",

@@ -16,7 +16,7 @@ import numpy as np
 
 from opkiln.dsl.errors import ExecutionError
 from opkiln.targets import memory, process
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
 
 _HERE = Path(__file__).parent

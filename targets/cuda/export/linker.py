@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, VECTOR_BYTES
 from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets.cuda import compilers
-from opkiln.targets.cuda.codegen import Code
+from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.executable import lay_out_arena
 from opkiln.targets.export import c_source, codes, metadata
-from opkiln.targets.export.header import header, prototype
+from opkiln.targets.export.c_source import refuse
+from opkiln.targets.export.header import header
 from opkiln.targets.export.linking import write_library
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.interface.target import Compiled
@@ -85,14 +85,10 @@ def _function(
     name: str, kernel: str, compiled: Compiled, code: Code, constants: dict[int, int]
 ) -> list[str]:
     interface = compiled.image.interface
-    arrays = {i: interface.buffers[i] for i in passed_buffers(interface, compiled.constants)}
-    sizes = {dimension: f"size{i}" for i, dimension in enumerate(interface.dimensions)}
+    arrays, sizes = passed_buffers(interface, compiled.constants), c_source.size_names(interface)
 
     def c(formula: Formula) -> str:
         return c_source.expression(formula, sizes)
-
-    def refuse(condition: str, result: str | int) -> str:
-        return f"  if ({condition}) return {result};"
 
     def numbers(values: Sequence[int]) -> str:
         return f"(const int[]){{{', '.join(map(str, [*values, -1]))}}}"
@@ -111,24 +107,8 @@ def _function(
         for step in interface.steps
         for launch in [code.launches[step.function]]
     ]
-    arguments = [
-        f"{{array{i}, {c(c_source.product(array.shape))}, {itemsize(array.dtype)}}}"
-        for i, array in arrays.items()
-    ]
-    extents = [c(e) for array in arrays.values() for e in array.shape if not isinstance(e, int)]
-    inputs = sum(array.role == "input" for array in arrays.values())
-    parameters = [*(f"array{i}" for i in arrays), *sizes.values()]
     return [
-        f"OPKILN_PUBLIC {prototype(name, list(arrays.values()), parameters, 'stream')} {{",
-        *(refuse(f"{e} < 0", "OPKILN_BAD_DIMENSION") for e in sizes.values()),
-        *(
-            refuse(f"!{c(requirement.holds)}", result)
-            for result, requirement in enumerate(interface.requirements, codes.FIRST_REQUIREMENT)
-        ),
-        *(refuse(f"{e} < 0", "OPKILN_BAD_DIMENSION") for e in dict.fromkeys(extents)),
-        f"  struct opkiln_argument arguments[] = {c_source.array(arguments)};",
-        f"  int code = opkiln_check_arguments(arguments, {len(arrays)}, {inputs});",
-        refuse("code", "code"),
+        *c_source.checked_opening(name, interface, arrays, "stream"),
         *(refuse(f"{values[i]} % {VECTOR_BYTES}", "OPKILN_MISALIGNED") for i in arrays),
         "  struct opkiln_resident *resident;",
         refuse(f"(code = opkiln_find(&{kernel}, &resident, stream))", "code"),

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from opkiln.schedules.interface.formula import evaluate
@@ -13,6 +12,7 @@ from opkiln.targets.cuda.executable import Array, size_of, staged
 from opkiln.targets.export.loaded import LoadedFunction
 from opkiln.targets.export.metadata import Metadata
 from opkiln.targets.interface.image import passed_buffers
+from opkiln.targets.interface.target import PreparedCall
 
 
 class LoadedCudaExecutable:
@@ -27,25 +27,19 @@ class LoadedCudaExecutable:
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         return evaluate(self.interface.workspace_bytes, dimensions)
 
-    def prepare(self, dimensions: Mapping[str, int]) -> "_Launch":
-        return _Launch(self, dimensions, self.workspace_bytes(dimensions))
+    def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
+        sizes = [dimensions[name] for name in self.interface.dimensions]
 
+        def run(addresses: list[int], queue: Any) -> None:
+            where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
+            device = driver.gpu(where.device)
+            with device.current(), contextlib.ExitStack() as stack:
+                if where is not queue:
+                    arrays = [
+                        Array(address, size_of(buffer, dimensions), buffer.role == "output")
+                        for address, buffer in zip(addresses, self.passed, strict=True)
+                    ]
+                    addresses = stack.enter_context(staged(device, where.handle, arrays))
+                self.function(*addresses, *sizes, where.handle)
 
-@dataclass
-class _Launch:
-    executable: LoadedCudaExecutable
-    dimensions: Mapping[str, int]
-    workspace_bytes: int
-
-    def __call__(self, addresses: list[int], queue: Any) -> None:
-        where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
-        device = driver.gpu(where.device)
-        sizes = [self.dimensions[name] for name in self.executable.interface.dimensions]
-        with device.current(), contextlib.ExitStack() as stack:
-            if where is not queue:
-                arrays = [
-                    Array(address, size_of(buffer, self.dimensions), buffer.role == "output")
-                    for address, buffer in zip(addresses, self.executable.passed, strict=True)
-                ]
-                addresses = stack.enter_context(staged(device, where.handle, arrays))
-            self.executable.function(*addresses, *sizes, where.handle)
+        return PreparedCall(run, self.workspace_bytes(dimensions))

@@ -15,8 +15,18 @@ import pytest
 import opkiln
 from opkiln import ops
 from opkiln.targets.cuda import driver
+from tests.targets.without_compiler import BLOCK
 
 HERE = Path(__file__).parent
+# The stand-in computes nothing here: it counts the kernels that the library starts.
+WITHOUT_COMPILER = """
+import ctypes
+
+driver, launches = ctypes.CDLL("./libcuda.so.1"), []
+on_launch = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: launches.append(1) or 0)
+ctypes.c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+assert opkiln.load("libsums.so")(np.ones((3, 4), "float32")).shape == (3,) and launches
+"""
 
 
 def cuda_headers():
@@ -41,6 +51,9 @@ def test_calls_libraries_and_bundles_run_on_a_stand_in(tmp_path):
     environment = {**os.environ, "OPKILN_CACHE_DIR": str(tmp_path)}
     script = [sys.executable, str(HERE / "with_driver.py")]
     done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    script = [sys.executable, "-c", BLOCK + WITHOUT_COMPILER]
+    done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -60,6 +60,7 @@ built = opkiln.build(
 )
 assert "132 multiprocessors" in built.explain()
 built.export("libcounts.so")
+opkiln.build(ops.sum, [("n", 4)], attrs={"axis": 1}, target="cuda").export("libsums.so")
 for kernel in (built, opkiln.load("libcounts.so")):
     for device in (0, 1):
         with on_device(device):
@@ -72,8 +73,8 @@ for kernel in (built, opkiln.load("libcounts.so")):
         kernel(values, indices + 1)
     # Arrays that are on the device already are used in place, on the caller's stream.
     out = np.empty_like(expected)
-    launch, _ = kernel._prepare((values.shape, indices.shape))
-    launch([array.ctypes.data for array in (values, indices, out)], Stream(1, 77))
+    prepared, _ = kernel._prepare((values.shape, indices.shape))
+    prepared.run([array.ctypes.data for array in (values, indices, out)], Stream(1, 77))
     np.testing.assert_array_equal(out, expected)
     assert launches[-1] == (1, 77) and allocations.value == held
 
