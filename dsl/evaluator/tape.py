@@ -98,6 +98,8 @@ class Tape:
         # An operand with no slot yet is recorded first, and the cast is then translated again.
         slot = self._slots.get(node.value)
         rounds = self._rounds and slot is not None and self._origins[slot] >= least
+        if dtype == "float32" and slot is not None and self._origins[slot] < _Origin.DATA:
+            source = "int64"  # like an integer, a formula of sizes may keep its digits or not
         return lambda c, a: values.cast(source, dtype, rounds, c.mode, a)
 
     def _translate(self, node: Any) -> tuple[Step, list[Any]]:

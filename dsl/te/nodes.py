@@ -93,6 +93,21 @@ def compute_op(name: str, tag: str, attrs: Any, axes: Sequence[Any], body: Seque
     return operation
 
 
+def comm_reducer(left: Any, right: Any, results: Any, identity: Any) -> Any:
+    """Return a `tirx.CommReducer`, made without TVM's exponential walk over `results`."""
+    # The walk only gives the operands their identity's dtype.
+    pairs = zip(left, identity, strict=False)
+    is_typed = all(ir.is_prim_expr(e) and dtype_of(e) == dtype_of(side) for side, e in pairs)
+    if not is_typed or len(results) != len(left) or not all(map(ir.is_prim_expr, results)):
+        return tirx.CommReducer(left, right, results, identity)
+    reducer = tirx.CommReducer(left, right, left, identity)
+    swapped = dict(zip(("lhs", "rhs", "result"), (left, right, results), strict=True))
+    for field in tirx.CommReducer.__tvm_ffi_type_info__.fields:
+        if field.name in swapped:
+            field.setter(reducer, list(swapped[field.name]))
+    return reducer
+
+
 def refuse_stages(chain: Any) -> NoReturn:
     _never_free(chain)
     raise UnsupportedError(
@@ -122,10 +137,10 @@ def _blank(body: Sequence[Any]) -> Sequence[Any]:
     if not all(_is_same_reduction(e, first) for e in body):
         return body  # for TVM to compare
     sources = tvm_ffi.Array([tirx.Var("blank", source.ty) for source in first.source])
+    own = first.combiner
+    reducer = tirx.CommReducer(own.lhs, own.rhs, own.lhs, own.identity_element)
     always, init = tirx.const(True, "bool"), tvm_ffi.Array([])
-    return [
-        tirx.Reduce(first.combiner, sources, first.axis, always, e.value_index, init) for e in body
-    ]
+    return [tirx.Reduce(reducer, sources, first.axis, always, e.value_index, init) for e in body]
 
 
 def _is_same_reduction(a: Any, b: Any) -> bool:

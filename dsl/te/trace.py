@@ -94,6 +94,9 @@ def _tracing(inputs: Sequence[Any], guards: Guards | None) -> Iterator[Trace]:
             yield state
     finally:
         TRACE.reset(outer)
+        # This also explains the KeyError of such a lookup.
+        for handle in state.lookups.keys() - state.keys.keys():
+            raise state.lookups[handle][1]
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.te.nodes import compute_op
+from opkiln.dsl.te.nodes import comm_reducer, compute_op
 from opkiln.dsl.te.reader.expressions import BINARY
 
 _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
@@ -75,7 +75,7 @@ class Writer:
         reducer = reduction.reducer
         axes = self._axes(reduction.axes, variables, _REDUCTION)
         operands = {s.data: tirx.Var(s.data.name, s.dtype) for s in reducer.left + reducer.right}
-        combiner = tirx.CommReducer(
+        combiner = comm_reducer(
             *(
                 self._expressions(part, operands)
                 for part in (reducer.left, reducer.right, reducer.results, reducer.identity)

@@ -1,5 +1,6 @@
 """Ordinary Python in a declaration means what it says, or is refused."""
 
+import functools
 import math
 import subprocess
 import sys
@@ -83,6 +84,43 @@ def test_a_fixed_size_computes_as_python_does():
     for n, factor in [(100, 0.29), (10, 0.7), (30, 0.1), (2**24 + 1, 1.0)]:
         whole = opkiln.op(lambda x, f=factor: te.compute((), lambda: int(x.shape[0] * f)))
         assert whole(np.empty((n, 0), "float32")) == int(n * factor)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floats_made_of_sizes_are_pythons_whether_the_size_is_fixed_or_not(dtype):
+    formulas = [lambda n: n * 0.3, lambda n: -(1.0 / n), lambda n: n**-0.5, lambda n: 1.1**n / 7]
+
+    general = build(lambda x: [scaled_by(f)(x) for f in formulas], [("n",)], dtype)
+    for n in (7, 50):
+        x = ramp(n, dtype=dtype)
+        fixed = run(lambda x: [scaled_by(f)(x) for f in formulas], x)
+        for results in (fixed, general(x)):
+            assert_allclose(results, [x * f(n) for f in formulas], rtol=1e-15)
+    asked = scaled_by(lambda n: math.ceil(n * 0.3) + (100 if n * 0.3 == 15 else 0))
+    assert run(asked, ramp(50, dtype=dtype))[1] == 115
+    assert_checks(scaled_by(formulas[1]), [("n",)], dtype)
+
+
+def test_symbols_are_keys_and_are_found_as_themselves():
+    def transposed_sums(x):
+        ranges = {n: te.reduce_axis((0, n)) for n in x.shape}
+        axes = list(ranges.values())
+        assert (axes.index(axes[1]), axes[0] in axes[1:]) == (1, False)
+
+        @functools.cache
+        def at(i, j):
+            return x[i, j] * 2
+
+        def element(*index):
+            swap, memo = dict(zip(index, index[::-1], strict=True)), {}
+            if index[0] not in memo:
+                memo[index[0]] = at(swap[index[0]], swap[index[1]])
+            return memo[index[0]] + index.index(index[1])
+
+        return te.compute(x.shape[::-1], element)
+
+    for shape in [(2, 3), ("n", "m")]:
+        assert_array_equal(build(transposed_sums, [shape])(ramp(2, 3)), ramp(2, 3).T * 2 + 1)
 
 
 def test_two_sizes_are_compared():
@@ -203,6 +241,7 @@ BRANCHES = [
     lambda x, y, i: x[i] * {0: 1.0}.get(i % 2, 2.0),
     lambda x, y, i: x[i] if i == x.shape[0] - 1 else 0.0,
     lambda x, y, i: x[i] if x.shape[0] - 1 == i else 0.0,
+    lambda x, y, i: x[i] * {0: 1.0, 1: 2.0}[i % 2],
     lambda x, y, i: x[i] * [1.0, 2.0][i % 2],
     lambda x, y, i: te.if_then_else(i == 0 or i == 2, x[i], 0.0),
     lambda x, y, i: te.if_then_else(not i == 0, x[i], 0.0),  # noqa: SIM201
@@ -254,6 +293,7 @@ def test_a_list_of_tensors_is_still_searched_by_identity():
         return [topi.full((), "int32", int(a)) for a in answers]
 
     assert list(run(found, ramp(2), ramp(2), ramp(3))) == [1, 0, 2, 2, 1]
+    assert run(lambda x, y: x + 1 if y not in [x] else x, ramp(1), ramp(1)) == 1
 
 
 def test_tvm_is_unchanged_outside_a_declaration():
@@ -296,6 +336,11 @@ def test_a_value_that_is_used_twice_at_each_of_many_steps():
         )
 
     x = ramp(5) + 1
+    adding = te.comm_reducer(lambda a, b: a + root(b), lambda t: tirx.const(0, t))
+    k = te.reduce_axis((0, 5))
+    assert_allclose(
+        run(lambda x: te.compute((), lambda: adding(x[k], k)), x), np.sqrt(x).sum(), 1e-6
+    )
     each, total = run(roots, x)
     assert_allclose([*each, total], [*np.sqrt(x), np.sqrt(x).sum()], rtol=1e-6)
     assert_allclose(

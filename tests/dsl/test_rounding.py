@@ -220,6 +220,7 @@ def test_a_half_is_divided_by_a_size_that_it_could_not_hold():
         lambda x: x * 0.5,
         lambda x: ops.sum(0.5 * x + x),
         lambda x: x * (1 / x.shape[0]),
+        lambda x: topi.mod(x, 0.5),
         lambda x: mapping(lambda v: te.exp(te.max(v, 0.0)))(x),
     ],
 )

@@ -200,11 +200,11 @@ class ExpressionReader:
             return source
         if source.op is Op.CONST and dtype_of(operand) == dtype:
             return source
-        if dtype == "float64" and not (self.has_float64 or source.reads or source.free):
+        is_size = not (source.reads or source.free)  # or a constant, or a formula of them
+        if dtype == "float64" and is_size and not self.has_float64:
             source = self._in_float64(operand)  # such as 1.0 / n, beside a value that was widened
-        is_number = dtype_of(operand) not in FLOATS or (
-            source.dtype == "float64" and not self.rounds
-        )
+        is_wide_number = source.dtype == "float64" and (is_size or not self.rounds)
+        is_number = dtype_of(operand) not in FLOATS or is_wide_number
         result = cast(source, self._number_dtype(dtype) if is_number else working_dtype(dtype))
         # A count stays exact, so that a mean of many halves can divide by it.
         is_data = source.reads or (source.dtype in FLOATS and source.op is not Op.CONST)

@@ -15,28 +15,33 @@ from tvm import ir, te, tirx, topi
 from opkiln.dsl.dtypes import FLOATS, HALVES
 from opkiln.dsl.ir.ops import MATH
 from opkiln.dsl.te.nodes import dtype_of
-from opkiln.dsl.te.tracing.questions import Original, as_expression, is_scalar, number
+from opkiln.dsl.te.tracing.questions import Original, as_expression, is_scalar, is_size, number
 from opkiln.dsl.te.tracing.state import DECLARING, caller, current
 
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32")}
 
 
-def operation(fold: Callable[..., float] | None = None, *, skip: int = 0) -> Callable[..., Any]:
+def operation(*, skip: int = 0) -> Callable[..., Any]:
     """Wrap one of TVM's functions of two operands, which follow `skip` other arguments."""
 
     def wrapper(original: Original, *args: Any) -> Any:
         a, b = args[skip : skip + 2]
         if not (is_scalar(a) and is_scalar(b)):
             return original(*args)
+        if not skip and (wide := _in_float64(a, b)):
+            return _rounded(original(*wide, *args[2:]))
         result = original(*args[:skip], _fitted(a, b), _fitted(b, a), *args[skip + 2 :])
-        if dtype_of(result) != "float32":
-            return result
-        if not (_is_number(a) and _is_number(b)):
+        if dtype_of(result) == "float32" and _is_number(a) and _is_number(b):
+            return _as_number(result)
+        if dtype_of(result) == "float32":
             _note_widening(result, a, b)
-            return result
-        return _as_number(result, fold(_value(a), _value(b)) if fold and _are_fixed(a, b) else None)
+        return result
 
     return wrapper
+
+
+def negation(original: Original, e: Any) -> Any:
+    return e * -1 if _dtype(e) in FLOATS and _is_number(e) else original(e)
 
 
 def tensor_operation(original: Original, a: Any, b: Any) -> Any:
@@ -70,10 +75,11 @@ def power(base: Any, exponent: Any) -> Any:
     if _dtype(base) not in FLOATS and _dtype(exponent) not in FLOATS and number_of(exponent) >= 0:
         one = tirx.const(1, "int64")
         return functools.reduce(operator.mul, [base] * number_of(exponent), one)
-    if _are_fixed(base, exponent) and _is_number(base) and _is_number(exponent):
-        value = math.pow(_value(base), _value(exponent))
-        return _as_number(tirx.const(value, "float32"), value)
-    return te.power(base if _dtype(base) in FLOATS else base * 1.0, exponent)
+    if not (wide := _in_float64(base if _dtype(base) in FLOATS else base * 1.0, exponent)):
+        return te.power(base if _dtype(base) in FLOATS else base * 1.0, exponent)
+    if _are_fixed(*wide):
+        return _rounded(tirx.const(math.pow(*map(number, wide)), "float64"))
+    return _rounded(te.power(*wide))
 
 
 def number_of(value: Any) -> Any:
@@ -97,7 +103,7 @@ def intrinsic(original: Original, dtype: Any, name: Any, *args: Any, **options: 
     if not is_math or not all(is_scalar(arg) and _is_number(arg) for arg in args):
         return original(dtype, name, *args, **options)
     floats = [as_expression(arg).astype("float32") for arg in args]
-    return _as_number(original("float32", name, *floats, **options), None)
+    return _as_number(original("float32", name, *floats, **options))
 
 
 def explicit_cast(original: Original, dtype: Any, e: Any, span: Any = None) -> Any:
@@ -152,18 +158,37 @@ def _are_fixed(*values: Any) -> bool:
     return all(not _is_symbol(v) or isinstance(v, tirx.IntImm | tirx.FloatImm) for v in values)
 
 
-def _value(constant: Any) -> float:
-    return float(number_of(constant))
+def _in_float64(a: Any, b: Any) -> list[Any] | None:
+    """Return both in float64, if they are sizes and Python's numbers, and one is a float."""
+    if "float32" not in (_dtype(a), _dtype(b)) or not (_is_number(a) and _is_number(b)):
+        return None
+    wide = []
+    for side in (a, b):
+        if not _is_symbol(side):
+            wide.append(tirx.const(float(side), "float64"))
+        elif _dtype(side) in FLOATS:
+            wide.append(current().numbers[side.__chandle__()][1])
+        else:
+            wide.append(as_expression(side).astype("float64") if is_size(side) else None)
+    return None if any(side is None for side in wide) else wide
 
 
-def _as_number(result: Any, exact: float | None) -> Any:
-    """Note that `result` is made of numbers. A constant keeps the digits that folding drops."""
-    trace = current()
-    fits = exact is not None and abs(exact) <= _LARGEST["float32"]
-    # In float32 it must stay what a kernel computes from the same size at run time.
-    if fits and (trace.has_float64 or np.float32(exact) == np.float32(result.value)):
-        result = tirx.const(exact, "float32")
-    trace.numbers[result.__chandle__()] = result, exact
+def _rounded(wide: Any) -> Any:
+    """Give a result of float64 arithmetic on sizes the dtype that `te` would have given it."""
+    if dtype_of(wide) != "float64":  # a comparison
+        return wide
+    # A constant keeps its digits under any dtype, and one beyond float32 may stay as it is.
+    is_fixed = isinstance(wide, tirx.FloatImm)
+    if is_fixed and _LARGEST["float32"] < abs(wide.value) < math.inf and current().has_float64:
+        return wide
+    fits = is_fixed and not _LARGEST["float32"] < abs(wide.value) < math.inf
+    return _as_number(
+        tirx.const(wide.value, "float32") if fits else tirx.Cast("float32", wide), wide
+    )
+
+
+def _as_number(result: Any, wide: Any = None) -> Any:
+    current().numbers[result.__chandle__()] = result, wide
     return result
 
 

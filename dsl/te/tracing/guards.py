@@ -136,5 +136,5 @@ def _refuse(symbol: Any) -> NoReturn:
     raise NotASize(
         f"Python's `if`, `and`, `or`, `not`, `in`, min, max, int or a lookup was applied to {what}"
         ", which differs from element to element; use te.if_then_else(condition, a, b), and "
-        "te.all, te.any, te.min or te.max"
+        "te.all, te.any, te.min or te.max; to ask which symbol it is, use a.same_as(b)"
     )

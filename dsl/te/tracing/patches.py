@@ -46,9 +46,9 @@ _SCALARS = (ExprOperand, overloads.ExprOp)
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
 _COMPARISONS |= {"gt": "greater", "ge": "greater_equal"}
 _TOPI = ("add", "subtract", "multiply", "divide", "maximum", "minimum", *_COMPARISONS.values())
+_TOPI += ("power", "mod", "floor_divide", "floor_mod")
 _CONVERSIONS: dict[str, Any] = {"int": int, "float": float, "index": operator.index, "round": round}
-_FOLDS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
-_FOLDS |= {"Min": min, "Max": max}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max", *map(str.upper, _COMPARISONS))
 
 # By owner and name, a replacement that takes the original as its first argument.
 PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
@@ -87,14 +87,15 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (node_api, "_const"): arithmetic.constant,
     (tirx.op, "call_intrin"): arithmetic.intrinsic,
     # Python's floats
-    **{(prim, f"_Op{name}"): arithmetic.operation(fold) for name, fold in _FOLDS.items()},
-    **{(prim, f"_Op{name.upper()}"): arithmetic.operation() for name in _COMPARISONS},
+    **{(prim, f"_Op{name}"): arithmetic.operation() for name in _ARITHMETIC},
+    (ExprOperand, "__neg__"): arithmetic.negation,
     (prim, "_OpIfThenElse"): arithmetic.operation(skip=1),
     (prim, "_cast"): arithmetic.explicit_cast,
     # TVM's faults
     (tirx._ffi_api, "_OpPow"): arithmetic.quiet_power,
     (tirx._ffi_api, "_OpLogAddExp"): arithmetic.log_add_exp,
     (topi.cpp, "log_add_exp"): arithmetic.log_add_exp_of_tensors,
+    (tirx.op, "CommReducer"): _plain(nodes.comm_reducer),
     (te._ffi_api, "ComputeOp"): _plain(lambda *args: _counted(nodes.compute_op(*args))),
 }
 

@@ -15,7 +15,7 @@ from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.ir.values import cast
 from opkiln.dsl.te.nodes import dtype_of
 from opkiln.dsl.te.tracing.guards import Guards, NoAnswer, NotASize
-from opkiln.dsl.te.tracing.state import caller, current, is_library
+from opkiln.dsl.te.tracing.state import caller, current, instruction, is_library
 
 Original = Callable[..., Any]
 
@@ -53,7 +53,21 @@ def truth_of_comparison(original: Original, comparison: Any) -> bool:
     is_same = isinstance(a, ir.Expr | tirx.IterVar) and a.same_as(b)
     if is_same and dtype_of(as_expression(a)) not in FLOATS:
         return original(comparison)
+    # `axes.index(k)` and `k in reduction_axes` ask which axis it is.
+    kind, asked_by = type(a), instruction(caller())
+    is_search = "CALL" in asked_by or (asked_by == "CONTAINS_OP" and kind is tirx.IterVar)
+    if is_search and kind is type(b) and kind in (tirx.Var, tirx.IterVar) and not is_size(a):
+        return original(comparison)
     return truth(original, comparison)
+
+
+def is_size(value: Any) -> bool:
+    """Return whether `value` is made of constants and run-time dimensions alone."""
+    try:
+        (current().guards or Guards({})).read(as_expression(value))
+    except NotASize:
+        return False
+    return True
 
 
 def equality(original: Original, size: Any, other: Any) -> Any:
@@ -74,8 +88,8 @@ def number(e: Any) -> Any:
     if isinstance(e, tirx.IntImm):
         return e.value
     trace, e = current(), as_expression(e)
-    if (exact := trace.numbers.get(e.__chandle__(), (e, None))[1]) is not None:
-        return exact
+    if isinstance(e, tirx.FloatImm):
+        return e.value
     guards = trace.guards or Guards({})
     return guards.number(guards.read(e))
 
@@ -91,10 +105,26 @@ def conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def hash_of(original: Original, e: Any) -> int:
-    """Hash a key of a dict or a set by its value, as `==` is asked only of equal hashes."""
-    if not ir.is_prim_expr(e) or current().guards is None or is_library(caller()):
+    """Hash a key of a dict or a set by its value, as `==` is asked only of equal hashes.
+
+    A symbol has no value, and is a key only as itself. Looking one up that was never stored, as in
+    `i in {0, 2}`, is refused when the trace ends.
+    """
+    trace, frame = current(), caller()
+    if not ir.is_prim_expr(e) or trace.guards is None or is_library(frame):
         return original(e)
-    return hash(number(e))
+    try:
+        return hash(number(e))
+    except NoAnswer as refusal:
+        if trace.guards.has_sizes and not isinstance(refusal, NotASize):
+            raise
+        asked_by = instruction(frame)
+        is_get = "CALL" in asked_by and "get" in frame.f_code.co_names
+        if is_get or asked_by in ("CONTAINS_OP", "BINARY_SUBSCR", "BINARY_OP"):
+            trace.lookups[e.__chandle__()] = e, refusal
+        else:
+            trace.keys[e.__chandle__()] = e
+        return original(e)
 
 
 def comparison_of_tensors(name: str) -> Callable[..., Any]:
@@ -118,11 +148,8 @@ def comparison_of_tensors(name: str) -> Callable[..., Any]:
         except RuntimeError:
             return _OnlyTruth(answer)
         is_one_value = all(isinstance(n, tirx.IntImm) and n.value == 1 for n in result.shape)
-        return (
-            result
-            if is_one_value and not tensor.same_as(other)
-            else marks.with_truth(result, answer)
-        )
+        is_test = is_one_value and instruction(caller()) == "COMPARE_OP"
+        return result if is_test and not tensor.same_as(other) else marks.with_truth(result, answer)
 
     return method
 

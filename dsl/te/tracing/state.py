@@ -1,5 +1,6 @@
 """What is known about the declaration that is being traced on this thread."""
 
+import dis
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -16,9 +17,12 @@ class Trace:
     guards: Guards | None  # None if an op is called on tensors that opkiln did not make
     has_float64: bool  # among the inputs
     widenings: Widenings = field(default_factory=Widenings)
-    # By handle, each float32 expression made of Python's numbers and integers alone, and if it is
-    # a constant, the value that Python would have computed.
-    numbers: dict[int, tuple[Any, float | None]] = field(default_factory=dict)
+    # By handle, each float32 expression made of Python's numbers and integers alone. If those
+    # integers are sizes, it is the rounded form of the float64 expression beside it.
+    numbers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # By handle, the symbols that were stored in a dict or a set, and those that were looked up.
+    keys: dict[int, Any] = field(default_factory=dict)
+    lookups: dict[int, tuple[Any, Exception]] = field(default_factory=dict)
     stages: int = 0  # how many have been made, used or not
 
 
@@ -42,6 +46,11 @@ def caller(*, through_tvm: bool = False) -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back
     return frame
+
+
+def instruction(frame: FrameType) -> str:
+    """Return the name of the bytecode instruction that `frame` is carrying out."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def is_library(frame: FrameType) -> bool:
