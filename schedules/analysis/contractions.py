@@ -18,8 +18,8 @@ from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.gaps import without_gaps
+from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import period
-from opkiln.schedules.stores import Store
 
 _LEAST_DEPTH = 8
 _LEAST_SIDE = 2

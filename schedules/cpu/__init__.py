@@ -2,8 +2,8 @@
 
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.limits import room_to_recurse
-from opkiln.schedules.cpu.assembly import assemble
-from opkiln.schedules.cpu.planner import plan
+from opkiln.schedules.cpu.emit.program import assemble
+from opkiln.schedules.cpu.plan import plan
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.machine import Machine

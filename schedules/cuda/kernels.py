@@ -15,8 +15,8 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, find, integer, node, variable, walk
 from opkiln.dsl.ir.ops import Op
-from opkiln.schedules import folds
-from opkiln.schedules.stores import Store, with_fetches
+from opkiln.schedules.analysis.stores import Store, with_fetches
+from opkiln.schedules.lowering import reductions
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def puts(store: Store) -> list[Expr]:
 
 def serial(effects: Sequence[Expr]) -> Do:
     """`effects`, with each reduction in them carried out by the one thread."""
-    return Do(folds.rewrite_reductions(effects, lambda r: folds.in_order(folds.fusing(r))))
+    return Do(reductions.rewrite(effects, lambda r: reductions.in_order(reductions.fusing(r))))
 
 
 def size_of(axes: Sequence[Expr]) -> Expr:

@@ -2,9 +2,9 @@
 
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.limits import room_to_recurse
-from opkiln.schedules.cuda.assembly import assemble
-from opkiln.schedules.cuda.context import Context
-from opkiln.schedules.cuda.planner import plan
+from opkiln.schedules.cuda.emit.program import assemble
+from opkiln.schedules.cuda.plan import plan
+from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits, within_limits

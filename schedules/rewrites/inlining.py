@@ -12,7 +12,6 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
-from opkiln.schedules import folds
 from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.costs import (
     cost,
@@ -21,7 +20,8 @@ from opkiln.schedules.analysis.costs import (
     outer_reductions,
     size_in_bytes,
 )
-from opkiln.schedules.stores import Store
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.lowering import reductions
 
 # What it costs to write an element and bring it back, beyond the load itself.
 _STORE_COST = 5
@@ -224,7 +224,9 @@ def _rounding_alike(stage: Stage) -> Stage:
     if not terms or scatters.has_scatter(stage.axes, stage.values):
         return stage
     in_blocks = terms > _LONGEST_CHAIN or not is_contraction(stage)
-    return replace(stage, values=tuple(folds.in_fixed_order(stage.values, in_blocks=in_blocks)))
+    return replace(
+        stage, values=tuple(reductions.in_fixed_order(stage.values, in_blocks=in_blocks))
+    )
 
 
 def _long_reductions(stage: Stage) -> list[Expr]:

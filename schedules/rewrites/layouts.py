@@ -13,9 +13,9 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.costs import elements, occurrences
+from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
 from opkiln.schedules.rewrites.inlining import is_contraction
-from opkiln.schedules.stores import Store
 
 _LEAST_REUSE = 16
 _LEAST_ROW = 4

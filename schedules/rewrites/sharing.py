@@ -12,7 +12,7 @@ from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import load
 from opkiln.dsl.te.reader.reducers import combined, only_compares, probes
 from opkiln.dsl.te.trace import MAX_RANK
-from opkiln.schedules.stores import Store
+from opkiln.schedules.analysis.stores import Store
 
 _NUMBERED = [Token(f"axis{i}") for i in range(4 * MAX_RANK)]
 

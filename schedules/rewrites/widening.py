@@ -9,7 +9,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.scatters import has_scatter
-from opkiln.schedules.stores import Store
+from opkiln.schedules.analysis.stores import Store
 
 _MANY_TERMS = 1 << 14
 # Beyond this many outputs, clearing and converting them would cost more than the sum.

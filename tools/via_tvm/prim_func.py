@@ -16,7 +16,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.values import select
 from opkiln.dsl.te.writer import Writer
-from opkiln.schedules.tir import fenced, may_be_fused
+from opkiln.schedules.lowering.tir import fenced, may_be_fused
 
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 

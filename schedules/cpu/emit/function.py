@@ -13,13 +13,13 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, variable
 from opkiln.schedules.cpu.emit import tir
-from opkiln.schedules.cpu.emit.nests import compute, emit_nest
+from opkiln.schedules.cpu.emit.loops import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
-from opkiln.schedules.cpu.loops import Loop, Nest, Statement, tasks_of, tensors_of
+from opkiln.schedules.cpu.statements import Loop, Nest, Statement, tasks_of, tensors_of
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import ALIGNMENT, CODE_SIZE
-from opkiln.schedules.tir import Value, sequence
-from opkiln.schedules.workspace import aligned_size
+from opkiln.schedules.lowering.tir import Value, sequence
+from opkiln.schedules.lowering.workspace import aligned_size
 
 # Before and after the scratch tensors, so that a vector may hang over either end.
 _SLACK = 2 * ALIGNMENT

@@ -14,8 +14,8 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import cast
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.rewrites.arithmetic import within_reach
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.arithmetic import within_reach
+from opkiln.schedules.lowering.tir import Value
 
 _NARROW = 2**29
 

@@ -14,7 +14,7 @@ from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.indices import by_lane
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.tir import Value
 
 # Beyond this many loads for one vector, its elements are better fetched one by one.
 _MOST_LOADS = 4

@@ -6,13 +6,12 @@ from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX, Expr
 from opkiln.dsl.ir.ops import Op
-from opkiln.schedules.cpu import vector_math
-from opkiln.schedules.cpu.emit import tir, wrapping
+from opkiln.schedules.cpu.emit import tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.rewrites import arithmetic
-from opkiln.schedules.tir import NODES, Value, fenced, may_be_fused
+from opkiln.schedules.lowering import arithmetic
+from opkiln.schedules.lowering.tir import NODES, Value, fenced, may_be_fused
 
 _NODES = {**NODES, Op.GREATER: tirx.Max, Op.LESSER: tirx.Min}
 _INTRINSICS = {

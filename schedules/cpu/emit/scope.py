@@ -9,9 +9,9 @@ from tvm import tirx
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
-from opkiln.schedules.cpu.loops import Prefetch
+from opkiln.schedules.cpu.statements import Prefetch
 from opkiln.schedules.interface.machine import Machine
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.tir import Value
 
 
 @dataclass

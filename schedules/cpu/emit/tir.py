@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX
-from opkiln.schedules.tir import Value, sequence
+from opkiln.schedules.lowering.tir import Value, sequence
 
 # The shape of a buffer of one element, and its index.
 _SINGLE, _FIRST = ([tirx.const(n, "int32")] for n in (1, 0))

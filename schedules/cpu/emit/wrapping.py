@@ -6,7 +6,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.tir import Value
 
 OPERATIONS = {Op.ADD: tirx.Add, Op.SUB: tirx.Sub, Op.MUL: tirx.Mul}
 

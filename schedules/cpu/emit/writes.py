@@ -12,7 +12,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loads import Access
 from opkiln.schedules.cpu.emit.scope import Scope
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.tir import Value
 
 # With narrower vectors, x86 stores under a mask are slower than a few short stores.
 _FAST_MASK_BYTES = 64

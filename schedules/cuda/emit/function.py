@@ -13,12 +13,12 @@ from opkiln.dsl.ir.expr import Expr, Tensor, find, symbol
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.stores import with_fetches
 from opkiln.schedules.cuda.emit import memory
 from opkiln.schedules.cuda.emit.operations import index_type, operation
 from opkiln.schedules.cuda.emit.scope import Scope, Surroundings, call, convert, memory_type, number
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
-from opkiln.schedules.stores import with_fetches
-from opkiln.schedules.tir import Value, sequence
+from opkiln.schedules.lowering.tir import Value, sequence
 
 _DEVICE_KERNEL = 2  # TVM's CallingConv::kDeviceKernelLaunch
 _SHARED_ALIGNMENT = 32  # as tensor cores need

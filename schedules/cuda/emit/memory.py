@@ -17,7 +17,7 @@ from opkiln.schedules.cuda.emit.scope import (
     register_type,
 )
 from opkiln.schedules.interface.gpu import VECTOR_BYTES
-from opkiln.schedules.tir import Value, sequence
+from opkiln.schedules.lowering.tir import Value, sequence
 
 
 def element(scope: Scope, tensor: Tensor, offset: Expr) -> Value:

@@ -10,8 +10,8 @@ from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cuda.emit.scope import Scope, call, convert, number, register_type
-from opkiln.schedules.rewrites import arithmetic
-from opkiln.schedules.tir import NODES, Value
+from opkiln.schedules.lowering import arithmetic
+from opkiln.schedules.lowering.tir import NODES, Value
 
 _MAY_OVERFLOW = (Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT)
 _C_TYPES = {

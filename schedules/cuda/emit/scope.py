@@ -8,7 +8,7 @@ from tvm import tirx
 
 from opkiln.dsl.dtypes import HALVES, itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
-from opkiln.schedules.tir import Value
+from opkiln.schedules.lowering.tir import Value
 
 
 @dataclass(frozen=True)

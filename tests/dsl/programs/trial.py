@@ -6,8 +6,8 @@ from random import Random
 from unittest import mock
 
 import opkiln
-from opkiln.schedules.cpu import planner as cpu_planner
-from opkiln.schedules.cuda import planner as cuda_planner
+from opkiln.schedules.cpu import plan as cpu_planner
+from opkiln.schedules.cuda import plan as cuda_planner
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.check import checker
 from opkiln.tools.compile.request import Request

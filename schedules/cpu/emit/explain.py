@@ -1,0 +1,77 @@
+"""A plan as text."""
+
+from collections.abc import Iterator, Sequence
+
+from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.show import show
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.cpu.plan import Plan
+from opkiln.schedules.cpu.statements import Loop, Nest, Statement, tasks_of
+
+
+def explain(graph: Graph, plan: Plan) -> str:
+    machine = plan.context.machine
+    lines = [
+        f"{machine.architecture}, {machine.vector_registers} vectors of "
+        f"{machine.vector_bytes} bytes, {machine.threads} threads"
+    ]
+    for number, group in enumerate(plan.groups):
+        lines.append(f"group {number}: {'; '.join(stage.label for stage in group.stages)}")
+        details = [
+            *dict.fromkeys(note for stage in group.stages for note in stage.notes),
+            *group.remarks,
+            *plan.context.choices.explain(number),
+        ]
+        for step in group.setup:
+            details += ["at build time:", *(f"  {line}" for line in _step(step))]
+        for step in group.steps:
+            details += _step(step)
+        lines += [f"  {line}" for line in details]
+    kept = {
+        tensor.name for group in plan.groups for stage in group.stages for tensor in stage.outputs
+    }
+    inlined = dict.fromkeys(s.label for s in graph.stages if s.outputs[0].name not in kept)
+    lines.append(f"computed where they are read: {', '.join(inlined) or 'nothing'}")
+    return "\n".join(lines)
+
+
+def _range(axis: Expr) -> str:
+    return f"{axis.data.name} < {show(axis.extent, 3)}"
+
+
+def _step(statements: Sequence[Statement]) -> list[str]:
+    axes, body = tasks_of(statements)
+    if not axes:
+        return list(_statements(body))
+    return [f"in parallel for {', '.join(map(_range, axes))}", *_statements(body, "  ")]
+
+
+def _statements(statements: Sequence[Statement], indent: str = "") -> Iterator[str]:
+    for statement in statements:
+        if isinstance(statement, Nest):
+            yield indent + _nest(statement)
+        elif isinstance(statement, Loop):
+            yield f"{indent}for {_range(statement.axis)}"
+            yield from _statements(statement.body, indent + "  ")
+        else:
+            yield f"{indent}{statement.occasion}"
+            yield from _statements(statement.body, indent + "  ")
+
+
+def _nest(nest: Nest) -> str:
+    lanes = nest.lane.extent.data if nest.lane else 1
+    axes = []
+    for axis in nest.axes:
+        steps = [f"{nest.unroll[axis]} at a time"] if axis in nest.unroll else []
+        steps += [f"in vectors of {lanes}"] if axis is nest.vector else []
+        axes.append(_range(axis) + (f" ({', '.join(steps)})" if steps else ""))
+    text = f"write {', '.join(dict.fromkeys(t.name for write in nest.writes for t in write.data))}"
+    text += f" for {', '.join(axes)}" if axes else ""
+    roots: Sequence[Expr] = nest.writes
+    while found := outer_reductions(roots):
+        reduction = Reduction.of(found[0])
+        text += f", reducing {', '.join(map(_range, reduction.axes))}"
+        roots = reduction.sources
+    return text

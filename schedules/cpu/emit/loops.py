@@ -1,0 +1,276 @@
+"""The loops of a nest: vectors, unrolled copies, tails, borders, and reductions jammed together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tvm import tirx
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Token,
+    find,
+    node,
+    symbol,
+    tokens,
+    variable,
+    walk,
+)
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit.borders import interior
+from opkiln.schedules.cpu.emit.operations import operation
+from opkiln.schedules.cpu.emit.prefetch import prefetch
+from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.cpu.emit.writes import write
+from opkiln.schedules.cpu.statements import Nest, guarded
+from opkiln.schedules.lowering.tir import Value
+
+_CODE_BUDGET = 6000
+
+
+def compute(scope: Scope, e: Expr) -> Value:
+    if e.op is not Op.RESULT:
+        return operation(scope, e)
+    if (e.args[0], Op.RESULT, e.data) not in scope.known:
+        _reduce(scope, [e.args[0]])
+    return scope.known[e.args[0], Op.RESULT, e.data]
+
+
+def emit_nest(outside: Scope, nest: Nest) -> None:
+    def version(writes: Sequence[Expr], budget: int) -> list[Any]:
+        shared = replace(
+            outside.shared,
+            lane=nest.lane,
+            prefetches=nest.prefetches,
+            written=frozenset(tensor for effect in writes for tensor in effect.data),
+            vectors={nest.lane.data} if nest.lane else set(),
+        )
+        scope = Scope(shared, outside)
+        _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, writes, budget)
+        return scope.statements
+
+    # A border may also lie between tasks, as when each takes one row.
+    budget, writes, tests = _CODE_BUDGET if nest.splits_borders else 0, nest.writes, []
+    inner = _varying(nest.axes, writes) | tokens([nest.lane] if nest.lane else [])
+    for axis in (a for a in find(Op.VAR, *writes) if budget and a.data not in inner):
+        if core := interior(axis, writes, inner, ignoring=tokens(nest.axes)):
+            writes = tuple(core.effects)
+            tests.append(logic.within(axis - core.start, core.stop - core.start))
+    body = version(writes, budget)
+    if tests:
+        body = [
+            tir.branch(outside.value(logic.all_of(tests)), body, version(nest.writes, budget // 3))
+        ]
+    outside.statements += body
+
+
+@dataclass
+class _Loops:
+    """Writes the loops over some axes. An effect is a write, or the next values of accumulators."""
+
+    vector: Expr | None = None
+    unroll: Mapping[Expr, int] = field(default_factory=dict)
+    accumulators: Mapping[Expr, tir.Slot] = field(default_factory=dict)  # by their symbols
+
+    def emit(
+        self, scope: Scope, axes: Sequence[Expr], effects: Sequence[Expr], budget: int
+    ) -> None:
+        if not effects:
+            return
+        if not axes:
+            scope.shared.code_budget = budget  # for the reductions in this copy of the body
+            self._body(scope, effects)
+            return
+        axis, inner = axes[0], axes[1:]
+        lane = scope.shared.lane if self.vector and axis.data is self.vector.data else None
+        width = lane.extent.data if lane else 1
+        copies = next((n for a, n in self.unroll.items() if a.data is axis.data), 1)
+        if width * copies == 1:
+            self._loop(scope, axis, inner, effects, budget)
+            return
+
+        def at(start: Expr, count: int, *, is_tail: bool) -> list[Expr]:
+            made = []
+            for copy in range(count):
+                position = start + copy * width + (lane or ZERO)
+                is_inside = logic.below(position, axis.extent)
+                own = guarded(effects, axis, is_inside) if is_tail and lane else effects
+                made.append(substitute_all(own, {axis: position}))
+            # An inner axis's copies go side by side, so what they share is live only briefly.
+            return [effect for neighbours in zip(*made, strict=True) for effect in neighbours]
+
+        extent = index.maximum(axis.extent, 0)
+        whole = variable(axis.data.name, extent // (width * copies))
+        done = whole.extent * (width * copies)
+        self._loop(
+            scope,
+            whole,
+            inner,
+            at(whole * (width * copies), copies, is_tail=False),
+            budget,
+            is_split=True,
+        )
+        left = index.ceildiv(extent - done, width)
+        if left.op is Op.CONST:
+            self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
+        elif copies == 1:
+            self._if(scope, logic.below(0, left), inner, at(done, 1, is_tail=True), 0)
+        else:
+            rest = variable(axis.data.name, left)
+            self._loop(scope, rest, inner, at(done + rest * width, 1, is_tail=True), budget // 2)
+
+    def _loop(
+        self,
+        scope: Scope,
+        axis: Expr,
+        inner: Sequence[Expr],
+        effects: Sequence[Expr],
+        budget: int,
+        *,
+        is_split: bool = False,
+    ) -> None:
+        def step(position: int, allowance: int) -> None:
+            parts = substitute_all([*inner, *effects], {axis: position})
+            happens = logic.below(position, axis.extent)
+            self._if(scope, happens, parts[: len(inner)], parts[len(inner) :], allowance)
+
+        def version(body: Sequence[Expr], allowance: int) -> list[Any]:
+            inside = scope.child({axis.data: counter})
+            self.emit(inside, inner, body, allowance)
+            return inside.statements
+
+        if axis.extent in (ZERO, ONE):
+            step(0, budget)
+            return
+        size, counter = sum(1 for _ in walk(*effects)), tirx.Var(axis.data.name, "int64")
+        varying = _varying(inner, effects) | scope.shared.vectors
+        core = interior(axis, effects, varying) if 2 * size <= budget else None
+        # With a constant for the counter, a border step's masks are known, or at least hoisted.
+        spare = budget // size - 1 if is_split or not inner else 0
+        before, after = core.edges(axis.extent, spare) if core else (range(0), range(0))
+        start, stop = index.integer(before.stop), axis.extent - len(after)
+        for position in before:
+            step(position, budget // 3)
+        body = version(core.effects if core else effects, budget)
+        if core:
+            tests = [logic.not_negative(start - core.start), logic.not_negative(core.stop - stop)]
+            if logic.all_of(tests) is not TRUE:
+                first, last = scope.value(core.start), scope.value(core.stop)
+                is_inside = tirx.And(tirx.GE(counter, first), tirx.LT(counter, last))
+                body = [tir.branch(is_inside, body, version(effects, budget // 3))]
+        count = scope.value(index.maximum(stop - start, 0))
+        scope.statements.append(tir.loop(counter, scope.value(start), count, body))
+        for position in after:
+            step(position, budget // 3)
+
+    def _if(
+        self,
+        scope: Scope,
+        condition: Expr,
+        axes: Sequence[Expr],
+        effects: Sequence[Expr],
+        budget: int,
+    ) -> None:
+        if condition is TRUE:
+            self.emit(scope, axes, effects, budget)
+        elif condition is not FALSE:
+            inside = scope.child(is_conditional=True)
+            self.emit(inside, axes, effects, budget)
+            scope.statements.append(tir.branch(scope.value(condition), inside.statements))
+
+    def _body(self, outside: Scope, effects: Sequence[Expr]) -> None:
+        scope = outside.child()
+        uses = Counter(arg for e in walk(*effects) for arg in e.args)
+        scope.neighbours = frozenset(e for e in uses if e.op is Op.FETCH)
+        scope.used_once = frozenset(
+            e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
+        )
+        # Before the loads: LLVM keeps whatever is loaded ahead of a prefetch in a register.
+        prefetch(outside, find(Op.FETCH, *effects, skip=(Op.REDUCE,)))
+        for total, slot in self.accumulators.items():
+            scope.bound[total.data] = scope.bind(slot.read())
+        groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
+        for e in _loops_in(scope, effects):
+            if (e, Op.RESULT, 0) not in scope.home(e).known:
+                groups[scope.home(e), Reduction.of(e).axes].append(e)
+        for (home, _), members in groups.items():
+            _reduce(home, members)
+        for effect in effects:
+            if effect.op is Op.WRITE:
+                write(scope, effect)
+            else:
+                for total, value in zip(effect.data, effect.args, strict=True):
+                    new = scope.value(value, scope.lanes(total))
+                    scope.statements.append(self.accumulators[total].write(new))
+        outside.statements += scope.statements
+
+
+def _varying(inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
+    reduced = [axis for e in find(Op.REDUCE, *effects) for axis in Reduction.of(e).axes]
+    return tokens([*inner, *reduced])
+
+
+def _is_across_lanes(scope: Scope, e: Expr) -> bool:
+    return Reduction.of(e).axes == (scope.shared.lane,)
+
+
+def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
+    """The outermost reductions that need a loop."""
+    for e in find(Op.REDUCE, *roots, skip=(Op.REDUCE,)):
+        yield from _loops_in(scope, e.args) if _is_across_lanes(scope, e) else [e]
+
+
+def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
+    """Compute reductions over the same axes in one loop."""
+    if _is_across_lanes(scope, nodes[0]):
+        _across_lanes(scope, nodes[0])
+        return
+    accumulators, effects = {}, []
+    for e in dict.fromkeys(nodes):
+        reduction, lanes = Reduction.of(e), scope.lanes(e)
+        totals = tuple(symbol("total", source.dtype) for source in reduction.sources)
+        scope.shared.vectors.update(total.data for total in totals if lanes > 1)
+        for total, identity in zip(totals, reduction.reducer.identity, strict=True):
+            accumulators[total] = scope.slot(scope.value(identity, lanes))
+        effects.append(
+            node(
+                Op.ASSIGN,
+                "void",
+                reduction.reducer.fold(totals, reduction.sources, reduction.where),
+                totals,
+            )
+        )
+    _Loops(accumulators=accumulators).emit(
+        scope, Reduction.of(nodes[0]).axes, effects, scope.shared.code_budget // 2
+    )
+    for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
+        for i, total in enumerate(effect.data):
+            scope.known[e, Op.RESULT, i] = scope.bind(accumulators[total].read())
+
+
+def _across_lanes(outside: Scope, e: Expr) -> None:
+    """Fold a vector's halves together until its first lane holds the result."""
+    reduction = Reduction.of(e)
+    reducer, lanes = reduction.reducer, reduction.axes[0].extent.data
+    values = [outside.value(v, lanes) for v in replace(reduction, axes=()).results()]
+    operands = [symbol("half", part.dtype) for part in reducer.left * 2]
+    outside.shared.vectors.update(tokens(operands))
+    folded = reducer.combine(operands[: reducer.arity], operands[reducer.arity :])
+    for distance in (lanes >> step for step in range(1, lanes.bit_length())):
+        swapped = [
+            outside.bind(tir.shuffle([v], [i ^ distance for i in range(lanes)])) for v in values
+        ]
+        scope = outside.child({s.data: v for s, v in zip(operands, values + swapped, strict=True)})
+        values = [scope.value(value, lanes) for value in folded]
+        outside.statements += scope.statements
+    for i, value in enumerate(values):
+        outside.known[e, Op.RESULT, i] = outside.bind(tir.shuffle([value], [0]))

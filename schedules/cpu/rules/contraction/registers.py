@@ -1,0 +1,97 @@
+"""The register tile: some rows, each broadcast in turn, times a few vectors of packed columns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import Expr, variable
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.cpu.rules.vectorise import accumulation
+from opkiln.schedules.cpu.statements import Nest, Prefetch, flatten
+from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.lowering import reductions
+
+# Each row needs a pointer of its own, and there are only so many integer registers.
+MOST_ROWS = 8
+MOST_VECTORS = 4
+_OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 2, 4
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int, depth: int, operations: float = 1) -> float:
+        """To cover a block with tiles, if each point takes so many vector operations."""
+        step = max(
+            self.rows * self.vectors * operations / _OPERATIONS_PER_CYCLE,
+            1.15 * (self.rows + self.vectors) / _LOADS_PER_CYCLE,
+            1.15 * _LATENCY,
+        )
+        # Vectors come from a farther cache than broadcast rows do.
+        step += 0.03 * self.rows + 0.15 * self.vectors
+        entering_and_leaving = 12 + 2 * self.rows + self.rows * self.vectors
+        count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
+        return count * (depth * step + entering_and_leaving)
+
+
+def fitting_tiles(
+    machine: Machine, lanes: int, totals: int = 1, temporaries: int = 0
+) -> list[RegisterTile]:
+    """Those whose accumulators, `totals` for each point, fit in registers with the operands."""
+
+    def registers(rows: int, vectors: int) -> int:
+        # Arm multiplies by a lane of a register, so each row's element stays in one.
+        broadcasts = rows if machine.architecture == "aarch64" else 1
+        return rows * vectors * totals + vectors + broadcasts + temporaries
+
+    # LLVM spills a tile that leaves no register spare.
+    return [
+        RegisterTile(rows, vectors, lanes)
+        for vectors in range(1, MOST_VECTORS + 1)
+        for rows in range(1, MOST_ROWS + 1)
+        if registers(rows, vectors) < machine.vector_registers or rows == vectors == 1
+    ]
+
+
+@dataclass(frozen=True)
+class TileAxes:
+    """The variables of a block that is covered with whole tiles."""
+
+    tile: RegisterTile
+    row: Expr
+    panel: Expr
+    column: Expr  # within the panel
+
+    @classmethod
+    def covering(cls, tile: RegisterTile, rows: Expr, columns: Expr) -> "TileAxes":
+        row = variable("row", index.round_up(rows, tile.rows))
+        panel = variable("panel", index.ceildiv(columns, tile.columns))
+        return cls(tile, row, panel, variable("column", tile.columns))
+
+    @property
+    def block_column(self) -> Expr:
+        return self.panel * self.tile.columns + self.column
+
+    def nest(
+        self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
+    ) -> Nest:
+        """One panel stays in the nearest cache while all rows pass by it."""
+        writes = reductions.rewrite(flatten(store), lambda r: accumulation.merged(r).results())
+        unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
+        axes = (*outer, self.panel, self.row, self.column)
+        return Nest(
+            axes,
+            tuple(writes),
+            variable("lane", self.tile.lanes),
+            self.column,
+            unroll,
+            tuple(prefetches),
+        )

@@ -1,0 +1,225 @@
+"""The rule for a group of stages: tiles in parallel, and in each tile one stage after another."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
+from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.dsl.ir.values import load
+from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.strides import flat_offset, period, stride
+from opkiln.schedules.cpu.rules import prefetching, tiling
+from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.grouping import (
+    CONTIGUOUS_RUN,
+    ENOUGH_TILES,
+    Group,
+    SharedAxis,
+    footprint,
+    touched,
+)
+from opkiln.schedules.cpu.rules.tiling import Cut
+from opkiln.schedules.cpu.rules.vectorise import nest
+from opkiln.schedules.cpu.statements import Nest, loops
+from opkiln.schedules.lowering import reductions
+
+_TILE_OPERATIONS = 1 << 19
+_LEAST_PARTIAL = 16  # elements folded into each partial result
+_STRETCH = 2.5
+_JAMMED = 4  # rows that share their loads
+_DIMENSION = 128
+_WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
+_FAR_BYTES = 4 << 20  # more than stays near a core
+
+
+@dataclass(frozen=True)
+class TileConfig:
+    kilobytes: int  # that one tile touches
+    prefetches: bool
+
+
+def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[Stage]:
+    """Adds the group's step. Gives the stages that then finish its partial reductions."""
+    heuristic = TileConfig(
+        context.machine.l2_bytes // (8 << 10),
+        footprint(group.stages, prefetching.LONG) > _FAR_BYTES,
+    )
+    config = context.choices.pick(
+        "tiles", heuristic, kilobytes=(8, 16, 32, 64, 128, 256, 512), prefetches=(False, True)
+    )
+    cuts = dict(zip(group.axes, _cut(group, config), strict=True))
+    local = {
+        tensor: _tile_of(context, tensor, cuts)
+        for stage in group.stages
+        for tensor in stage.outputs
+        if tensor not in read_later and not group.is_partial(stage)
+    }
+    body: list[Nest] = []
+    finishing, outer = [], tiling.outer_axes(list(cuts.values()))
+    for stage in group.stages:
+        own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
+        store = Store.of(stage)
+        if any(axis not in stage.axes and cut.outer is not ZERO for axis, cut in own.items()):
+            store, finish = _partial(
+                stage, {k: cut for k, cut in own.items() if k not in stage.axes}
+            )
+            finishing.append(finish)
+        spatial = {axis: cut for axis, cut in own.items() if axis in stage.axes}
+        stores = _in_tiles(
+            store.at({axis: cut.position for axis, cut in spatial.items()}), local, cuts
+        )
+        axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
+        axes = [axis for axis in axes if axis is not ZERO]
+        body.append(nest.plan(context, axes, *stores, tiles=outer, is_tunable=True))
+    if config.prefetches and len(body) == 1:
+        body = [prefetching.along_streams(context, body[0])]
+    elif config.prefetches:
+        body = prefetching.across_tiles(context, body, cuts)
+    if local:
+        context.remarks.append(
+            f"kept in each tile, never stored: {', '.join(t.name for t in local)}"
+        )
+    context.add_step(loops(outer, body, parallel=True))
+    return finishing
+
+
+def _cut(group: Group, config: TileConfig) -> list[Cut]:
+    axes = [
+        variable(next(iter(shared.of_stage.values())).data.name, shared.extent)
+        for shared in group.axes
+    ]
+    work = sum(volume(s.axes, _DIMENSION) * cost(s.values, _DIMENSION) for s in group.stages)
+    count = max(
+        footprint(group.stages, _DIMENSION) / (config.kilobytes << 10),
+        work / _TILE_OPERATIONS,
+        1e-3,
+    )
+    share = volume(axes, _DIMENSION) / count
+    points = max(share, 1)
+    multiples = [_multiple(shared) for shared in group.axes]
+    if axes and typical(axes[-1].extent) <= _WHOLE_ROW and volume(axes[:-1]) >= ENOUGH_TILES:
+        points = (
+            max(points, typical(axes[-1].extent, _DIMENSION))
+            if group.axes[-1].is_innermost
+            else points
+        )
+    points = _rounded_up(axes, points)
+    while not _folds_enough(
+        group, sizes := tiling.box_sizes(axes, int(points), multiples, _DIMENSION)
+    ):
+        points *= 2
+    fitting = _at_run_time(share, group)
+    least_points = int(points) if points > max(share, 1) else 1
+    fitted = tiling.fitted_sizes(axes, sizes, index.maximum(fitting, least_points), multiples)
+    return [Cut.of(axis, size) for axis, size in zip(axes, fitted, strict=True)]
+
+
+def _rounded_up(axes: Sequence[Expr], points: float) -> float:
+    """To whole planes if that is not much more, as a cut moves their borders to run time."""
+    for place in range(1, len(axes)):
+        is_fixed = all(axis.extent.op is Op.CONST for axis in axes[place:])
+        if is_fixed and points < volume(axes[place:]) <= _STRETCH * points:
+            return volume(axes[place:]) if volume(axes[:place]) >= ENOUGH_TILES else points
+    return points
+
+
+def _at_run_time(points: float, group: Group) -> Expr:
+    """As many points as hold the same part of the largest tensor, at its run-time sizes."""
+    largest = max(touched(group.stages), key=lambda tensor: size_in_bytes(tensor, _DIMENSION))
+    extents, sizes = Counter(axis.extent for axis in group.axes), Counter(largest.shape)
+    above, below = (
+        index.product((a - b).elements()) for a, b in ((extents, sizes), (sizes, extents))
+    )
+    elements = points * typical(below, _DIMENSION) / max(typical(above, _DIMENSION), 1)
+    return above * math.ceil(elements) // below
+
+
+def _multiple(shared: SharedAxis) -> int:
+    """What a tile's length must be a multiple of, to keep vectors, phases and shared loads."""
+    step = math.lcm(*(period(stage.values, axis) for stage, axis in shared.of_stage.items()))
+    is_jammed = any(_shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items())
+    run = CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
+    return math.lcm(step if step <= 16 else 1, run)
+
+
+def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
+    """Whether steps along `axis` run long loops over much the same elements, as filters do."""
+    return axis in stage.axes and any(
+        (step := stride(flat_offset(read), axis)) == 0
+        or any(step == stride(flat_offset(read), k) for k in reduction.axes)
+        for reduction in map(Reduction.of, outer_reductions(stage.values))
+        if not reductions.is_short(reduction)
+        for read in find(Op.LOAD, *reduction.sources)
+        if all(map(read.uses, reduction.axes))
+    )
+
+
+def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:
+    """Whether partial results stay much smaller than what they are folded from."""
+    for stage in filter(group.is_partial, group.stages):
+        total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, _DIMENSION)
+        parts = math.prod(
+            math.ceil(typical(axis.extent, _DIMENSION) / size)
+            for axis, size in zip(group.axes, sizes, strict=True)
+            if size is not None and axis.of_stage[stage] not in stage.axes
+        )
+        if parts > 1 and total < _LEAST_PARTIAL * parts:
+            return False
+    return True
+
+
+def _partial(stage: Stage, cuts: Mapping[Expr, Cut]) -> tuple[Store, Stage]:
+    """The store of one tile's part of the stage's reduction, and the stage that folds the parts."""
+    reduction = Reduction.of(outer_reductions(stage.values)[0])
+    inner = [cuts[k].inner if k in cuts else k for k in reduction.axes]
+    part = reduction.at(
+        tiling.positions([replace(cut, axis=k) for k, cut in cuts.items()]),
+        [k for k in inner if k is not ZERO],
+    )
+    outer, here = tiling.outer_axes(list(cuts.values())), Store.of(stage).indices
+    shape = (*(axis.extent for axis in outer), *stage.outputs[0].shape)
+    parts = tuple(
+        Tensor(f"{stage.outputs[0].name}_parts", shape, s.dtype) for s in reduction.sources
+    )
+    over = [variable("part", axis.extent) for axis in outer]
+    whole = reduction.over(over, [load(tensor, [*over, *here]) for tensor in parts])
+    values = reductions.rewrite(stage.values, lambda _: whole.results())
+    return Store(parts, (*outer, *here), part.results()), replace(
+        stage, values=tuple(values), notes=()
+    )
+
+
+def _tile_of(context: Context, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
+    sizes = {axis.dims[tensor]: cut.size for axis, cut in cuts.items()}
+    return context.new_scratch(
+        tensor.name, [sizes.get(i, size) for i, size in enumerate(tensor.shape)], tensor.dtype
+    )
+
+
+def _in_tiles(
+    store: Store, local: Mapping[Tensor, Tensor], cuts: Mapping[SharedAxis, Cut]
+) -> list[Store]:
+    """`store`, reading and writing the tiles of the `local` tensors."""
+
+    def moved(tensor: Tensor, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        origins = {axis.dims[tensor]: cut.origin for axis, cut in cuts.items()}
+        return tuple(position - origins.get(i, ZERO) for i, position in enumerate(indices))
+
+    def from_tile(e: Expr) -> Expr | None:
+        is_local = e.op is Op.LOAD and e.data in local
+        return node(Op.LOAD, e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
+
+    return [
+        Store((local[tensor],), moved(tensor, store.indices), (value,), store.where)
+        if tensor in local
+        else Store((tensor,), store.indices, (value,), store.where)
+        for tensor, value in zip(store.tensors, transform(store.values, from_tile), strict=True)
+    ]

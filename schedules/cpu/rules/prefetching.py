@@ -1,0 +1,102 @@
+"""What a nest should ask memory for ahead of time. Hardware follows only plain streams."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.analysis.costs import cost, size_in_bytes
+from opkiln.schedules.analysis.strides import stride
+from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.grouping import SharedAxis
+from opkiln.schedules.cpu.rules.tiling import Cut
+from opkiln.schedules.cpu.statements import Nest, Prefetch, tensors_of
+from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
+
+LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
+_AHEAD = 1024  # elements
+_MANY_READS = 3
+
+
+def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
+    """Those too large to stay in a core's own caches."""
+    shared = (tensor for tensor in tensors_of(nests) if tensor not in context.scratch)
+    return [tensor for tensor in shared if size_in_bytes(tensor, LONG) > context.machine.l2_bytes]
+
+
+def along_streams(context: Context, nest: Nest) -> Nest:
+    """Each large input is asked for some way further along the nest's own path through it."""
+    far = _far_tensors(context, [nest])
+    fetches = [e for e in find(Op.FETCH, *nest.writes) if e.data in far]
+    reads = {e.data: e.args[0] for e in fetches}
+    hints = [
+        Prefetch(t, t, _further(nest, offset), is_due_soon=True)
+        for t, offset in reads.items()
+        if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
+    ]
+    return replace(nest, prefetches=tuple(hints))
+
+
+def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
+    """Whether these are plain streams, in a loop whose loads have no slot to spare.
+
+    A stencil reads most of its rows again. A long sum that takes a line with each load would make
+    as many requests as loads.
+    """
+    lane, offsets = nest.vector or nest.lane, {e.args[0] for e in fetches}
+    if lane is None or len(offsets) < _MANY_READS or any(stride(e, lane) != 1 for e in offsets):
+        return False
+    if nest.vector is None:
+        return context.machine.vector_bytes >= ALIGNMENT
+    return any(offset + 1 in offsets for offset in offsets)
+
+
+def _further(nest: Nest, offset: Expr) -> Expr:
+    """Where rows are read only in part, that is some rows on."""
+    run = 1.0
+    for axis in reversed(nest.axes):
+        step, exact = stride(offset, axis), index.coefficient(offset, axis)
+        if 4 * run < step and run < _AHEAD and exact is not None and axis is not nest.vector:
+            return exact * math.ceil(_AHEAD / 2 / max(run, 16))
+        run = max(run, step * typical(axis.extent))
+    return index.integer(_AHEAD)
+
+
+def along_panels(context: Context, packed: Tensor) -> list[Prefetch]:
+    """A register tile reads its packed panels from first to last."""
+    if size_in_bytes(packed, LONG) <= context.machine.l1_bytes // 2:
+        return []
+    ahead = index.integer(PACKED_READ_AHEAD // itemsize(packed.dtype))
+    return [Prefetch(packed, packed, ahead, is_due_soon=True)]
+
+
+def across_tiles(
+    context: Context, nests: Sequence[Nest], cuts: Mapping[SharedAxis, Cut]
+) -> list[Nest]:
+    """While a tile is computed, its outputs and the next tile's inputs are on their way.
+
+    They are shared out among the costliest nests that walk a tensor of the same shape.
+    """
+    step = next((axis for axis in reversed(list(cuts)) if cuts[axis].outer is not ZERO), None)
+    far = [tensor for tensor in _far_tensors(context, nests) if step and tensor in step.dims]
+    if step is None or not far:
+        return list(nests)
+    model = max(far, key=size_in_bytes)
+    alike = [tensor for tensor in far if tensor.shape == model.shape]
+    costs = {
+        (place, tensor): volume(nest.axes) * cost(nest.writes)
+        for place, nest in enumerate(nests)
+        for tensor in itertools.islice((t for t in alike if t in nest.writes[0].reads), 1)
+    }
+    next_tile = cuts[step].size * index.product(model.shape[step.dims[model] + 1 :])
+    hints: list[list[Prefetch]] = [[] for _ in nests]
+    for tensor in alike if costs else ():
+        place, beside = max(costs, key=lambda host: costs[host] / (1 + len(hints[host[0]])))
+        is_due = any(tensor in w.data for n in nests[place:] for w in n.writes)
+        hints[place].append(Prefetch(beside, tensor, ZERO if is_due else next_tile))
+    return [replace(nest, prefetches=tuple(own)) for nest, own in zip(nests, hints, strict=True)]

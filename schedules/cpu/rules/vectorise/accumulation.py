@@ -1,0 +1,93 @@
+"""A reduction on a CPU: its axes in memory's order, or along the lanes of a vector."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ZERO, Expr, variable
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction, Values
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
+from opkiln.schedules.cpu.rules.vectorise.merging import merge_axes
+from opkiln.schedules.cpu.statements import guarded
+from opkiln.schedules.lowering.reductions import (
+    blocked,
+    fusing,
+    in_order,
+    inside,
+    is_short,
+    knowing_order,
+)
+
+
+def tidy(reduction: Reduction) -> Reduction:
+    """The axes in memory's order and merged, as far as the reducer allows; those inside it too."""
+    reduction = inside(reduction, lambda inner: tidy(inner).results())
+    axes = reduction.axes
+    is_box = not any(k.extent.uses(j) for k in axes for j in axes)
+    if is_box and reduction.reducer.reorderable:
+        axes = tuple(by_stride(axes, leading_offset(reduction)))
+    return merged(replace(reduction, axes=axes))
+
+
+def merged(reduction: Reduction) -> Reduction:
+    """With neighbouring axes merged, and a floating-point sum free to fuse its products."""
+    axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
+    return Reduction(fusing(reduction).reducer, tuple(axes), tuple(sources), where)
+
+
+def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Values:
+    """With lanes along the output's axis `vector`. A large window goes column by column.
+
+    Down a column, jammed rows of `axes` load the same vectors. Along a row of the window each load
+    would be new, and cross a cache line.
+    """
+    offset, taps = leading_offset(reduction), reduction.axes
+
+    def slides(tap: Expr, axis: Expr) -> bool:
+        return tap.extent.op is Op.CONST and 0 < stride(offset, tap) == stride(offset, axis) < inf
+
+    down = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)][-1:]
+    column = replace(reduction, axes=tuple(down))
+    is_window = down and reduction.reducer.reorderable and slides(taps[-1], vector)
+    if (
+        not is_window
+        or reduction.reducer.when_rising
+        or is_short(reduction)
+        or not is_short(column)
+    ):
+        return in_order(reduction)
+    others = [k for k in taps if k not in down]
+    return blocked(reduction.over(others, inside(column, in_order).unrolled()))
+
+
+def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int) -> Values:
+    """With `axis` spread over the lanes and over several accumulators, which are folded last."""
+    reducer, width = reduction.reducer, lane.extent.data
+    row = inside(replace(reduction, axes=(axis,)), in_order)
+    extent = index.maximum(axis.extent, 0)
+    count = extent // width
+    if count.op is Op.CONST and count.data < 2 * accumulators:
+        accumulators = 1
+    rounds, spare = (
+        variable(axis.data.name, count // accumulators),
+        variable(axis.data.name, count % accumulators),
+    )
+    # The copies keep the same axes, and so come to share their loops.
+    copy = variable("copy", accumulators)
+    main = blocked(
+        knowing_order(row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds]))
+    )
+    parts = [tuple(substitute_all(main, {copy: i})) for i in range(accumulators)]
+    parts.append(row.at({axis: (count - spare.extent + spare) * width + lane}, [spare]).results())
+    if extent % width is not ZERO:
+        is_real = logic.below(count * width + lane, extent)
+        where, *sources = guarded([row.where, *row.sources], axis, is_real)
+        tail = Reduction(reducer, row.axes, tuple(sources), logic.all_of([is_real, where]))
+        parts.append(tail.at({axis: count * width + lane}).results())
+    totals = functools.reduce(reducer.combine, [p for p in parts if p != reducer.identity] or parts)
+    rows = reduction.over([k for k in reduction.axes if k is not axis], totals)
+    return reduction.over([lane], blocked(rows)).results()

@@ -1,0 +1,75 @@
+"""Winograd's algorithm, as F(4x4, 3x3), which takes a quarter of a 3x3 window's multiplications.
+
+`matching` brings other windows, and the gradient of a filter, into the same form.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import Expr
+from opkiln.schedules.analysis import contractions
+from opkiln.schedules.analysis.contractions import Contraction, uses_any
+from opkiln.schedules.analysis.guards import unguard
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.contraction import registers
+from opkiln.schedules.cpu.rules.contraction.blocking import estimate
+from opkiln.schedules.cpu.rules.winograd import blocking
+from opkiln.schedules.cpu.rules.winograd.matching import match
+from opkiln.schedules.cpu.rules.winograd.task import Plan
+from opkiln.schedules.cpu.statements import Statement
+
+_WORTH_THE_ERROR = 0.85
+
+
+@dataclass(frozen=True)
+class WinogradChoice:
+    is_used: bool
+
+
+def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
+    readings = contractions.readings(axes, store)
+    if isinstance(readings, str):
+        return "it is no contraction"
+    if not context.limits.winograd or context.is_frugal:
+        return "the policy rules it out"
+    if all(map(_is_masked, readings)):
+        return "a NaN that its condition leaves out would reach every output"
+    plain = (unguard(reading).contraction for reading in readings if not _is_masked(reading))
+    found = [each for c in plain if (each := match(c) or match(c.transposed()))]
+    if not found or not context.is_whole(readings[0].store.values, readings[0].axes):
+        return "it is no float32 sum of products over a sliding window"
+    direct = min(estimate(context, reading).cycles for reading in readings)
+    # The depth of a block decides the order of the sums, so the thread count has no say in it.
+    cycles, alone, convolution = min(
+        ((*blocking.best(context, each, 1, blocking.DEPTH_BLOCKS), each) for each in found),
+        key=lambda option: option[0],
+    )
+    heuristic = WinogradChoice(cycles < _WORTH_THE_ERROR * direct)
+    if not context.choices.pick("algorithm", heuristic, is_used=(False, True)).is_used:
+        return "its transforms would cost more than they save"
+    config = context.choices.pick(
+        "winograd",
+        blocking.best(context, convolution, context.machine.threads, [alone.depth])[1],
+        tile_rows=range(1, registers.MOST_ROWS + 1),
+        tile_vectors=range(1, registers.MOST_VECTORS + 1),
+        patches=blocking.PATCH_BLOCKS,
+        columns=blocking.COLUMN_BLOCKS,
+        depth=blocking.DEPTH_BLOCKS,
+        divides_columns=(False, True),
+    )
+    context.remarks.append(
+        f"Winograd {convolution.name}: its relative error may reach 1e-5, "
+        "and a NaN spreads over its tile"
+    )
+    return Plan(context, convolution, config).statements()
+
+
+def _is_masked(contraction: Contraction) -> bool:
+    """Whether `where` may hide an element from all outputs. A border hides it only from some."""
+    reduction, sides = contraction.reduction, (*contraction.rows, *contraction.columns)
+    return any(
+        uses_any(condition, reduction.axes) and (condition.reads or not uses_any(condition, sides))
+        for condition in logic.conjuncts(reduction.where)
+    )

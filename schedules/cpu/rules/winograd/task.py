@@ -1,0 +1,192 @@
+"""The loops of Winograd's algorithm.
+
+A task copies a band of the image with its channels innermost, transforms each patch, makes a matrix
+product with the transformed filters for each point of a patch, and transforms the products back.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.bounds import greatest
+from opkiln.dsl.ir.expr import Expr, Tensor, integer, variable
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import reduce
+from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.ir.values import cast, const, load
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.strides import by_stride, principal_offset
+from opkiln.schedules.cpu.rules import prefetching, tiling
+from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
+from opkiln.schedules.cpu.rules.vectorise import nest
+from opkiln.schedules.cpu.rules.winograd import transforms
+from opkiln.schedules.cpu.rules.winograd.blocking import WinogradConfig
+from opkiln.schedules.cpu.rules.winograd.matching import Convolution
+from opkiln.schedules.cpu.rules.winograd.transforms import PATCH, Place
+from opkiln.schedules.cpu.statements import Nest, Statement, When, fetch, flatten, loops
+
+_LINE = 16  # elements of a cache line. The points' matrices lie one apart, in different sets.
+_RUN = 32  # blocks of channels that are added up in float32
+
+
+class Plan:
+    def __init__(self, context: Context, convolution: Convolution, config: WinogradConfig) -> None:
+        self.context, self.convolution, self.config = context, convolution, config
+        self.lanes, self.slides = context.lanes("float32"), convolution.slides
+        self.patches = tiling.fitted_box(convolution.patch_axes, config.patches)
+        self.columns = tiling.cut_box(convolution.columns, config.columns)
+        self.channels = tiling.bounded_box(convolution.channels, config.depth)
+        tile = RegisterTile(config.tile_rows, config.tile_vectors, self.lanes)
+        self.axes = TileAxes.covering(
+            tile, tiling.points(self.patches), tiling.points(self.columns)
+        )
+        self.rows = self.patches[: len(convolution.rows)]
+        self.plane = list(zip(self.slides, self.patches[len(self.rows) :], strict=True))
+        self.sides = [PATCH] * len(self.slides)
+        self.depth_room = index.round_up(tiling.capacity(self.channels), self.lanes)
+        self.column_room = index.round_up(tiling.capacity(self.columns), tile.columns)
+        self.patch_room = index.round_up(tiling.capacity(self.patches), tile.rows)
+
+    def statements(self) -> list[Statement]:
+        band, copy = self._band()
+        inputs, transform = self._inputs(band)
+        products = self._planes("products", self.column_room)
+        multiply, finish = self._multiply(inputs, products), self._outputs(products)
+        tasks = [*self.convolution.batch, *tiling.outer_axes(self.patches)]
+        columns, steps = tiling.outer_axes(self.columns), tiling.outer_axes(self.channels)
+        body = self._summed(steps, [copy, transform, multiply], products)
+        if steps or self.config.divides_columns:
+            return loops([*tasks, *columns], [*body, *finish], parallel=True)
+        return loops(tasks, [copy, transform, *loops(columns, [multiply, *finish])], parallel=True)
+
+    def _summed(
+        self, steps: Sequence[Expr], step: list[Statement], sums: Tensor
+    ) -> list[Statement]:
+        """Loops over a `step` that adds to `sums`. A long sum is carried over into float64."""
+
+        def fill(tensor: Tensor, *terms: Tensor) -> Nest:
+            every = [variable("cell", size) for size in sums.shape]
+            total = sum((cast(load(t, every), "float64") for t in terms), const(0, "float64"))
+            store = Store.single(tensor, every, cast(total, tensor.dtype))
+            return nest.plan(self.context, every, store)
+
+        if not steps:
+            return step
+        extents = [axis.extent for axis in steps]
+        if greatest(index.product(extents)) <= _RUN:
+            return [fill(sums), *loops(steps, step)]
+        wide = self.context.new_scratch("carried", sums.shape, "float64")
+        is_due = logic.is_zero((index.row_major(steps, extents) + 1) % _RUN)
+        carry = When(is_due, (fill(wide, wide, sums), fill(sums)), f"every {_RUN} steps")
+        return [fill(sums), fill(wide), *loops(steps, [*step, carry]), fill(sums, wide, sums)]
+
+    def _planes(self, name: str, width: Expr) -> Tensor:
+        shape = [integer(self.convolution.points), self.patch_room * width + _LINE]
+        return self.context.new_scratch(name, shape, "float32")
+
+    def _picture(self, name: str, width: Expr, *, has_margin: bool) -> Tensor:
+        sizes = [cut.size * s.outputs + has_margin * (s.taps - 1) for s, cut in self.plane]
+        shape = [*(cut.size for cut in self.rows), *sizes, width]
+        return self.context.new_scratch(name, shape, "float32")
+
+    def _in_picture(self, cells: Sequence[Expr], channel: Expr) -> list[Expr]:
+        return [*(cut.inner for cut in self.rows), *cells, channel]
+
+    def _in_patch(self, place: Place, channel: Expr) -> list[Expr]:
+        cells = [cut.inner * s.outputs + i for (s, cut), i in zip(self.plane, place, strict=True)]
+        return self._in_picture(cells, channel)
+
+    def _point(self, place: Place) -> Expr:
+        return index.row_major(place, self.sides)
+
+    def _vectors(self, axes: Sequence[Expr], stores: Sequence[Store]) -> Nest:
+        return Nest(tuple(axes), flatten(*stores), variable("lane", self.lanes), axes[-1])
+
+    def _band(self) -> tuple[Tensor, Nest]:
+        band = self._picture("band", self.depth_room, has_margin=True)
+        cells = [variable("cell", cut.length * s.outputs + s.taps - 1) for s, cut in self.plane]
+        moved = {
+            slide.cell: cut.origin * slide.outputs + cell
+            for (slide, cut), cell in zip(self.plane, cells, strict=True)
+        }
+        cuts = [*self.rows, *self.channels]
+        value = substitute(self.convolution.image, moved | tiling.positions(cuts))
+        place = self._in_picture(cells, tiling.flat_position(self.channels))
+        order = by_stride([*tiling.inner_axes(cuts), *cells], principal_offset(value))
+        return band, nest.plan(self.context, order, Store.single(band, place, value))
+
+    def _inputs(self, band: Tensor) -> tuple[Tensor, Nest]:
+        inputs = self._planes("inputs", self.depth_room)
+        channel = variable("channel", index.round_up(tiling.points(self.channels), self.lanes))
+        within = tiling.flat_position(self.patches) * self.depth_room + channel
+        values = transforms.in_each_direction(
+            [transforms.of_input] * len(self.slides),
+            self.sides,
+            lambda place: fetch(band, self._in_patch(place, channel)),
+        )
+        stores = [Store.single(inputs, [self._point(p), within], v) for p, v in values.items()]
+        return inputs, self._vectors([*tiling.inner_axes(self.patches), channel], stores)
+
+    def _multiply(self, inputs: Tensor, products: Tensor) -> Nest:
+        axes, point = self.axes, variable("point", self.convolution.points)
+        channel = variable("channel", tiling.points(self.channels))
+        row = index.minimum(axes.row, tiling.points(self.patches) - 1)
+        filters = self._filters(point, channel)
+        term = fetch(inputs, [point, row * self.depth_room + channel]) * filters
+        place = [point, axes.row * self.column_room + axes.block_column]
+        total = reduce(Op.ADD, term, [channel])
+        if tiling.outer_axes(self.channels):
+            total = fetch(products, place) + total
+        ahead = prefetching.along_panels(self.context, filters.data)
+        return axes.nest(Store.single(products, place, total), [point], ahead)
+
+    def _filters(self, point: Expr, channel: Expr) -> Expr:
+        """Adds the step that transforms and packs the filters, and gives a read of them."""
+        convolution, axes, cuts = self.convolution, self.axes, [*self.columns, *self.channels]
+        value = substitute(convolution.filters, tiling.positions(cuts))
+        value = substitute(value, tiling.unravelled(self.columns, axes.block_column))
+        outer = [*filter(value.uses, convolution.batch), *tiling.outer_axes(cuts)]
+        depth, points = tiling.capacity(self.channels), integer(convolution.points)
+        shape = (*(a.extent for a in outer), points, self.column_room * depth + _LINE)
+        packed = Tensor("filters", shape, "float32")
+        self.context.constants.update([packed] if self.context.is_constant(value, *shape) else [])
+
+        def position(at: Expr, own: Expr) -> list[Expr]:
+            return [*outer, at, (axes.panel * depth + own) * axes.tile.columns + axes.column]
+
+        taps = [slide.tap for slide in self.slides]
+        values = transforms.in_each_direction(
+            [transforms.of_filter] * len(taps),
+            [slide.taps for slide in self.slides],
+            lambda place: substitute(value, dict(zip(taps, place, strict=True))),
+        )
+        own = tiling.flat_position(self.channels)
+        stores = [Store.single(packed, position(self._point(p), own), v) for p, v in values.items()]
+        transform = self._vectors([*tiling.inner_axes(self.channels), axes.column], stores)
+        self.context.add_step(loops([*outer, axes.panel], [transform], parallel=True))
+        return fetch(packed, position(point, channel))
+
+    def _outputs(self, products: Tensor) -> list[Statement]:
+        picture = self._picture("outputs", self.column_room, has_margin=False)
+        column = variable("column", index.round_up(tiling.points(self.columns), self.lanes))
+        within = tiling.flat_position(self.patches) * self.column_room + column
+        values = transforms.in_each_direction(
+            [functools.partial(transforms.of_output, slide.outputs) for slide in self.slides],
+            self.sides,
+            lambda place: fetch(products, [self._point(place), within]),
+        )
+        stores = [Store.single(picture, self._in_patch(p, column), v) for p, v in values.items()]
+        cells, moved = [], tiling.positions([*self.rows, *self.columns])
+        for slide, cut in self.plane:
+            origin = cut.origin * slide.outputs
+            length = index.minimum(cut.size * slide.outputs, slide.row.extent - origin)
+            cells.append(variable(slide.row.data.name, length))
+            moved[slide.row] = origin + cells[-1]
+        total = load(picture, self._in_picture(cells, tiling.flat_position(self.columns)))
+        store = self.convolution.store.at(moved | {self.convolution.total: total})
+        inner = store.in_memory_order([*tiling.inner_axes([*self.rows, *self.columns]), *cells])
+        return [
+            self._vectors([*tiling.inner_axes(self.patches), column], stores),
+            nest.plan(self.context, inner, store),
+        ]

@@ -1,0 +1,52 @@
+"""From a plan's kernels to a program, and to the text that explains it."""
+
+from collections.abc import Iterator, Sequence
+
+import tvm
+
+from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.show import show
+from opkiln.schedules.cuda.emit.function import emit_kernel
+from opkiln.schedules.cuda.plan import Group
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.grid import Launch
+from opkiln.schedules.interface.program import Program, Step
+from opkiln.schedules.lowering.placement import Placement
+from opkiln.schedules.lowering.sizes import to_formula
+
+
+def assemble(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:
+    kernels = [kernel for group in groups for kernel in group.kernels]
+    used = [kernel.buffers() for kernel in kernels]
+    placement = Placement(graph, used)
+    slots = placement.slots
+    functions, steps = {}, []
+    for number, (kernel, tensors) in enumerate(zip(kernels, used, strict=True)):
+        name = f"kernel{number}"
+        checks = [slots[tensor] for tensor in kernel.written() if tensor in graph.statuses]
+        launch = Launch(kernel.threads, kernel.shared_bytes, [slots[t] for t in tensors], checks)
+        functions[name] = launch.attach(emit_kernel(name, kernel, tensors, graph.dimensions))
+        steps.append(Step(name, to_formula(kernel.block.extent), cycles=0, scratch_bytes=0))
+    return Program(
+        tvm.IRModule(functions),
+        placement.interface((), steps),
+        choices.to_json(),
+        "\n".join([*_explain(groups, choices), placement.explain()]),
+        choices.space,
+        reproducible=all(kernel.is_reproducible for kernel in kernels),
+    )
+
+
+def _explain(groups: Sequence[Group], choices: Choices) -> Iterator[str]:
+    count = 0
+    for number, group in enumerate(groups):
+        yield f"group {number}: {'; '.join(stage.label for stage in group.stages)}"
+        notes = dict.fromkeys(note for stage in group.stages for note in stage.notes)
+        yield from (f"  {line}" for line in (*notes, *group.remarks, *choices.explain(number)))
+        for kernel in group.kernels:
+            yield (
+                f"  kernel{count}: grid {show(kernel.block.extent)}, block {kernel.threads}, "
+                f"{kernel.shared_bytes} bytes of shared memory"
+                + ("" if kernel.is_reproducible else ", atomics in no fixed order")
+            )
+            count += 1

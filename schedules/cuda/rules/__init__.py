@@ -1,0 +1,1 @@
+"""The CUDA rules, which turn stages into kernels."""

@@ -1,0 +1,84 @@
+"""The rule for windows that overlap: a block copies what its tile reads to shared memory, once."""
+
+from dataclasses import dataclass
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import ZERO, Expr, find, variable
+from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import replace, substitute_all
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.stores import Store, with_fetches
+from opkiln.schedules.analysis.windows import region_of
+from opkiln.schedules.cuda.kernels import (
+    Barrier,
+    Kernel,
+    fetch,
+    positions,
+    put,
+    puts,
+    serial,
+    shared_out,
+    size_of,
+)
+from opkiln.schedules.cuda.rules.context import Context, power_of_two, real_axes
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
+
+# Below this many reads of each element, the cache does as well.
+_LEAST_REUSE = 4
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class WindowConfig:
+    side: int  # of the tile, along the axes other than the last that the window slides on
+
+
+def rule(context: Context, stage: Stage) -> list[Kernel] | str:
+    nodes, axes = outer_reductions(stage.values), real_axes(stage)
+    taps = Reduction.of(nodes[0]).axes if len(nodes) == 1 else ()
+    if not taps or any(k.extent.op is not Op.CONST for k in taps):
+        return "it has not just one reduction of a fixed length"
+    loads = find(Op.LOAD, *Reduction.of(nodes[0]).sources, skip=(Op.REDUCE,))
+    slides = [i for e in loads for i in e.args if any(map(i.uses, taps)) and not i.reads]
+    sliding = [axis for axis in axes if any(i.uses(axis) for i in slides)][-2:]
+    if not sliding or volume(taps) < 2 * _LEAST_REUSE:
+        return "no large window slides along its axes"
+    side = context.choices.pick("windows", WindowConfig(8), side=(4, 16)).side
+    tile = {axis: power_of_two(typical(axis.extent), 2, side) for axis in sliding}
+    tile[axes[-1]] = power_of_two(typical(axes[-1].extent), 2, WARP)
+    inner = {axis: variable(axis.data.name, tile[axis]) for axis in axes if axis in tile}
+    outer = [variable(a.data.name, index.ceildiv(a.extent, tile.get(a, 1))) for a in axes]
+    moved = {a: o * tile.get(a, 1) + inner.get(a, ZERO) for a, o in zip(axes, outer, strict=True)}
+    is_inside = logic.all_of(logic.below(moved[axis], axis.extent) for axis in inner)
+    store, points = Store.of(stage).at(moved).only_where(is_inside), list(inner.values())
+
+    kernel = Kernel.of(size_of(outer), power_of_two(volume(points), WARP, _THREADS))
+    origin, staged = positions(kernel.block, outer), dict[Expr, Expr]()
+    for e in substitute_all(loads, moved):
+        region = region_of(e, [*points, *taps])
+        size = size_of(region.axes)
+        if (
+            size.op is Op.CONST
+            and any(map(e.uses, points))
+            and not any(i.reads for i in e.args)
+            and volume(filter(e.uses, [*points, *taps])) >= _LEAST_REUSE * size.data > 0
+            and kernel.shared_bytes + size.data * itemsize(e.dtype) <= MOST_SHARED_BYTES // 2
+        ):
+            copy, cell = kernel.new_shared("tile", size.data, e.dtype), variable("cell", size)
+            fill = substitute_all(
+                with_fetches([put(copy, cell, region.value)]), origin | positions(cell, region.axes)
+            )
+            kernel.body.append(shared_out(cell, kernel.thread, [serial(fill)]))
+            extents = [axis.extent for axis in region.axes]
+            staged[e] = fetch(copy, index.row_major(region.positions, extents))
+    if not staged:
+        return f"a tile would read no element {_LEAST_REUSE} times"
+    point = variable("point", size_of(points))
+    effects = puts(store.with_values(replace(store.values, staged)))
+    effects = substitute_all(effects, origin | positions(point, points))
+    kernel.body += [Barrier(), shared_out(point, kernel.thread, [serial(effects)])]
+    return [kernel]
