@@ -1,5 +1,6 @@
 """The values of expressions that read no tensor, at given points."""
 
+import enum
 import functools
 import math
 import operator
@@ -13,9 +14,22 @@ from opkiln.dsl.ir.bounds import bounds
 from opkiln.dsl.ir.expr import INDEX, Expr, Token, find, walk
 from opkiln.dsl.ir.ops import Op
 
-# What a run-time dimension, or a count that comes from data, is taken to be when costs are guessed.
-TYPICAL_SIZE = 64
 _ENUMERATED_POINTS = 4096
+
+
+class Assume(enum.IntEnum):
+    """What a run-time dimension is taken to be in an estimate. No figure here was measured.
+
+    There are several because a wrong guess costs more in one direction, which varies by decision.
+    """
+
+    SMALL = 8  # to count tasks: even a small batch must keep the threads busy
+    TYPICAL = 64  # to compare costs, and for any count that comes from data
+    TILED = 128  # to size the tiles of a group, and to decide which stages join it
+    SHARED = 1024  # to share a reduction among threads, which costs little if it turns out short
+    STORED = 2048  # to judge whether a tensor is too large to store
+    LONG = 4096  # to block a sum, split off a border or prefetch: cheap, and missed if needed
+    LONGEST = 1 << 14  # to give a sum a second pass on a GPU, or a scatter float64 totals
 
 
 def is_evaluable(e: Expr) -> bool:
@@ -45,21 +59,21 @@ def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
     return known[e]
 
 
-def typical_point(e: Expr, dimension: int = TYPICAL_SIZE) -> dict[Token | str, int]:
+def typical_point(e: Expr, dimension: Assume = Assume.TYPICAL) -> dict[Token | str, int]:
     """Return the point with each variable in mid-range, and each dimension at `dimension`."""
-    point: dict[Token | str, int] = {d.data: dimension for d in find(Op.DIM, e)}
+    point: dict[Token | str, int] = {d.data: int(dimension) for d in find(Op.DIM, e)}
     for v in find(Op.VAR, e):
         point[v.data] = typical(v.extent, dimension) // 2
     return point
 
 
 @functools.lru_cache(1024)
-def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
+def typical(e: Expr, dimension: Assume = Assume.TYPICAL) -> int:
     """Estimate the value of an index expression."""
     if e.op is Op.CONST:
         return e.data
     if e.reads or not is_evaluable(e):
-        return TYPICAL_SIZE
+        return int(Assume.TYPICAL)
     point = typical_point(e, dimension)
     if e.op is Op.SUM:  # in Python's integers, as a guess may be vast
         return sum(
@@ -68,7 +82,7 @@ def typical(e: Expr, dimension: int = TYPICAL_SIZE) -> int:
     return int(evaluate(e, point))
 
 
-def volume(axes: Iterable[Expr], dimension: int = TYPICAL_SIZE) -> int:
+def volume(axes: Iterable[Expr], dimension: Assume = Assume.TYPICAL) -> int:
     """Estimate the number of points that `axes` span."""
     return math.prod(max(typical(axis.extent, dimension), 0) for axis in axes)
 

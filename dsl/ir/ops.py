@@ -257,10 +257,9 @@ class Op(enum.Enum):
     SHIFT_RIGHT = _lowered(2, _D.INTEGER)
     CONVERT = _lowered(1, _D.CONVERT)  # a float that is known to be in range, to an integer
 
-    # Memory and effects
+    # Memory and effects. A false guard makes a write do nothing, and a fetch give any value
     FETCH = _lowered(2, _D.ACCESS)  # (offset, guard); data: the Tensor
-    WRITE = _lowered(None, _D.ACCESS, cost=0)  # (guard, offset, values); data: the Tensors
-    PUT = _lowered(3, _D.ACCESS)  # (offset, guard, value); data: the Tensor
+    WRITE = _lowered(None, _D.ACCESS, cost=0)  # (offset, guard, values); data: the Tensors
     ATOMIC = _lowered(3, _D.OWN)  # (offset, guard, value); data: the Tensor, and the Op that folds
     ASSIGN = _lowered(None, _D.OWN)  # (values); data: the symbols of the accumulators
     ADDRESS = _lowered(1, _D.OWN)  # (offset); data: the Tensor

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from opkiln.dsl.dtypes import FLOATS, INTEGERS
-from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, tokens, walk
+from opkiln.dsl.ir.expr import INDEX, Expr, tokens, walk
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.ops import Dtypes, Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -78,8 +78,7 @@ def _has_right_dtypes(e: Expr) -> bool:
         case Dtypes.ACCESS if e.op is Op.FETCH:
             return e.dtype == e.data.dtype and dtypes == [INDEX, "bool"]
         case Dtypes.ACCESS:
-            tensors = [e.data] if isinstance(e.data, Tensor) else e.data
-            return set(dtypes[:2]) == {INDEX, "bool"} and len(dtypes) == 2 + len(tensors)
+            return dtypes == [INDEX, "bool", *(tensor.dtype for tensor in e.data)]
         case Dtypes.OWN:
             return e.op is not Op.REDUCE or _is_well_formed(Reduction.of(e))
         case rule:

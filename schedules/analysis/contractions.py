@@ -11,18 +11,19 @@ from dataclasses import dataclass, replace
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, terms, tokens, variable
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.gaps import without_gaps
+from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import period
 
-_LEAST_DEPTH = 8
-_LEAST_SIDE = 2
+_LEAST_DEPTH = 8  # terms; this and the next are rough estimates
+_LEAST_SIDE = 2  # rows, and columns
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,11 @@ class Contraction:
         return replace(self, rows=self.columns, columns=self.rows)
 
     def finished(self, totals: Sequence[Expr]) -> Store:
-        """The store, given the results of its reduction."""
-        results = dict(zip(self.reduction.results(), totals, strict=True))
-        return self.store.with_values(replace_nodes(self.store.values, results))
+        """Return the store, given the results of its reduction."""
+        return self.store.with_results(self.reduction, totals)
 
     def factors(self) -> tuple[Expr, Expr] | None:
-        """The left and right side, if this is a floating-point sum of their products."""
+        """Return the left and right side, if this is a floating-point sum of their products."""
         source = self.reduction.sources[0]
         if self.reduction.reducer.kind is Op.ADD and source.op is Op.MUL and source.dtype in FLOATS:
             for left, right in (source.args, source.args[::-1]):
@@ -67,7 +67,7 @@ def uses_any(e: Expr, axes: Sequence[Expr]) -> bool:
 
 
 def operands(roots: Sequence[Expr], own: Sequence[Expr], other: Sequence[Expr]) -> list[Expr]:
-    """The largest parts of `roots` that use some of the axes `own` and none of `other`."""
+    """Return the largest parts of `roots` that use some of the axes `own` and none of `other`."""
 
     def search(e: Expr, seen: set[Expr]) -> Iterator[Expr]:
         if e not in seen and uses_any(e, own):
@@ -82,16 +82,16 @@ def operands(roots: Sequence[Expr], own: Sequence[Expr], other: Sequence[Expr]) 
     return [part for root in roots for part in search(root, seen)]
 
 
-def readings(axes: Sequence[Expr], store: Store) -> list[Contraction] | str:
-    """`match`, and where that has phases, the same with the phases among the columns."""
-    if isinstance(apart := match(axes, store), str):
+def readings(axes: Sequence[Expr], store: Store) -> list[Contraction] | Declined:
+    """Return `match`, and where that has phases, the same with the phases among the columns."""
+    if isinstance(apart := match(axes, store), Declined):
         return apart
-    joined = match(axes, store, joins_phases=True) if apart.has_phases else ""
-    return [apart] if isinstance(joined, str) or joined.has_phases else [apart, joined]
+    joined = match(axes, store, joins_phases=True) if apart.has_phases else apart
+    return [apart] if isinstance(joined, Declined) or joined.has_phases else [apart, joined]
 
 
-def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> Contraction | str:
-    """The contraction that `store` computes over `axes`, or why it is none.
+def match(axes: Sequence[Expr], store: Store, joins_phases: bool = False) -> Contraction | Declined:
+    """Return the contraction that `store` computes over `axes`, or why it is none.
 
     Under the gradient of a stride, each phase is a contraction of its own, over its own taps. If
     `joins_phases`, all read the same elements, and a tap that a phase lacks is left out.
@@ -102,13 +102,10 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
         e for e in outer_reductions(store.values) if volume(Reduction.of(e).axes) >= _LEAST_DEPTH
     ]
     if len(nodes) != 1:
-        return f"it does not have just one reduction of {_LEAST_DEPTH} or more terms"
-    if any(
-        axis.extent.reads or uses_any(axis.extent, [*axes, *Reduction.of(nodes[0]).axes])
-        for axis in Reduction.of(nodes[0]).axes
-    ):
-        return "the range of its reduction varies"
-    node = nodes[0]
+        return Declined(f"it does not have just one reduction of {_LEAST_DEPTH} or more terms")
+    node, depth = nodes[0], Reduction.of(nodes[0]).axes
+    if any(k.extent.reads or uses_any(k.extent, [*axes, *depth]) for k in depth):
+        return Declined("the range of its reduction varies")
     axes = [axis for axis in axes if axis.extent is not ONE]
     phases = []
     for axis in list(axes):
@@ -119,8 +116,7 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
             phases.append(parts[-1])
     reduction, with_gaps = Reduction.of(node), None
     if (dense := without_gaps(reduction)) is not None:
-        results = dict(zip(reduction.results(), dense.results(), strict=True))
-        store, with_gaps = store.with_values(replace_nodes(store.values, results)), store
+        store, with_gaps = store.with_results(reduction, dense.results()), store
         reduction, node = dense, dense.node
     loads = find(Op.LOAD, *reduction.sources)
     users = {axis: frozenset(load for load in loads if load.uses(axis)) for axis in axes}
@@ -133,14 +129,14 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
         if group and min(volume(rows), volume(columns)) >= _LEAST_SIDE:
             sides.append((rows, columns))
     if not sides:
-        return "its operands do not each ignore an axis that the other uses"
+        return Declined("its operands do not each ignore an axis that the other uses")
     rows, columns = max(sides, key=lambda pair: math.prod(map(volume, pair)))
     for part in (*logic.conjuncts(reduction.where), *find(Op.REDUCE, *reduction.sources)):
         if uses_any(part, rows) and uses_any(part, columns):
-            return "a condition or an inner reduction ties its two sides together"
+            return Declined("a condition or an inner reduction ties its two sides together")
     for side, other in ((rows, columns), (columns, rows)):
         if any(part.dtype == "index" for part in operands(reduction.sources, side, other)):
-            return "it computes with the positions of both sides"
+            return Declined("it computes with the positions of both sides")
     batch = tuple(axis for axis in axes if axis not in rows + columns)
     return Contraction(
         store, node, batch, rows, columns, with_gaps, any(p in batch for p in phases)
@@ -148,7 +144,7 @@ def match(axes: Sequence[Expr], store: Store, *, joins_phases: bool = False) -> 
 
 
 def _shift(node: Expr, axis: Expr) -> int:
-    """What is added to `axis` before it is divided."""
+    """Return the constant that is added to `axis` before it is divided."""
     dividends = (terms(e.args[0]) for e in find(Op.FLOORDIV, node) if e.dtype == "index")
     return next((shift for steps, shift in dividends if steps == {axis: 1}), 0)
 
@@ -156,20 +152,21 @@ def _shift(node: Expr, axis: Expr) -> int:
 def _split_by_period(
     store: Store, node: Expr, axis: Expr, step: int, shift: int
 ) -> tuple[list[Expr], Store, Expr]:
-    """`axis + shift` as quotient and remainder, whose roles differ in a group or under a stride."""
+    """Split `axis + shift` into quotient and remainder, whose roles differ in a group or stride."""
     whole = variable(axis.data.name, index.ceildiv(axis.extent + shift, step))
     phase = variable(f"{axis.data.name}_phase", step)
     position = (ZERO if whole.extent is ONE else whole) * step + phase - shift
 
     def in_whole_steps(e: Expr) -> Expr | None:
-        """A condition that holds in all phases or in none should not mention them."""
+        """Drop the phase from a condition that holds in all phases or in none."""
         quotient = e.args[0] // step if e.op is Op.GE0 and e.uses(phase) else phase
         return None if quotient.uses(phase) else logic.not_negative(quotient)
 
     store = store.at({axis: position}).only_where(logic.within(position, axis.extent))
     node, *values = transform([substitute(node, {axis: position}), *store.values], in_whole_steps)
-    return (
-        [part for part in (whole, phase) if part.extent is not ONE],
-        store.with_values(values),
-        node,
-    )
+    parts = [part for part in (whole, phase) if part.extent is not ONE]
+    return parts, store.with_values(values), node
+
+
+def is_contraction(stage: Stage) -> bool:
+    return isinstance(match(stage.axes, Store.of(stage)), Contraction)

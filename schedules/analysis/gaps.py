@@ -9,7 +9,7 @@ from opkiln.dsl.ir.reductions import Reduction
 
 
 def without_gaps(reduction: Reduction) -> Reduction | None:
-    """The sum over those terms alone, or None if it has no gaps.
+    """Return the sum over only the terms that count, or None if it has no gaps.
 
     A gap is where a test of divisibility fails, in `where` or in a factor that is then 0.
     """
@@ -23,7 +23,7 @@ def without_gaps(reduction: Reduction) -> Reduction | None:
 
 
 def _tests(reduction: Reduction) -> list[Expr]:
-    """The conditions that must hold for a term not to be 0."""
+    """Return the conditions that must hold for a term not to be 0."""
     source, tests = reduction.sources[0], list(logic.conjuncts(reduction.where))
     for factor in source.args if source.op is Op.MUL else ():
         if factor.op is Op.SELECT and constant_of(factor.args[2]) == 0:
@@ -32,7 +32,7 @@ def _tests(reduction: Reduction) -> list[Expr]:
 
 
 def _stepping_over(reduction: Reduction, remainder: Expr) -> Reduction:
-    """With an axis stepping through just the values for which `remainder` is 0, if one can."""
+    """Make an axis step through just the values for which `remainder` is 0, if one can."""
     quotients = [a for a in terms(remainder)[0] if a.op is Op.FLOORDIV and a.args[1].op is Op.CONST]
     if len(quotients) != 1 or remainder.reads:
         return reduction

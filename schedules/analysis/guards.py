@@ -1,4 +1,4 @@
-"""Getting a contraction's `where` out of its inner loop."""
+"""Hoisting a contraction's `where` out of its inner loop."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ class Unguarded:
 
 
 def unguard(contraction: Contraction) -> Unguarded:
-    """Each condition shortens a range, moves to the result, or zeroes a factor, if it can."""
+    """Move each condition into a range, onto the result or into a factor, where possible."""
     reduction = contraction.reduction
     spatial = (*contraction.rows, *contraction.columns)
     on_result = [c for c in logic.conjuncts(reduction.where) if not uses_any(c, reduction.axes)]
@@ -29,10 +29,9 @@ def unguard(contraction: Contraction) -> Unguarded:
     for place in range(len(reduction.axes)):
         reduction = _shortened(reduction, reduction.axes[place], spatial)
     hazards: list[Expr] = []
-    factors = replace(contraction, node=reduction.node).factors()
-    if factors and (reduction.where is not TRUE or contraction.with_gaps):
-        on_right = [c for c in logic.conjuncts(reduction.where) if uses_any(c, contraction.columns)]
-        guards = _without(reduction.where, on_right), logic.all_of(on_right)
+    shortened = replace(contraction, node=reduction.node)
+    if (factors := shortened.factors()) and (reduction.where is not TRUE or contraction.with_gaps):
+        guards = side_guards(shortened)
         left, right = (select(guard, side, 0) for guard, side in zip(guards, factors, strict=True))
         for guard, other, own in zip(
             guards, (right, left), (contraction.columns, contraction.rows), strict=True
@@ -51,12 +50,19 @@ def unguard(contraction: Contraction) -> Unguarded:
     return Unguarded(replace(contraction, store=store, node=reduction.node), tuple(hazards))
 
 
+def side_guards(contraction: Contraction) -> tuple[Expr, Expr]:
+    """Divide the reduction's `where` into a condition for its left side and one for its right."""
+    where = contraction.reduction.where
+    on_right = [c for c in logic.conjuncts(where) if uses_any(c, contraction.columns)]
+    return _without(where, on_right), logic.all_of(on_right)
+
+
 def _without(where: Expr, conditions: list[Expr]) -> Expr:
     return logic.all_of(c for c in logic.conjuncts(where) if c not in conditions)
 
 
 def _shortened(reduction: Reduction, axis: Expr, spatial: tuple[Expr, ...]) -> Reduction:
-    """With `axis` ending where a condition on it and the batch alone says, as in a stride phase."""
+    """End `axis` where a condition on it and the batch alone says, as in a phase of a stride."""
     others = tokens([*spatial, *reduction.axes]) - {axis.data}
     extent, used = axis.extent, []
     for condition in logic.conjuncts(reduction.where):

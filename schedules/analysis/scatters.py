@@ -15,11 +15,13 @@ from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction
-from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.dsl.ir.values import const
 from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.stores import Store
 
-# With fewer outputs than this to choose among, trying them all is as quick.
+# With fewer outputs than this to choose among, trying them all is about as quick (an estimate).
 _LEAST_TARGETS = 5
 
 
@@ -29,6 +31,13 @@ class Term:
 
     reduction: Reduction  # with the positions put in for the axes that they stand for
     positions: dict[Expr, Expr]  # by output axis
+
+    def destination(self, store: Store) -> Store:
+        """Return the store of one element at the output that it belongs to, if there is one."""
+        in_range = [logic.within(at, axis.extent) for axis, at in self.positions.items()]
+        indices = tuple(substitute_all(store.indices, self.positions))
+        where = logic.all_of([self.reduction.where, *in_range])
+        return Store(store.tensors, indices, self.reduction.sources, where)
 
 
 @dataclass(frozen=True)
@@ -62,17 +71,12 @@ def has_scatter(axes: Sequence[Expr], values: Sequence[Expr]) -> bool:
 
 
 def with_all_results(stage: Stage) -> Stage:
-    """A scatter keeps its running values in its outputs, so it needs them all, wanted or not."""
-    if (
-        not stage.values
-        or stage.values[0].op is not Op.RESULT
-        or not has_scatter(stage.axes, stage.values)
-    ):
+    """Give a scatter an output for every result of its reducer: it accumulates in its outputs."""
+    is_result = stage.values and stage.values[0].op is Op.RESULT
+    if not is_result or not has_scatter(stage.axes, stage.values):
         return stage
-    results, own = (
-        Reduction.of(stage.values[0]).results(),
-        dict(zip(stage.values, stage.outputs, strict=True)),
-    )
+    results = Reduction.of(stage.values[0]).results()
+    own = dict(zip(stage.values, stage.outputs, strict=True))
     if len(own) < len(stage.values) or not set(own) <= set(results):
         return stage
     first = stage.outputs[0]
@@ -80,11 +84,11 @@ def with_all_results(stage: Stage) -> Stage:
     return replace(stage, outputs=outputs, values=results)
 
 
-def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | str:
-    """`values` as one scatter's results or as a sum of scatters, or why they are neither."""
+def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | Declined:
+    """Match `values` as one scatter's results, or as a sum of scatters."""
     found = {node: term for node in outer_reductions(values) if (term := term_of(node, axes))}
     if not found:
-        return "no condition of a reduction names the output that an element belongs to"
+        return Declined("no condition of a reduction names the output that an element belongs to")
     first = next(iter(found.values()))
     reducer = first.reduction.reducer
     if tuple(values) == Reduction.of(next(iter(found))).results():
@@ -92,19 +96,14 @@ def match(axes: Sequence[Expr], values: Sequence[Expr]) -> Scatter | str:
     addends = _addends(values[0]) if len(values) == 1 else []
     scattered = [found[e.args[0]] for e in addends if e.op is Op.RESULT and e.args[0] in found]
     rest = [e for e in addends if e.op is not Op.RESULT or e.args[0] not in found]
-    if (
-        not scattered
-        or has_scatter(axes, rest)
-        or any(t.reduction.reducer.kind is not Op.ADD for t in scattered)
-    ):
-        return "more is computed from a scatter than a sum"
+    are_sums = all(term.reduction.reducer.kind is Op.ADD for term in scattered)
+    if not scattered or not are_sums or has_scatter(axes, rest):
+        return Declined("more is computed from a scatter than a sum")
     start = sum(rest[1:], rest[0]) if rest else const(0, values[0].dtype)
     return Scatter(scattered[0].reduction.reducer, (start,), tuple(scattered))
 
 
 def _addends(e: Expr) -> list[Expr]:
-    return (
-        [*_addends(e.args[0]), *_addends(e.args[1])]
-        if e.op is Op.ADD and outer_reductions([e])
-        else [e]
-    )
+    if e.op is Op.ADD and outer_reductions([e]):
+        return [*_addends(e.args[0]), *_addends(e.args[1])]
+    return [e]

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.bounds import least
-from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, integer
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.rewrite import substitute_all, transform
-from opkiln.dsl.ir.values import inside
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import replace as replace_nodes
+from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import by_stride
 
 
@@ -50,23 +49,7 @@ class Store:
     def with_values(self, values: Sequence[Expr]) -> "Store":
         return replace(self, values=tuple(values))
 
-
-def with_fetches(roots: Sequence[Expr]) -> list[Expr]:
-    """`roots` with each load made a fetch, guarded by as much of its range as is not proved."""
-
-    def flat(e: Expr) -> Expr | None:
-        if e.op is not Op.LOAD:
-            return None
-        shape = e.data.shape
-        position = list(map(_clamped, e.args, shape))
-        offset = index.row_major(position, shape)
-        return node(Op.FETCH, e.dtype, (offset, inside(position, shape)), e.data)
-
-    return transform(roots, flat)
-
-
-def _clamped(position: Expr, extent: Expr) -> Expr:
-    """An index from data is held in range: unlike a guard, that leaves the other indices alone."""
-    if least(extent) < 1 or not find(Op.CAST, position):
-        return position
-    return index.minimum(index.maximum(position, 0), extent - 1)
+    def with_results(self, reduction: Reduction, totals: Sequence[Expr]) -> "Store":
+        """Return the store with `totals` in place of the results of `reduction`."""
+        results = dict(zip(reduction.results(), totals, strict=True))
+        return self.with_values(replace_nodes(self.values, results))

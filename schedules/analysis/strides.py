@@ -12,17 +12,17 @@ from opkiln.schedules.analysis.costs import size_in_bytes
 
 
 def flat_offset(read: Expr) -> Expr:
-    """Of a load or a fetch."""
+    """Return the offset in flat memory of a load or a fetch."""
     return read.args[0] if read.op is Op.FETCH else index.row_major(read.args, read.data.shape)
 
 
 def principal_offset(value: Expr) -> Expr:
-    """Of the read from the largest tensor, which decides the order in memory."""
+    """Return the offset of the read from the largest tensor, which decides the order in memory."""
     return _offset_in_largest(find(Op.LOAD, value))
 
 
 def leading_offset(reduction: Reduction) -> Expr:
-    """The same, among the reads that move with the axes of `reduction`."""
+    """Return the principal offset among the reads that move with the axes of `reduction`."""
     reads = (e for e in walk(*reduction.sources, reduction.where) if e.op in (Op.LOAD, Op.FETCH))
     return _offset_in_largest([e for e in reads if any(map(e.uses, reduction.axes))])
 
@@ -32,7 +32,7 @@ def _offset_in_largest(reads: Sequence[Expr]) -> Expr:
 
 
 def stride(offset: Expr, axis: Expr) -> float:
-    """The size of the mean step of `offset` along `axis`; infinite where there is no pattern."""
+    """Return the mean step of `offset` along `axis`, or infinity if there is no pattern."""
     total = 0.0
     for atom, c in terms(offset)[0].items():
         if not index.depends_on(atom, {axis.data}):
@@ -49,14 +49,14 @@ def stride(offset: Expr, axis: Expr) -> float:
 
 
 def by_stride(axes: Sequence[Expr], offset: Expr) -> list[Expr]:
-    """`axes`, the slowest through memory first. Those that `offset` ignores lead."""
+    """Sort `axes` by falling stride in `offset`. Those that `offset` ignores come first."""
     return sorted(
         axes, key=lambda axis: (-(stride(offset, axis) or math.inf), -typical(axis.extent))
     )
 
 
 def period(roots: Sequence[Expr], axis: Expr) -> int:
-    """After how many steps of `axis` every quotient by a constant has grown by a whole number."""
+    """Return the steps of `axis` after which each quotient by a constant grows by an integer."""
     periods = [
         quotient.args[1].data // math.gcd(quotient.args[1].data, terms(quotient.args[0])[0][axis])
         for quotient in find(Op.FLOORDIV, *roots)

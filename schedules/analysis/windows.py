@@ -22,7 +22,7 @@ class Region:
 
 
 def region_of(value: Expr, inner: Sequence[Expr]) -> Region:
-    """The box that `value` covers as the axes `inner` take all their values."""
+    """Return the box that `value` covers as the axes `inner` take all their values."""
     positions = {axis: axis for axis in inner if index.depends_on(value, {axis.data})}
     indices = [position for e in find(Op.LOAD, value) for position in e.args]
     for form in dict.fromkeys(index.separate(position, tokens(inner))[0] for position in indices):

@@ -1,33 +1,25 @@
-"""What the CPU rules produce and the emitter consumes: loops over nests of flat reads and writes.
+"""What the CPU rules produce and the emitter consumes: loops over nests of flat writes."""
 
-Two more kinds of node occur here. `fetch(offset, guard)` reads its tensor's flat memory, and gives
-any value where the guard is false. `write(guard, offset, values...)` writes its tensors.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, node
-from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.rewrite import transform
-from opkiln.dsl.ir.values import cast, working_dtype
-from opkiln.schedules.analysis.stores import Store, with_fetches
+from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.graph import Stage
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """With each vector read from `beside`, ask for what lies `ahead` of that offset in `tensor`."""
+    """A prefetch with each vector read from `beside`, of `tensor` at that offset plus `ahead`."""
 
     beside: Tensor
     tensor: Tensor
     ahead: Expr
-    is_due_soon: bool = False  # then into the nearest cache, else into the second
+    into_l1: bool = False  # else into L2
 
 
 @dataclass(frozen=True)
 class Nest:
-    """`writes`, at every point of `axes`."""
+    """A perfect loop nest that carries out `writes` at every point of `axes`."""
 
     axes: tuple[Expr, ...]
     writes: tuple[Expr, ...]
@@ -51,10 +43,30 @@ class Loop:
 class When:
     condition: Expr
     body: tuple["Statement", ...]
-    occasion: str  # the condition in words
+    description: str  # the condition in words
 
 
 Statement = Nest | Loop | When
+
+
+@dataclass
+class GroupPlan:
+    """The steps that compute one group of stages, and the remarks on them for `explain`."""
+
+    stages: Sequence[Stage]
+    remarks: list[str] = field(default_factory=list)
+    steps: list[list[Statement]] = field(default_factory=list)
+    setup: list[list[Statement]] = field(default_factory=list)  # run once, at build time
+
+
+@dataclass
+class Plan:
+    constants: set[Tensor]  # known at build time
+    scratch: set[Tensor] = field(default_factory=set)  # each thread has its own, for one task
+    groups: list[GroupPlan] = field(default_factory=list)
+
+    def shared_tensors(self, step: Sequence[Statement]) -> list[Tensor]:
+        return [tensor for tensor in tensors_of(step) if tensor not in self.scratch]
 
 
 def loops(
@@ -67,7 +79,7 @@ def loops(
 
 
 def tasks_of(step: Sequence[Statement]) -> tuple[list[Expr], Sequence[Statement]]:
-    """The outermost parallel loops of a step, which make its tasks, and the body of one task."""
+    """Return a step's outermost parallel axes, which make its tasks, and the body of one task."""
     axes = []
     while len(step) == 1 and isinstance(loop := step[0], Loop):
         if not loop.is_parallel or loop.axis.extent.free:
@@ -78,7 +90,7 @@ def tasks_of(step: Sequence[Statement]) -> tuple[list[Expr], Sequence[Statement]
 
 
 def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
-    """All that `statements` write or read, in a fixed order."""
+    """Return the tensors that `statements` write or read, in a fixed order."""
     found: dict[Tensor, None] = {}
     for statement in statements:
         if isinstance(statement, Nest):
@@ -93,34 +105,6 @@ def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
     return list(found)
 
 
-def fetch(tensor: Tensor, indices: Sequence[Expr | int]) -> Expr:
-    """An element that the caller knows to be inside `tensor`."""
-    element = node(Op.FETCH, tensor.dtype, (index.row_major(indices, tensor.shape), TRUE), tensor)
-    return cast(element, working_dtype(tensor.dtype))
-
-
-def flatten(*stores: Store) -> tuple[Expr, ...]:
-    """The writes for `stores`, whose indices must be in range wherever they apply."""
-    writes = [
-        node(
-            Op.WRITE,
-            "void",
-            (s.where, s.offset, *s.values),
-            s.tensors,
-        )
-        for s in stores
-    ]
-    return tuple(with_fetches(writes))
-
-
-def guarded(roots: Sequence[Expr], axis: Expr, condition: Expr) -> list[Expr]:
-    """`roots` with every access that moves with `axis` made only where `condition` holds."""
-
-    def guard(e: Expr) -> Expr | None:
-        if e.op is Op.FETCH and e.uses(axis):
-            return node(e.op, e.dtype, (e.args[0], logic.all_of([e.args[1], condition])), e.data)
-        if e.op is Op.WRITE:
-            return node(e.op, e.dtype, (logic.all_of([e.args[0], condition]), *e.args[1:]), e.data)
-        return None
-
-    return list(roots) if condition is TRUE else transform(roots, guard)
+def nests_of(statements: Sequence[Statement]) -> Iterator[Nest]:
+    for statement in statements:
+        yield from [statement] if isinstance(statement, Nest) else nests_of(statement.body)

@@ -1,1 +1,1 @@
-"""Schedules for NVIDIA GPUs. `planner` lists the rules, each in a file of its own."""
+"""Schedules for NVIDIA GPUs. `plan` lists the passes and the rules."""

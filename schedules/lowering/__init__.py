@@ -1,1 +1,1 @@
-"""What both targets share on the way from loops to code."""
+"""What both targets share on the way from stages to code."""

@@ -12,7 +12,7 @@ from opkiln.dsl.ir.values import apply, cast, const, is_nan, reinterpret, select
 
 
 def within_reach(value: Expr) -> Expr:
-    """An integer from data, made safe to compute positions with."""
+    """Clamp an integer from data, so that positions computed from it cannot overflow."""
     if value.dtype in ("int64", "uint64"):
         value = Op.LESSER(value, logic.FARTHEST)
     return Op.GREATER(value, -logic.FARTHEST) if value.dtype == "int64" else value
@@ -41,15 +41,11 @@ def _division(e: Expr) -> Expr:
     if e.op in (Op.FLOORDIV, Op.FLOORMOD) and is_signed:
         signs_differ = Op.LT(Op.BITXOR(remainder, divisor), 0)
         is_above = logic.all_of([logic.negate(Op.EQ(remainder, 0)), signs_differ])
-        quotient, remainder = (
-            select(is_above, quotient - 1, quotient),
-            select(is_above, remainder + divisor, remainder),
-        )
-    return (
-        remainder
-        if e.op in (Op.FLOORMOD, Op.TRUNCMOD)
-        else select(by_zero, 0, select(by_minus_one, 0 - a, quotient))
-    )
+        quotient = select(is_above, quotient - 1, quotient)
+        remainder = select(is_above, remainder + divisor, remainder)
+    if e.op in (Op.FLOORMOD, Op.TRUNCMOD):
+        return remainder
+    return select(by_zero, 0, select(by_minus_one, 0 - a, quotient))
 
 
 def _shift(e: Expr) -> Expr:
@@ -80,14 +76,9 @@ def _cast(e: Expr) -> Expr | None:
 
 
 def _to_integer(value: Expr, dtype: str) -> Expr:
-    """Out of range, a bare conversion is undefined, and an index from it could not be checked."""
-    wide = (
-        dtype
-        if dtype in ("int64", "uint64")
-        else "int64"
-        if dtype in (INDEX, "uint32")
-        else "int32"
-    )
+    """Convert with a clamp: out of range, a bare conversion is undefined and cannot be checked."""
+    needs_64_bits = dtype in ("int64", "uint32", INDEX)
+    wide = dtype if dtype == "uint64" else "int64" if needs_64_bits else "int32"
     limits, scalar = np.iinfo(wide), np.dtype(value.dtype).type
     highest = float(np.nextafter(scalar(limits.max + 1), scalar(0)))
     clamped = Op.LESSER(Op.GREATER(value, float(limits.min)), highest)
@@ -95,13 +86,13 @@ def _to_integer(value: Expr, dtype: str) -> Expr:
 
 
 def _sigmoid(e: Expr) -> Expr:
-    """In a form whose exponential cannot overflow."""
+    """Return the sigmoid in a form whose exponential cannot overflow."""
     small = Op.EXP(-Op.FABS(e.args[0]))
     return select(Op.LT(e.args[0], 0), small, 1) / (small + 1)
 
 
 def _fused(total: Expr, term: Expr) -> Expr | None:
-    """`total + term` in one rounding, if `term` is a product, perhaps negated or masked."""
+    """Return `total + term` in one rounding, if `term` is a product, perhaps negated or masked."""
     if term.op is Op.MUL:
         a, b = term.args
         if constant_of(b) == -1 and a.op is Op.MUL:
@@ -114,7 +105,7 @@ def _fused(total: Expr, term: Expr) -> Expr | None:
 
 
 def _accumulate(e: Expr) -> Expr:
-    """The addition of a sum reduction, the one place where a product is not rounded first."""
+    """Expand a sum's addition, the one place where a product is not rounded first."""
     a, b = e.args
     return _fused(a, b) or _fused(b, a) or a + b
 
@@ -131,7 +122,7 @@ _EXPANSIONS: dict[Op, Callable[[Expr], Expr | None]] = {
 
 
 def expand(e: Expr) -> Expr | None:
-    """`e` with its top operation rewritten, or None if that needs no care."""
+    """Return `e` with its top operation rewritten, or None if that needs no care."""
     if e.op is Op.CAST:
         return _cast(e)
     return _EXPANSIONS[e.op](e) if e.op in _EXPANSIONS and e.dtype != INDEX else None

@@ -11,7 +11,7 @@ from opkiln.dsl.ir.ops import Op
 
 Value = Any  # a TVM expression
 
-# The operations that are one node on any target, once `rewrites.arithmetic` has had its turn.
+# The operations that are one node on any target, once `arithmetic.expand` has had its turn.
 NODES = {
     Op.ADD: tirx.Add,
     Op.SUB: tirx.Sub,
@@ -39,7 +39,7 @@ def sequence(statements: Sequence[Any]) -> Any:
 
 
 def may_be_fused(e: Expr) -> bool:
-    """Whether LLVM could skip the rounding of `e`, by fusing it into an addition.
+    """Return whether LLVM could skip the rounding of `e`, by fusing it into an addition.
 
     It makes a product of a division by a power of two. A negation has no rounding to skip.
     """
@@ -49,5 +49,5 @@ def may_be_fused(e: Expr) -> bool:
 
 
 def fenced(value: Value) -> Value:
-    """`value`, rounded before any use. TVM lets LLVM fuse all that it can, and has no switch."""
+    """Force `value` to be rounded before any use. TVM has no switch to stop LLVM from fusing."""
     return tirx.call_llvm_pure_intrin(value.ty.dtype, "llvm.arithmetic.fence", value)

@@ -13,7 +13,7 @@ from opkiln.dsl.ir.show import show_shape
 from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.interface.program import ALIGNMENT
 
-_ENORMOUS = 1 << 30  # bytes
+_ENORMOUS = 1 << 30  # bytes; a round figure
 
 
 def aligned_size(tensor: Tensor) -> Expr:
@@ -41,7 +41,7 @@ class _Slot:
 def lay_out(
     tensors: Sequence[Tensor], used_by_step: Sequence[Set[Tensor]]
 ) -> tuple[dict[Tensor, Expr], Expr]:
-    """The offset of each of `tensors`, given in order of first use, and the size of the whole."""
+    """Return the offset of each of `tensors`, given in order of first use, and the total size."""
     first: dict[Tensor, int] = {}
     last: dict[Tensor, int] = {}
     for step, used in enumerate(used_by_step):

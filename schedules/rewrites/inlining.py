@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
-from opkiln.schedules.analysis import contractions, scatters
+from opkiln.schedules.analysis import scatters
+from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import (
     cost,
     elements,
@@ -20,17 +21,19 @@ from opkiln.schedules.analysis.costs import (
     outer_reductions,
     size_in_bytes,
 )
+from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.lowering import reductions
 
+# These costs and thresholds are rough estimates.
 # What it costs to write an element and bring it back, beyond the load itself.
 _STORE_COST = 5
 _LARGEST_EXPRESSION = 400  # nodes
+_LONG_REDUCTION = 2048  # worth dividing among threads
 _SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
 # A tensor is huge if it has this many bytes, and so many times those of the inputs and outputs:
 # fewer if it is read element for element, as no border is then computed twice.
 _HUGE_BYTES, _HUGE_RATIO, _HUGE_RATIO_UNDER_WINDOWS = 32 << 20, 3, 16
-_LONG = 2048  # what a run-time dimension is taken to be for that
 # With nothing stored, a stage may cost this many times the whole plan that stores.
 _MOST_RECOMPUTATION = 200
 # A contraction of up to so many terms is one running sum, and so keeps its register tiles.
@@ -44,16 +47,12 @@ class _Use(NamedTuple):
 
 
 def inline(graph: Graph, constants: Set[Tensor], *, frugal: bool = False) -> Graph:
-    """`graph` with cheap and huge stages moved into their readers; all that can be, if `frugal`."""
+    """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be."""
     return replace(graph, stages=_Inliner(graph, constants, frugal).run())
 
 
 def bytes_at_ends(graph: Graph) -> int:
-    return sum(size_in_bytes(tensor, _LONG) for tensor in (*graph.inputs, *graph.outputs))
-
-
-def is_contraction(stage: Stage) -> bool:
-    return isinstance(contractions.match(stage.axes, Store.of(stage)), contractions.Contraction)
+    return sum(size_in_bytes(tensor, Assume.STORED) for tensor in (*graph.inputs, *graph.outputs))
 
 
 class _Inliner:
@@ -93,7 +92,7 @@ class _Inliner:
             for e, within in occurrences(self.stages[i].values)
             if e.op is Op.LOAD and e.data in tensors
         ]
-        size = size_in_bytes(tensors[0], _LONG)
+        size = size_in_bytes(tensors[0], Assume.STORED)
         has_windows = any(len(terms(i)[0]) > 1 for use in uses for i in use.load.args)
         ratio = _HUGE_RATIO_UNDER_WINDOWS if has_windows else _HUGE_RATIO
         is_huge = size > max(ratio * self.ends, _HUGE_BYTES)
@@ -104,23 +103,16 @@ class _Inliner:
         changed = {i: _with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
         is_scatter = scatters.has_scatter(stage.axes, stage.values)
         for i, reader in changed.items():
-            nodes = sum(1 for _ in walk(*reader.values))
-            if (
-                nodes > _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
-                and cost(stage.values) > 1
-            ):
+            most = _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
+            if sum(1 for _ in walk(*reader.values)) > most and cost(stage.values) > 1:
                 return False
             if self.frugal and volume(reader.axes) * cost(reader.values) > max(self.budget, 10**7):
                 return False
             holds_scatter = is_scatter or scatters.has_scatter(reader.axes, self.stages[i].values)
-            if (
-                holds_scatter
-                and not self.frugal
-                and isinstance(
-                    scatters.match(reader.axes, scatters.with_all_results(reader).values), str
-                )
-            ):
-                return False
+            if holds_scatter and not self.frugal:
+                values = scatters.with_all_results(reader).values
+                if isinstance(scatters.match(reader.axes, values), Declined):
+                    return False
         for i, reader in changed.items():
             self._set(i, reader)
         self.stages[position] = Stage((), stage.axes, ())
@@ -146,11 +138,11 @@ class _Inliner:
             # A contraction computes each side once per tile, not once per product.
             runs += min(count, 2 * size) if use.within and is_contraction(reader) else count
         # What dwarfs the inputs and outputs would have to go through memory.
-        is_bulky = size_in_bytes(stage.outputs[0], _LONG) > _HUGE_RATIO * self.ends
+        is_bulky = size_in_bytes(stage.outputs[0], Assume.STORED) > _HUGE_RATIO * self.ends
         return runs * each <= size * (each + _STORE_COST * (4 if is_bulky else 1)) + runs
 
     def _is_epilogue(self, stage: Stage, use: _Use) -> bool:
-        """Whether the one reader of a reduction can finish it off, element by element."""
+        """Return whether the one reader of a reduction can finish it off, element by element."""
         reader = self.stages[use.reader]
         if use.within or volume(reader.axes) > elements(use.load.data):
             return False
@@ -163,16 +155,11 @@ class _Inliner:
             return True
         both = (stage, reader)
         # A long reduction with few outputs must be alone in its stage to be divided among threads.
-        if any(
-            volume(Reduction.of(e).axes) > max(volume(s.axes), _LONG)
-            for s in both
-            for e in _long_reductions(s)
-        ):
+        lengths = ((s, volume(Reduction.of(e).axes)) for s in both for e in _long_reductions(s))
+        if any(length > max(volume(s.axes), _LONG_REDUCTION) for s, length in lengths):
             return False
-        return (
-            not any(map(is_contraction, both))
-            and len({scatters.has_scatter(s.axes, s.values) for s in both}) == 1
-        )
+        kinds = {scatters.has_scatter(s.axes, s.values) for s in both}
+        return len(kinds) == 1 and not any(map(is_contraction, both))
 
     def _write_results_directly(self, position: int) -> None:
         """Have a stored stage write the results that are only copies of it."""
@@ -183,29 +170,19 @@ class _Inliner:
             (result,), (value,) = copy.outputs, copy.values
             source = value.args[0] if value.op is Op.CAST else value
             here = tuple(ZERO if axis.extent is ONE else axis for axis in copy.axes)
-            if (
-                source.op is not Op.LOAD
-                or source.data.shape != result.shape
-                or source.args not in (here, copy.axes)
-            ):
+            is_copy = source.op is Op.LOAD and source.args in (here, copy.axes)
+            if not is_copy or source.data.shape != result.shape:
                 continue
-            if (
-                source is value
-                and source.data not in self.results
-                and source.data not in self.constants
-            ):
+            is_inner = source.data not in self.results and source.data not in self.constants
+            if source is value and is_inner:
                 self._rename(position, source.data, result)
             elif scatters.has_scatter(stage.axes, stage.values) or source.data in self.constants:
                 continue
             else:
                 moved = dict(zip(copy.axes, Store.of(stage).indices, strict=True))
                 values = substitute_all(_with_inlined(copy, stage).values, moved)
-                self._set(
-                    position,
-                    replace(
-                        stage, outputs=(*stage.outputs, result), values=(*stage.values, *values)
-                    ),
-                )
+                both = replace(stage, outputs=(*stage.outputs, result))
+                self._set(position, replace(both, values=(*stage.values, *values)))
             self.stages[i] = Stage((), copy.axes, ())
 
     def _rename(self, position: int, old: Tensor, new: Tensor) -> None:
@@ -219,7 +196,7 @@ class _Inliner:
 
 
 def _rounding_alike(stage: Stage) -> Stage:
-    """`stage` for several readers, which must all get the same bits, each from its own loops."""
+    """Fix the order of the stage's sums, so that all readers that recompute it get equal bits."""
     terms = max((volume(Reduction.of(e).axes) for e in outer_reductions(stage.values)), default=0)
     if not terms or scatters.has_scatter(stage.axes, stage.values):
         return stage
@@ -237,11 +214,8 @@ def _long_reductions(stage: Stage) -> list[Expr]:
 
 def _with_inlined(reader: Stage, producer: Stage) -> Stage:
     def inlined(e: Expr) -> Expr | None:
-        return (
-            producer.value_at(e.data, e.args)
-            if e.op is Op.LOAD and e.data in producer.outputs
-            else None
-        )
+        is_read = e.op is Op.LOAD and e.data in producer.outputs
+        return producer.value_at(e.data, e.args) if is_read else None
 
     notes = tuple(dict.fromkeys(producer.notes + reader.notes))
     return replace(reader, values=tuple(transform(reader.values, inlined)), notes=notes)

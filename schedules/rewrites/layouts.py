@@ -12,12 +12,14 @@ from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions
+from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import elements, occurrences
+from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
-from opkiln.schedules.rewrites.inlining import is_contraction
 
-_LEAST_REUSE = 16
+# These thresholds are rough estimates.
+_LEAST_REUSE = 16  # reads of each element that pay for a transposed copy
 _LEAST_ROW = 4
 _LEAST_CHANNELS = 16
 
@@ -50,7 +52,7 @@ def _innermost(stage: Stage) -> Expr | None:
 
 
 def transpose_small_operands(graph: Graph) -> Graph:
-    """A small operand that is read again and again across its rows gets a transposed copy.
+    """Give a transposed copy to a small operand that is read again and again across its rows.
 
     So it is with a depthwise filter, whose channels lie outermost while the image's lie innermost.
     """
@@ -68,7 +70,7 @@ def transpose_small_operands(graph: Graph) -> Graph:
 
 
 def _crosswise(stage: Stage) -> list[tuple[Expr, int]]:
-    """Such loads, each with the dimension that the stage's innermost axis moves along."""
+    """Return the small operands' strided loads, each with the dimension that is to go last."""
     inner, loads = _innermost(stage), find(Op.LOAD, *stage.values)
     if inner is None or volume([inner]) < _LEAST_ROW or len(find(Op.REDUCE, *stage.values)) != 1:
         return []
@@ -82,7 +84,7 @@ def _crosswise(stage: Stage) -> list[tuple[Expr, int]]:
 
 
 def keep_channels_innermost(graph: Graph) -> Graph:
-    """A contraction computes vectors of channels. Between two of them, they are stored as such."""
+    """Store a tensor between two contractions with its channels innermost, as they compute it."""
     readers: dict[Tensor, list[Stage]] = defaultdict(list)
     for stage in graph.stages:
         for tensor in stage.reads:
@@ -90,7 +92,7 @@ def keep_channels_innermost(graph: Graph) -> Graph:
 
     @functools.cache
     def followers(stage: Stage, place: int) -> dict[Stage, int] | None:
-        """The stages that must reorder their outputs if this one does; None if one cannot."""
+        """Return the stages that must reorder their outputs with this one; None if one cannot."""
         if stage.axes[place] is _innermost(stage):
             return {}
         if not set(stage.outputs).isdisjoint(graph.results):
@@ -124,9 +126,9 @@ def keep_channels_innermost(graph: Graph) -> Graph:
 
 
 def _channel_axis(stage: Stage) -> Expr | None:
-    """The one axis on one side of a contraction that has several on its other."""
+    """Return the single axis on one side of a contraction that has several on its other side."""
     found = contractions.match(stage.axes, Store.of(stage))
-    if isinstance(found, str):
+    if isinstance(found, Declined):
         return None
     fewer, more = sorted((found.rows, found.columns), key=len)
     is_clear = len(fewer) == 1 < len(more) and volume(fewer) >= _LEAST_CHANNELS

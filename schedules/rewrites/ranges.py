@@ -10,10 +10,10 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform, with_extent
 
-_ALWAYS_WORTH_PADDING = 8
+_ALWAYS_WORTH_PADDING = 8  # terms; like the 1.5 below, a rough estimate
 
 
-def with_fixed_ranges(graph: Graph) -> Graph:
+def pad_short_ranges(graph: Graph) -> Graph:
     stages = (replace(s, values=tuple(transform(s.values, _fixed))) for s in graph.stages)
     return replace(graph, stages=tuple(stages))
 

@@ -11,9 +11,10 @@ from opkiln.dsl.ir.values import load, select
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.windows import region_of
 
+# These figures are rough estimates.
 # What writing and reading the rows' results costs, in terms of the window.
 _OVERHEAD = 4
-_WORTH_IT = 0.75
+_WORTH_IT = 0.75  # of the unseparated window's cost
 
 
 def separate_windows(graph: Graph) -> Graph:
@@ -27,26 +28,17 @@ def _separated(stage: Stage) -> list[Stage]:
     if len(nodes) != 1:
         return [stage]
     reduction = Reduction.of(nodes[0])
-    if (
-        reduction.reducer.kind is None
-        or not reduction.reducer.reorderable
-        or len(reduction.axes) < 2
-        or any(k.extent.free for k in reduction.axes)
-    ):
+    is_free = reduction.reducer.kind is not None and reduction.reducer.reorderable
+    if not is_free or len(reduction.axes) < 2 or any(k.extent.free for k in reduction.axes):
         return [stage]
     term = select(reduction.where, reduction.sources[0], reduction.reducer.identity[0])
     for place, axis in enumerate(stage.axes):
         for tap in reduction.axes if term.uses(axis) else ():
-            region, others = (
-                region_of(term, [axis, tap]),
-                [k for k in reduction.axes if k is not tap],
-            )
+            region = region_of(term, [axis, tap])
+            others = [k for k in reduction.axes if k is not tap]
             after = volume(region.axes) * (volume(others) + _OVERHEAD) + volume([axis, tap])
-            if (
-                len(region.axes) > 1
-                or not term.uses(tap)
-                or after > _WORTH_IT * volume([axis, *reduction.axes])
-            ):
+            pays = after <= _WORTH_IT * volume([axis, *reduction.axes])
+            if len(region.axes) > 1 or not term.uses(tap) or not pays:
                 continue
             axes = (*stage.axes[:place], *region.axes, *stage.axes[place + 1 :])
             rows = Tensor(

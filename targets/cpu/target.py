@@ -31,7 +31,7 @@ class CpuTarget:
         *,
         strict: bool = True,
     ) -> Program:
-        from opkiln.schedules.cpu import schedule  # a stored kernel needs none of the rules
+        from opkiln.schedules.cpu.plan import schedule  # a stored kernel needs no rules
 
         machine = self.processor.machine
         return schedule(

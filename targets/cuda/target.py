@@ -42,7 +42,7 @@ class CudaTarget:
         *,
         strict: bool = True,
     ) -> Program:
-        from opkiln.schedules.cuda.schedule import schedule  # a stored kernel needs no rules
+        from opkiln.schedules.cuda.plan import schedule  # a stored kernel needs no rules
 
         return schedule(graph, self.gpu, limits, config, strict)
 

@@ -16,7 +16,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.te.reader import read_graph
 from opkiln.dsl.te.trace import trace
-from opkiln.schedules.cpu import schedule
+from opkiln.schedules.cpu.plan import schedule
 from opkiln.schedules.interface import choices
 from opkiln.targets.cpu.processor import this_processor
 

@@ -1,4 +1,4 @@
-"""The stretch of a loop in which its border conditions are settled, and its body without them."""
+"""Finding a loop's interior: the range in which its body needs no border conditions."""
 
 import functools
 from collections.abc import Sequence, Set
@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, INDEX, TRUE, ZERO, Expr, Token, walk
-from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.numeric import Assume, typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace
 
-# A run-time dimension is taken to be long enough to have an interior.
-_LONG = 4096
-_MOST_PEELED = 3
-_SHORTEST_PERIOD = 16
+_MOST_PEELED = 3  # steps; a rough estimate of what is worth its code
+_SHORTEST_PERIOD = 16  # of a wrapping index that is worth an interior; also a rough estimate
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Interior:
     effects: list[Expr]  # good only from `start` to `stop`
 
     def edges(self, extent: Expr, most: int) -> tuple[range, range]:
-        """The steps before and after it that are known now, unless they are over `most`."""
+        """Return the steps to peel before and after the interior: none, if they exceed `most`."""
         before, after = range(0), range(0)
         if self.start.op is Op.CONST:
             before = range(
@@ -39,12 +37,13 @@ class Interior:
 def interior(
     axis: Expr, effects: Sequence[Expr], inner: Set[Token], ignoring: Set[Token] = frozenset()
 ) -> Interior | None:
-    """`inner` are the variables that take all their values in each step of `axis`.
+    """Return the range of `axis` in which no border is crossed, and the effects simplified for it.
 
+    `inner` are the variables that take all their values in each step of `axis`.
     Conditions on the variables in `ignoring` are left to those variables' own loops.
     """
     starts, stops, settled = [ZERO], [axis.extent], {}
-    middle = typical(axis.extent, _LONG) // 2
+    middle = typical(axis.extent, Assume.LONG) // 2
     for e in walk(*effects):
         if not e.uses(axis) or e.reads or index.depends_on(e, ignoring):
             continue
@@ -52,7 +51,7 @@ def interior(
             tests = [_linear_test(margin, axis, inner) for margin in margins]
             limits = [test for test in tests if test is not None]
             if len(limits) == len(tests) and all(
-                typical(rest + slope * middle, _LONG) >= 0 for slope, rest in limits
+                typical(rest + slope * middle, Assume.LONG) >= 0 for slope, rest in limits
             ):
                 starts += [index.ceildiv(-rest, slope) for slope, rest in limits if slope > 0]
                 stops += [rest // -slope + 1 for slope, rest in limits if slope < 0]
@@ -68,7 +67,7 @@ def interior(
 
 
 def _linear_test(margin: Expr, axis: Expr, inner: Set[Token]) -> tuple[int, Expr] | None:
-    """`slope, rest` such that `margin` is not negative wherever `slope * axis + rest` is not."""
+    """Return `slope, rest` such that `slope * axis + rest >= 0` implies `margin >= 0`."""
     worst = index.extreme(margin, inner, upper=False)
     test = TRUE if worst is None else logic.not_negative(worst)
     slope = index.coefficient(test.args[0], axis) if test.op is Op.GE0 else None
@@ -78,7 +77,7 @@ def _linear_test(margin: Expr, axis: Expr, inner: Set[Token]) -> tuple[int, Expr
 
 
 def _outcomes(e: Expr) -> list[tuple[list[Expr], Expr]]:
-    """What `e` becomes where some margins are not negative."""
+    """List the simpler forms of `e`, each with the margins that must not be negative for it."""
     if e.op is Op.GE0:
         return [([e.args[0]], TRUE), ([-e.args[0] - 1], FALSE)]
     if e.op is Op.EQ0:

@@ -7,23 +7,20 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.cpu.plan import Plan
-from opkiln.schedules.cpu.statements import Loop, Nest, Statement, tasks_of
+from opkiln.schedules.cpu.statements import Loop, Nest, Plan, Statement, tasks_of
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.machine import Machine
 
 
-def explain(graph: Graph, plan: Plan) -> str:
-    machine = plan.context.machine
+def explain(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> str:
     lines = [
         f"{machine.architecture}, {machine.vector_registers} vectors of "
         f"{machine.vector_bytes} bytes, {machine.threads} threads"
     ]
     for number, group in enumerate(plan.groups):
         lines.append(f"group {number}: {'; '.join(stage.label for stage in group.stages)}")
-        details = [
-            *dict.fromkeys(note for stage in group.stages for note in stage.notes),
-            *group.remarks,
-            *plan.context.choices.explain(number),
-        ]
+        notes = dict.fromkeys(note for stage in group.stages for note in stage.notes)
+        details = [*notes, *group.remarks, *choices.explain(number)]
         for step in group.setup:
             details += ["at build time:", *(f"  {line}" for line in _step(step))]
         for step in group.steps:
@@ -56,7 +53,7 @@ def _statements(statements: Sequence[Statement], indent: str = "") -> Iterator[s
             yield f"{indent}for {_range(statement.axis)}"
             yield from _statements(statement.body, indent + "  ")
         else:
-            yield f"{indent}{statement.occasion}"
+            yield f"{indent}{statement.description}"
             yield from _statements(statement.body, indent + "  ")
 
 

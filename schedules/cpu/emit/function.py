@@ -4,7 +4,7 @@ Where a task has several nests, each is a function of its own. In one function L
 constants of all out of the loop over tasks, and spill a register tile's totals to keep them.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
@@ -14,8 +14,8 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, variable
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loops import compute, emit_nest
-from opkiln.schedules.cpu.emit.scope import Scope, Surroundings
-from opkiln.schedules.cpu.statements import Loop, Nest, Statement, tasks_of, tensors_of
+from opkiln.schedules.cpu.emit.scope import Environment, Scope
+from opkiln.schedules.cpu.statements import Loop, Nest, Statement, nests_of, tasks_of, tensors_of
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import ALIGNMENT, CODE_SIZE
 from opkiln.schedules.lowering.tir import Value, sequence
@@ -35,7 +35,7 @@ class StepEmitter:
         slots: Mapping[Tensor, int],
         dimensions: Sequence[str],
     ) -> None:
-        """`slots` has each tensor's place in the table of buffers. Any other tensor is scratch."""
+        """Lay out the step's scratch, which holds every tensor that has no buffer in `slots`."""
         self._name, self._machine, self._slots, self._dimensions = name, machine, slots, dimensions
         self._offsets: dict[Tensor, Expr] = {}
         used = index.integer(_SLACK)
@@ -43,12 +43,12 @@ class StepEmitter:
             self._offsets[tensor], used = used, used + aligned_size(tensor)
         self.scratch_bytes = used + _SLACK if self._offsets else ZERO
         self._axes, self._task = tasks_of(step)
-        self._has_one_nest = len(list(_nests(step))) == 1
+        self._has_one_nest = len(list(nests_of(step))) == 1
         self.tasks = index.product(axis.extent for axis in self._axes)
         self._functions: dict[str, Any] = {}
 
     def emit(self) -> dict[str, Any]:
-        """The step's function and those that it calls, whose names begin with the step's."""
+        """Return the step's function and those that it calls, whose names begin with its own."""
         begin, end, task = (tirx.Var(label, "int64") for label in ("begin", "end", "task"))
         pointers, scope = self._enter(tensors_of(self._task))
         counter = variable("task", self.tasks)
@@ -62,12 +62,12 @@ class StepEmitter:
         return self._functions
 
     def _enter(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Scope]:
-        """A new function's first parameters, and its scope, which knows where `tensors` are."""
+        """Start a function. Return its first parameters, and a scope that has `tensors`."""
         table, sizes, scratch = pointers = [_pointer(label, dtype) for label, dtype in _PARAMETERS]
         buffers: dict[Tensor, Any] = {}
         known: dict[str, Any] = {}
         has_slack = frozenset(self._offsets)
-        scope = Scope(Surroundings(self._machine, buffers, known, has_slack, compute))
+        scope = Scope(Environment(self._machine, buffers, known, has_slack, compute))
         addresses = _declare(scope, "buffers", table, "int64")
         extents = _declare(scope, "dimensions", sizes, "int64")
         for position, dimension in enumerate(self._dimensions):
@@ -96,7 +96,7 @@ class StepEmitter:
         pointers: Sequence[Any],
         counters: Mapping[Token, Value],
     ) -> None:
-        """`counters` are those of the loops around `statements`."""
+        """Emit `statements`, inside loops with these `counters`."""
         for statement in statements:
             if isinstance(statement, Nest) and self._has_one_nest:
                 emit_nest(scope, statement)
@@ -125,11 +125,6 @@ class StepEmitter:
         emit_nest(scope, nest)
         self._define(name, [*pointers, *counters.values()], scope)
         return name
-
-
-def _nests(statements: Sequence[Statement]) -> Iterator[Nest]:
-    for statement in statements:
-        yield from [statement] if isinstance(statement, Nest) else _nests(statement.body)
 
 
 def _pointer(name: str, dtype: str) -> Any:

@@ -17,26 +17,22 @@ from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.lowering.arithmetic import within_reach
 from opkiln.schedules.lowering.tir import Value
 
-_NARROW = 2**29
+_NARROW = 2**29  # leaves room in 32 bits to add two such values and compare them
 
 
 def by_lane(scope: Scope, e: Expr) -> np.ndarray | None:
-    """The value of `e` in each lane, if that is known now."""
+    """Return the value of `e` in each lane, if that is known now."""
     lane = scope.shared.lane
-    if (
-        lane is None
-        or not e.free <= {lane.data}
-        or e.reads
-        or find(Op.DIM, e)
-        or not is_evaluable(e)
-    ):
+    if lane is None or not e.free <= {lane.data} or e.reads:
+        return None
+    if find(Op.DIM, e) or not is_evaluable(e):
         return None
     positions = np.arange(lane.extent.data)
     return np.broadcast_to(evaluate(e, {lane.data: positions}), positions.shape)
 
 
 def _is_narrow(e: Expr) -> bool:
-    """Whether `e` and every step towards it fit 32 bits, with room to spare."""
+    """Return whether `e` and every step towards it fit 32 bits, with room to spare."""
     parts = [e, *(atom * c for atom, c in terms(e)[0].items()), *e.args]
     sizes = [abs(limit) for part in parts if part.dtype == INDEX for limit in bounds(part)]
     return max([*sizes, *map(abs, terms(e)[0].values())]) <= _NARROW
@@ -62,7 +58,7 @@ def index_value(scope: Scope, e: Expr) -> Value:
 
 
 def _sum(scope: Scope, e: Expr, dtype: str, lanes: int) -> Value:
-    """The terms that change least often are added first, so that their sum can be hoisted."""
+    """Emit a sum with its loop-invariant terms first, so that their sum can be hoisted."""
     coefficients, constant = terms(e)
     if lanes > 1:
         late, early = index.separate(e, scope.shared.vectors)
@@ -97,7 +93,7 @@ def _division(scope: Scope, e: Expr, args: list[Any], dtype: str, lanes: int) ->
 
 
 def index_test(scope: Scope, e: Expr) -> Value:
-    """`ge0` or `eq0`. The part that all lanes share is moved across, and kept to 32 bits."""
+    """Emit `GE0` or `EQ0`. The part that all lanes share is moved across, and kept to 32 bits."""
     lanes = scope.lanes(e)
     compare = tirx.GE if e.op is Op.GE0 else tirx.EQ
     if lanes == 1:
@@ -106,12 +102,8 @@ def index_test(scope: Scope, e: Expr) -> Value:
         return tir.numbers(known.tolist(), "bool")
     margin = e.args[0]
     for atom, c in terms(margin)[0].items():
-        if (
-            atom.op is Op.CAST
-            and atom.args[0].dtype == "int32"
-            and abs(c) == 1
-            and _is_narrow(other := atom - margin * c)
-        ):
+        is_int32 = atom.op is Op.CAST and atom.args[0].dtype == "int32"
+        if is_int32 and abs(c) == 1 and _is_narrow(other := atom - margin * c):
             sides = [scope.value(atom.args[0], lanes), scope.value(cast(other, "int32"), lanes)]
             return compare(*sides[::c])
     varying, shared = index.separate(margin, scope.shared.vectors)

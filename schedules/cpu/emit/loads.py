@@ -1,24 +1,28 @@
 """Reads. A vector comes from whole-vector loads and shuffles wherever its lanes have a pattern."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
-from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, node
-from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, terms
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.indices import by_lane
 from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.interface.program import ALIGNMENT
+from opkiln.schedules.lowering.memory import fetch
 from opkiln.schedules.lowering.tir import Value
 
-# Beyond this many loads for one vector, its elements are better fetched one by one.
+# Beyond this many loads for one vector, fetching each element is estimated to be faster.
 _MOST_LOADS = 4
 _BLOCK = 4  # the side of a transposed square
+_READ, _DATA, _NEAREST_CACHE, _SECOND_CACHE = 0, 1, 3, 2  # the arguments of llvm.prefetch
 
 
 @dataclass(frozen=True)
@@ -45,38 +49,29 @@ class Access:
                 masked.append(condition)
             else:
                 valid = valid & known
-        return cls(
-            scope.shared.lane,
-            base,
-            varying,
-            by_lane(scope, varying),
-            logic.all_of(uniform),
-            valid,
-            logic.all_of(masked),
-        )
+        lane, pattern = scope.shared.lane, by_lane(scope, varying)
+        return cls(lane, base, varying, pattern, logic.all_of(uniform), valid, logic.all_of(masked))
 
     def offsets(self) -> list[Expr]:
-        """Of each lane. One that is not valid gets that of one that is."""
+        """Return each lane's offset. An invalid lane gets the offset of a valid one."""
         usable = np.where(self.valid, np.arange(len(self.valid)), np.argmax(self.valid))
         return [self.base + substitute(self.varying, {self.lane: int(lane)}) for lane in usable]
 
     @property
     def is_regular(self) -> bool:
-        """Whether each lane's offset is quick to compute by itself."""
+        """Return whether each lane's offset is quick to compute by itself."""
         return self.pattern is not None or index.coefficient(self.varying, self.lane) is not None
 
     def mask(self, scope: Scope) -> Value:
-        """All three kinds of condition, by lane."""
+        """Return the vector mask that combines all three kinds of condition."""
         unknown = scope.value(logic.all_of([self.uniform, self.masked]), len(self.valid))
-        return (
-            unknown
-            if self.valid.all()
-            else tirx.And(unknown, tir.numbers(self.valid.tolist(), "bool"))
-        )
+        if self.valid.all():
+            return unknown
+        return tirx.And(unknown, tir.numbers(self.valid.tolist(), "bool"))
 
 
 def load(scope: Scope, e: Expr) -> Value:
-    """The fetch `e`."""
+    """Emit the fetch `e`."""
     tensor, (offset, guard), lanes = e.data, e.args, scope.lanes(e)
     if guard is FALSE:
         return tir.number(0, e.dtype, lanes)
@@ -87,19 +82,39 @@ def load(scope: Scope, e: Expr) -> Value:
     return tirx.NE(raw, tir.number(0, "uint8", lanes)) if e.dtype == "bool" else raw
 
 
+def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
+    """Prefetch once for each cache line that `fetches` start in. A stray address cannot fault."""
+    asked: dict[tuple[object, Expr], int] = {}
+    for e in sorted(fetches, key=lambda e: (terms(e.args[0])[1], e.serial)):
+        for hint in scope.shared.prefetches:
+            _, offset = index.separate(e.args[0], scope.shared.vectors)
+            if hint.beside is not e.data or scope.lanes(e) == 1:
+                continue
+            constant = terms(offset)[1]
+            row, line = (hint, offset - constant), ALIGNMENT // itemsize(hint.tensor.dtype)
+            if row not in asked or constant - asked[row] >= line:
+                asked[row] = constant
+                ahead = scope.value(offset + hint.ahead)
+                element = tirx.BufferLoad(scope.shared.buffers[hint.tensor], [ahead])
+                cache = _NEAREST_CACHE if hint.into_l1 else _SECOND_CACHE
+                options = (tir.number(option, "int32") for option in (_READ, cache, _DATA))
+                call = tirx.call_llvm_intrin(
+                    "void", "llvm.prefetch", tirx.address_of(element), *options
+                )
+                scope.statements.append(tirx.Evaluate(call))
+
+
 def _holds(tensor: Tensor, count: int) -> bool:
     return least(index.product(tensor.shape)) >= count
 
 
 def _scalar(scope: Scope, tensor: Tensor, offset: Expr, guard: Expr) -> Value:
+    buffer = scope.shared.buffers[tensor]
     if guard is TRUE or _holds(tensor, 1):
-        return tirx.BufferLoad(
-            scope.shared.buffers[tensor], [scope.value(select(guard, offset, 0))]
-        )
-    element = tirx.BufferLoad(scope.shared.buffers[tensor], [scope.value(offset)])
-    return tirx.if_then_else(
-        scope.value(guard), element, tir.number(0, tir.memory_type(tensor.dtype))
-    )
+        return tirx.BufferLoad(buffer, [scope.value(select(guard, offset, 0))])
+    element = tirx.BufferLoad(buffer, [scope.value(offset)])
+    zero = tir.number(0, tir.memory_type(tensor.dtype))
+    return tirx.if_then_else(scope.value(guard), element, zero)
 
 
 def _vector(scope: Scope, e: Expr, access: Access) -> Value:
@@ -114,18 +129,15 @@ def _vector(scope: Scope, e: Expr, access: Access) -> Value:
             return _shuffled(scope, e.data, access, span)
         if span <= _MOST_LOADS * lanes and len(set(used)) == len(used):
             return _shuffled_under_mask(scope, e.data, access, span)
-    if (
-        access.masked is TRUE
-        and access.uniform is TRUE
-        and (column := _transposed(scope, e, access)) is not None
-    ):
+    is_unguarded = access.masked is TRUE and access.uniform is TRUE
+    if is_unguarded and (column := _transposed(scope, e, access)) is not None:
         return column
     return _gathered(scope, e, access)
 
 
 def _run(scope: Scope, tensor: Tensor, start: Expr, count: int) -> Value:
-    """`count` elements that lie side by side."""
-    key = (node(Op.FETCH, tensor.dtype, (start, TRUE), tensor), "run", count)
+    """Load `count` contiguous elements."""
+    key = (fetch(tensor, start), "run", count)
     if key not in scope.known:
         position = tir.ramp(scope.value(start), count)
         scope.known[key] = scope.bind(tirx.BufferLoad(scope.shared.buffers[tensor], [position]))
@@ -134,10 +146,8 @@ def _run(scope: Scope, tensor: Tensor, start: Expr, count: int) -> Value:
 
 def _masked_run(scope: Scope, tensor: Tensor, start: Expr, mask: Value) -> Value:
     lanes = tir.lanes_of(mask)
-    dtype, position = (
-        tir.type_name(tir.memory_type(tensor.dtype), lanes),
-        tir.ramp(scope.value(start), lanes),
-    )
+    dtype = tir.type_name(tir.memory_type(tensor.dtype), lanes)
+    position = tir.ramp(scope.value(start), lanes)
     mask = scope.bind(mask)
     run = tirx.op.masked_load(dtype, scope.shared.buffers[tensor], position, mask)
     # TVM leaves the other lanes poison, which would spoil even `false and lane == 0`.
@@ -145,7 +155,7 @@ def _masked_run(scope: Scope, tensor: Tensor, start: Expr, mask: Value) -> Value
 
 
 def _shuffled(scope: Scope, tensor: Tensor, access: Access, span: int) -> Value:
-    """All that lies between two valid lanes is inside the tensor, so it can be loaded freely."""
+    """Load whole vectors and shuffle them. All that lies between two valid lanes is in bounds."""
     assert access.pattern is not None
     lanes, first = len(access.valid), int(access.pattern[access.valid].min())
     start = select(access.uniform, access.base + first, 0)
@@ -179,29 +189,23 @@ def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int
     readers = {
         int(access.pattern[lane]) - first: int(lane) for lane in np.flatnonzero(access.valid)
     }
-    flags = [
-        scope.bind(
-            tirx.Select(mask, tir.number(-1, "int32", lanes), tir.number(0, "int32", lanes))
-        ),
-        tir.number(0, "int32", lanes),
-    ]
+    ones, zeros = (tir.number(n, "int32", lanes) for n in (-1, 0))
+    flags = [scope.bind(tirx.Select(mask, ones, zeros)), zeros]
     runs = []
     for origin in range(0, span, lanes):
         moved = tir.shuffle(flags, [readers.get(origin + i, lanes) for i in range(lanes)])
-        runs.append(
-            _masked_run(scope, tensor, access.base + first + origin, tirx.LT(moved, flags[1]))
-        )
+        runs.append(_masked_run(scope, tensor, access.base + first + origin, tirx.LT(moved, zeros)))
     return tir.shuffle(runs, np.where(access.valid, access.pattern - first, 0))
 
 
 def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
-    """One column of four that the body needs, which are then all loaded as rows and turned."""
+    """Load a column by transposing rows, if the body needs four neighbouring columns."""
     lanes, (offset, guard) = len(access.valid), e.args
     if lanes % _BLOCK or not access.is_regular:
         return None
 
     def is_needed(shift: int) -> bool:
-        return node(Op.FETCH, e.dtype, (offset + shift, guard), e.data) in scope.neighbours
+        return fetch(e.data, offset + shift, guard) in scope.neighbours
 
     behind = 0
     while is_needed(-behind - 1):
@@ -209,16 +213,16 @@ def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
     column = behind % _BLOCK
     if not all(is_needed(i - column) for i in range(_BLOCK)):
         return None
-    key = (node(Op.FETCH, e.dtype, (offset - column, guard), e.data), "columns")
+    key = (fetch(e.data, offset - column, guard), "columns")
     if key not in scope.known:
         quarters = [_run(scope, e.data, start - column, _BLOCK) for start in access.offsets()]
         rows = [scope.bind(tir.shuffle(quarters[i::_BLOCK], range(lanes))) for i in range(_BLOCK)]
-        scope.known[key] = _turn(scope, rows)
+        scope.known[key] = _transpose_squares(scope, rows)
     return scope.known[key][column]
 
 
-def _turn(scope: Scope, rows: list[Value]) -> list[Value]:
-    """Transposes each square of four, with shuffles that never cross one."""
+def _transpose_squares(scope: Scope, rows: list[Value]) -> list[Value]:
+    """Transpose each square of four, with shuffles that never cross one."""
     lanes = tir.lanes_of(rows[0])
 
     def mix(a: Value, b: Value, picks: tuple[int, ...]) -> Value:
@@ -247,7 +251,7 @@ def _gathered(scope: Scope, e: Expr, access: Access) -> Value:
         return tir.shuffle(each, range(lanes))
     positions = scope.value(select(guard, offset, ZERO), lanes)
     elements = tirx.BufferLoad(scope.shared.buffers[tensor], [positions])
-    if guard is TRUE or _holds(tensor, 1):
+    if _holds(tensor, 1):
         return elements
     has_any = scope.value(logic.below(0, index.product(tensor.shape)))
     return tirx.if_then_else(has_any, elements, tir.number(0, tir.memory_type(e.dtype), lanes))

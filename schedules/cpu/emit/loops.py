@@ -14,7 +14,6 @@ from opkiln.dsl.ir.expr import (
     TRUE,
     ZERO,
     Expr,
-    Token,
     find,
     node,
     symbol,
@@ -25,16 +24,18 @@ from opkiln.dsl.ir.expr import (
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis.costs import reduced_axes
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.borders import interior
+from opkiln.schedules.cpu.emit.loads import prefetch
 from opkiln.schedules.cpu.emit.operations import operation
-from opkiln.schedules.cpu.emit.prefetch import prefetch
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.cpu.emit.writes import write
-from opkiln.schedules.cpu.statements import Nest, guarded
+from opkiln.schedules.cpu.statements import Nest
+from opkiln.schedules.lowering.memory import guarded
 from opkiln.schedules.lowering.tir import Value
 
-_CODE_BUDGET = 6000
+_CODE_BUDGET = 6000  # nodes in all the copies of a body; a rough limit on compile time
 
 
 def compute(scope: Scope, e: Expr) -> Value:
@@ -60,22 +61,21 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
 
     # A border may also lie between tasks, as when each takes one row.
     budget, writes, tests = _CODE_BUDGET if nest.splits_borders else 0, nest.writes, []
-    inner = _varying(nest.axes, writes) | tokens([nest.lane] if nest.lane else [])
+    inner = tokens([*nest.axes, *reduced_axes(writes), *filter(None, [nest.lane])])
     for axis in (a for a in find(Op.VAR, *writes) if budget and a.data not in inner):
         if core := interior(axis, writes, inner, ignoring=tokens(nest.axes)):
             writes = tuple(core.effects)
             tests.append(logic.within(axis - core.start, core.stop - core.start))
     body = version(writes, budget)
     if tests:
-        body = [
-            tir.branch(outside.value(logic.all_of(tests)), body, version(nest.writes, budget // 3))
-        ]
+        is_inside = outside.value(logic.all_of(tests))
+        body = [tir.branch(is_inside, body, version(nest.writes, budget // 3))]
     outside.statements += body
 
 
 @dataclass
 class _Loops:
-    """Writes the loops over some axes. An effect is a write, or the next values of accumulators."""
+    """An emitter of loops over axes. An effect is a write, or the next values of accumulators."""
 
     vector: Expr | None = None
     unroll: Mapping[Expr, int] = field(default_factory=dict)
@@ -103,7 +103,7 @@ class _Loops:
             for copy in range(count):
                 position = start + copy * width + (lane or ZERO)
                 is_inside = logic.below(position, axis.extent)
-                own = guarded(effects, axis, is_inside) if is_tail and lane else effects
+                own = guarded(effects, is_inside, axis) if is_tail and lane else effects
                 made.append(substitute_all(own, {axis: position}))
             # An inner axis's copies go side by side, so what they share is live only briefly.
             return [effect for neighbours in zip(*made, strict=True) for effect in neighbours]
@@ -111,14 +111,8 @@ class _Loops:
         extent = index.maximum(axis.extent, 0)
         whole = variable(axis.data.name, extent // (width * copies))
         done = whole.extent * (width * copies)
-        self._loop(
-            scope,
-            whole,
-            inner,
-            at(whole * (width * copies), copies, is_tail=False),
-            budget,
-            is_split=True,
-        )
+        main = at(whole * (width * copies), copies, is_tail=False)
+        self._loop(scope, whole, inner, main, budget, is_split=True)
         left = index.ceildiv(extent - done, width)
         if left.op is Op.CONST:
             self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
@@ -152,7 +146,7 @@ class _Loops:
             step(0, budget)
             return
         size, counter = sum(1 for _ in walk(*effects)), tirx.Var(axis.data.name, "int64")
-        varying = _varying(inner, effects) | scope.shared.vectors
+        varying = tokens([*inner, *reduced_axes(effects)]) | scope.shared.vectors
         core = interior(axis, effects, varying) if 2 * size <= budget else None
         # With a constant for the counter, a border step's masks are known, or at least hoisted.
         spare = budget // size - 1 if is_split or not inner else 0
@@ -214,17 +208,12 @@ class _Loops:
         outside.statements += scope.statements
 
 
-def _varying(inner: Sequence[Expr], effects: Sequence[Expr]) -> frozenset[Token]:
-    reduced = [axis for e in find(Op.REDUCE, *effects) for axis in Reduction.of(e).axes]
-    return tokens([*inner, *reduced])
-
-
 def _is_across_lanes(scope: Scope, e: Expr) -> bool:
     return Reduction.of(e).axes == (scope.shared.lane,)
 
 
 def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
-    """The outermost reductions that need a loop."""
+    """Yield the outermost reductions that need a loop."""
     for e in find(Op.REDUCE, *roots, skip=(Op.REDUCE,)):
         yield from _loops_in(scope, e.args) if _is_across_lanes(scope, e) else [e]
 
@@ -241,14 +230,8 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
         scope.shared.vectors.update(total.data for total in totals if lanes > 1)
         for total, identity in zip(totals, reduction.reducer.identity, strict=True):
             accumulators[total] = scope.slot(scope.value(identity, lanes))
-        effects.append(
-            node(
-                Op.ASSIGN,
-                "void",
-                reduction.reducer.fold(totals, reduction.sources, reduction.where),
-                totals,
-            )
-        )
+        folded = reduction.reducer.fold(totals, reduction.sources, reduction.where)
+        effects.append(node(Op.ASSIGN, "void", folded, totals))
     _Loops(accumulators=accumulators).emit(
         scope, Reduction.of(nodes[0]).axes, effects, scope.shared.code_budget // 2
     )

@@ -31,7 +31,7 @@ _LIBRARY = {
 
 
 def operation(scope: Scope, e: Expr) -> Value:
-    """Any node but a reduction."""
+    """Emit any node but a reduction."""
     if e.op is Op.CONST:
         return tir.number(e.data, e.dtype)
     if e.op is Op.SYMBOL or (e.op is Op.VAR and scope.lanes(e) == 1):
@@ -72,10 +72,6 @@ def _library_call(scope: Scope, e: Expr, args: list[Value], lanes: int) -> Value
     name = e.op.label + ("f" if e.dtype == "float32" else "")
     if lanes == 1:
         return tirx.call_pure_extern(e.dtype, name, *args)
-    calls = [
-        scope.bind(
-            tirx.call_pure_extern(e.dtype, name, *(tir.shuffle([arg], [lane]) for arg in args))
-        )
-        for lane in range(lanes)
-    ]
+    by_lane = ([tir.shuffle([arg], [lane]) for arg in args] for lane in range(lanes))
+    calls = [scope.bind(tirx.call_pure_extern(e.dtype, name, *own)) for own in by_lane]
     return tir.shuffle(calls, range(lanes))

@@ -1,4 +1,4 @@
-"""From a plan's steps to a program: functions, buffers and the formulas for their sizes."""
+"""Turning a plan's steps into a program: functions, buffers and the formulas for their sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer, walk
+from opkiln.dsl.ir.expr import ZERO, Expr, integer, walk
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
@@ -14,38 +14,36 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
 from opkiln.schedules.cpu.emit.explain import explain
 from opkiln.schedules.cpu.emit.function import StepEmitter
-from opkiln.schedules.cpu.plan import Plan
-from opkiln.schedules.cpu.statements import Loop, Nest, Statement, tensors_of
+from opkiln.schedules.cpu.statements import Loop, Nest, Plan, Statement
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program, Step
 from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
 
 
-def assemble(graph: Graph, plan: Plan) -> Program:
-    context = plan.context
+def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> Program:
     functions: dict[str, Any] = {}
-
-    def shared(step: Sequence[Statement]) -> list[Tensor]:
-        return [tensor for tensor in tensors_of(step) if tensor not in context.scratch]
-
-    prepared = [tensor for step in context.setup for tensor in shared(step)]
-    placement = Placement(graph, list(map(shared, context.steps)), prepared, context.constants)
+    setup = [step for group in plan.groups for step in group.setup]
+    steps = [step for group in plan.groups for step in group.steps]
+    prepared = [tensor for step in setup for tensor in plan.shared_tensors(step)]
+    placement = Placement(graph, list(map(plan.shared_tensors, steps)), prepared, plan.constants)
 
     def emit(name: str, body: Sequence[Statement]) -> Step:
-        step = StepEmitter(name, body, context.machine, placement.slots, graph.dimensions)
+        step = StepEmitter(name, body, machine, placement.slots, graph.dimensions)
         functions.update(step.emit())
         return Step(name, *map(to_formula, (step.tasks, _cycles(body), step.scratch_bytes)))
 
     interface = placement.interface(
-        [emit(f"setup{i}", body) for i, body in enumerate(context.setup)],
-        [emit(f"step{i}", body) for i, body in enumerate(context.steps)],
+        [emit(f"setup{i}", body) for i, body in enumerate(setup)],
+        [emit(f"step{i}", body) for i, body in enumerate(steps)],
     )
     return Program(
         tvm.IRModule(functions),
         interface,
-        context.choices.to_json(),
-        f"{explain(graph, plan)}\n{placement.explain()}",
-        context.choices.space,
+        choices.to_json(),
+        f"{explain(graph, plan, machine, choices)}\n{placement.explain()}",
+        choices.space,
         reproducible=True,  # tasks share no sums, so the order in which they run changes no bit
     )
 
@@ -64,7 +62,7 @@ def _operations(roots: Sequence[Expr]) -> Expr:
 
 
 def _cycles(statements: Sequence[Statement]) -> Expr:
-    """A rough count. Two operations take a cycle, but moving data makes it about one."""
+    """Estimate the cycles, at one an operation: a core could do two, but it also moves data."""
     total = ZERO
     for statement in statements:
         if isinstance(statement, Nest):

@@ -15,7 +15,7 @@ from opkiln.schedules.lowering.tir import Value
 
 
 @dataclass
-class Surroundings:
+class Environment:
     """What all the scopes of one nest share."""
 
     machine: Machine
@@ -34,7 +34,7 @@ class Surroundings:
 class Scope:
     def __init__(
         self,
-        shared: Surroundings,
+        shared: Environment,
         parent: "Scope | None" = None,
         bound: Mapping[Token, Value] | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class Scope:
         return scope
 
     def home(self, e: Expr) -> "Scope":
-        """The outermost scope of this nest that `e` can be computed in."""
+        """Return the outermost scope of this nest that `e` can be computed in."""
         if not e.reads.isdisjoint(self.shared.written):
             return self
         scope = self
@@ -78,52 +78,43 @@ class Scope:
         return 1 if lane is None or e.free.isdisjoint(self.shared.vectors) else lane.extent.data
 
     def value(self, e: Expr, lanes: int = 1) -> Value:
-        """`e`, spread over `lanes` if it is the same in all."""
+        """Return the value of `e`, broadcast to `lanes` if it is the same in all."""
         home = self.home(e)
         if e not in home.known:
             home.neighbours = self.neighbours
             value = self.shared.compute(home, e)
-            home.known[e] = (
-                value
-                if _is_trivial(e) or (home is self and e in self.used_once)
-                else home.bind(value)
-            )
+            needs_no_name = _is_trivial(e) or (home is self and e in self.used_once)
+            home.known[e] = value if needs_no_name else home.bind(value)
         if lanes == 1 or self.lanes(e) == lanes:
             return home.known[e]
         return tir.spread(home.known[e], lanes)
 
     def bind(self, value: Value) -> Value:
-        """`value`, computed here once.
+        """Compute `value` here once, and return a name for it.
 
         It goes through a stack slot, which LLVM turns into a register. A `Bind` would hand it to
         TVM's simplifier, which takes exponential time and crashes on vector comparisons.
         """
-        if (
-            isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
-            or id(value) in self.shared.named
-        ):
+        is_atom = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
+        if is_atom or id(value) in self.shared.named:
             return value
         name = self.slot(value).read()
         self.shared.named[id(name)] = name
         return name
 
     def slot(self, initial: Value) -> "tir.Slot":
-        """A new stack slot that holds `initial`."""
+        """Return a new stack slot that holds `initial`."""
         slot = tir.Slot(initial)
         self.statements += [tirx.AllocBuffer(slot.buffer), slot.write(initial)]
         return slot
 
     def forget(self, tensors: tuple[Tensor, ...]) -> None:
         """Drop what was read from `tensors`, which have just been written."""
-        stale = [
-            key
-            for key in self.known
-            if not (key[0] if isinstance(key, tuple) else key).reads.isdisjoint(tensors)
-        ]
-        for key in stale:
-            del self.known[key]
+        for key in list(self.known):
+            if not (key[0] if isinstance(key, tuple) else key).reads.isdisjoint(tensors):
+                del self.known[key]
 
 
 def _is_trivial(e: Expr) -> bool:
-    """A variable's value plus a constant, which LLVM folds into an address."""
+    """Return whether `e` adds a constant to a value, which LLVM folds into an address."""
     return e.op is Op.SUM and e.data[1] != 0

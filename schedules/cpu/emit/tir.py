@@ -37,12 +37,12 @@ def number(value: Any, dtype: str = INDEX, lanes: int = 1) -> Value:
 
 @functools.lru_cache(4096)
 def _number(value: Any, spelling: str, dtype: str, lanes: int) -> Value:
-    """`spelling` keeps -0.0 apart from 0.0."""
+    """Return a cached constant. `spelling` keeps -0.0 apart from 0.0."""
     return spread(tirx.const(value, dtype), lanes)
 
 
 def numbers(values: Sequence[Any], dtype: str) -> Value:
-    """A constant vector."""
+    """Return a constant vector."""
     if dtype == "bool":
         return tirx.NE(numbers([int(v) for v in values], "int32"), number(0, "int32", len(values)))
     return shuffle([number(value, dtype) for value in values], range(len(values)))
@@ -58,7 +58,7 @@ def convert(value: Value, dtype: str) -> Value:
 
 
 def shuffle(vectors: Sequence[Value], picks: Iterable[Any]) -> Value:
-    """Elements of `vectors` laid end to end."""
+    """Pick elements from the concatenation of `vectors`."""
     return tirx.Shuffle(list(vectors), [number(int(pick), "int32") for pick in picks])
 
 

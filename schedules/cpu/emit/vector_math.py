@@ -83,7 +83,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
-    """NaN passes through."""
+    """Clamp `x`, letting NaN pass through."""
     return Op.LESSER(high, Op.GREATER(low, x))
 
 
@@ -92,12 +92,12 @@ def _small_expm1(r: Expr) -> Expr:
 
 
 def _power_of_two(biased: Expr, dtype: str) -> Expr:
-    """From an integer whose low bits are the biased exponent."""
+    """Return the power of two whose biased exponent is in the low bits of `biased`."""
     return reinterpret(Op.SHIFT_LEFT(biased, _FORMATS[dtype][0]), dtype)
 
 
 def _scaled_exp(r: Expr, biased: Expr) -> Expr:
-    """exp(r) * 2**n, where the low bits of `biased` are n plus twice the bias.
+    """Return exp(r) * 2**n, where the low bits of `biased` are n plus twice the bias.
 
     Scaling in two steps gives subnormal results and overflow by itself.
     """
@@ -107,7 +107,7 @@ def _scaled_exp(r: Expr, biased: Expr) -> Expr:
 
 
 def _reduced(x: Expr, biases: int) -> tuple[Expr, Expr]:
-    """A small r, and bits that end in n plus so many biases, such that x = r + n * log(2)."""
+    """Reduce `x` to r + n * log(2). Return r, and bits that end in n plus so many `biases`."""
     fraction, bias = _FORMATS[x.dtype]
     rounder = 1.5 * 2**fraction + biases * bias  # adding it leaves a whole number in the low bits
     rounded = _fma(x, 1 / _LN2, rounder)
@@ -122,14 +122,14 @@ def _exp(x: Expr) -> Expr:
 
 
 def _moderate_exp(x: Expr, minus: float = 0) -> Expr:
-    """Where exp(x) is known to be a normal number."""
+    """Return exp(x) - `minus`, where exp(x) is known to be a normal number."""
     r, biased = _reduced(x, 1)
     scale = _power_of_two(biased, x.dtype)
     return _fma(_small_expm1(r), scale, scale - minus if minus else scale)
 
 
 def _exp2(z: Expr) -> Expr:
-    """Of a float32 or float64, as a float32."""
+    """Return 2**z as a float32, for a float32 or float64 `z`."""
     z = _clamp(z, -151, 129)
     n = Op.ROUND(z)
     whole = node(Op.CONVERT, "int32", (Op.GREATER(n, -151),))
@@ -137,7 +137,7 @@ def _exp2(z: Expr) -> Expr:
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
-    """m and e such that x = m * 2**e, with m within a factor of the square root of 2 from 1."""
+    """Return m and e such that x = m * 2**e, with m between sqrt(1/2) and sqrt(2)."""
     fraction, bias = _FORMATS[x.dtype]
     root = (bias - 1 << fraction) + round((2**0.5 - 1) * 2**fraction)  # the bits of sqrt(1 / 2)
     is_subnormal = Op.LT(x, 2.0 ** (1 - bias))
@@ -172,7 +172,7 @@ def _log2(x: Expr) -> Expr:
 
 
 def _log10(x: Expr) -> Expr:
-    """The exponent's part is exact, so a power of ten gives a whole number."""
+    """Return log10(x). The exponent's part is exact, so a power of ten gives a whole number."""
     mantissa, exponent = _split(x)
     low = _fma(_log_of_mantissa(mantissa), math.log10(math.e), exponent * _LG2_LOW)
     return _at_log_edges(x, _fma(exponent, _LG2_HIGH, low))
@@ -202,7 +202,7 @@ def _erf(x: Expr) -> Expr:
 
 
 def _power(x: Expr, y: Expr) -> Expr:
-    """The logarithm is taken in float64, as `y` magnifies its error."""
+    """Return x**y. The logarithm is taken in float64, as `y` magnifies its error."""
     size = Op.FABS(x)
     mantissa, exponent = (cast(part, "float64") for part in _split(size))
     s = (mantissa - 1) / (mantissa + 1)
@@ -218,7 +218,7 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 
 def _sine(x: Expr, lead: float) -> Expr:
-    """Of `x` plus `lead` turns. Whole turns drop out exactly, however large `x` is."""
+    """Return the sine of `x` plus `lead` turns. Whole turns drop out exactly, for any `x`."""
     products = [cast(x, "float64") * piece for piece in _TURNS]
     first, *others = (product - Op.ROUND(product) for product in products)
     turns = sum(others, first)

@@ -27,10 +27,8 @@ def wrapping(scope: Scope, op: Op, a: Value, b: Value, dtype: str) -> Value:
         high = tirx.Add(halves(tirx.Mul(a_low, b_high))[0], halves(tirx.Mul(a_high, b_low))[0])
     else:
         if op is Op.SUB:  # a + ~b + 1
-            b_low, b_high = (
-                tirx.Add(tirx.BitwiseXor(b_low, mask), one),
-                tirx.BitwiseXor(b_high, mask),
-            )
+            b_low = tirx.Add(tirx.BitwiseXor(b_low, mask), one)
+            b_high = tirx.BitwiseXor(b_high, mask)
         low, carry = halves(tirx.Add(a_low, b_low))
         high = tirx.Add(a_high, b_high)
     return tir.convert(tirx.BitwiseOr(tirx.LShift(tirx.Add(high, carry), shift), low), dtype)

@@ -19,7 +19,7 @@ _FAST_MASK_BYTES = 64
 
 
 def write(scope: Scope, e: Expr) -> None:
-    guard, offset, *values = e.args
+    offset, guard, *values = e.args
     if guard is FALSE:
         return
     lanes = scope.lanes(e)
@@ -27,19 +27,12 @@ def write(scope: Scope, e: Expr) -> None:
         scope.bind(tir.convert(scope.value(value, lanes), tir.memory_type(value.dtype)))
         for value in values
     ]
-    buffers = [scope.shared.buffers[tensor] for tensor in e.data]
+    pairs = zip((scope.shared.buffers[tensor] for tensor in e.data), data, strict=True)
     if lanes == 1:
-        position = scope.value(offset)
-        stores = [
-            tirx.BufferStore(b, value, [position]) for b, value in zip(buffers, data, strict=True)
-        ]
+        stores = [tirx.BufferStore(buffer, value, [scope.value(offset)]) for buffer, value in pairs]
     else:
         access = Access.of(scope, offset, guard)
-        stores = [
-            s
-            for b, value in zip(buffers, data, strict=True)
-            for s in _vector(scope, b, value, access)
-        ]
+        stores = [s for buffer, value in pairs for s in _vector(scope, buffer, value, access)]
         guard = access.uniform
     scope.statements += stores if guard is TRUE else [tir.branch(scope.value(guard), stores)]
     scope.forget(e.data)
@@ -47,9 +40,7 @@ def write(scope: Scope, e: Expr) -> None:
 
 def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any]:
     lanes, valid = len(access.valid), np.flatnonzero(access.valid)
-    if access.pattern is None or not np.array_equal(
-        access.pattern - access.pattern[0], np.arange(lanes)
-    ):
+    if access.pattern is None or np.any(np.diff(access.pattern) != 1):
         return [_one_lane(scope, buffer, value, access, int(lane)) for lane in valid]
     start = access.base + int(access.pattern[0])
     has_fast_masks = scope.shared.machine.vector_bytes >= _FAST_MASK_BYTES
@@ -73,7 +64,7 @@ def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any
 
 
 def _fenced(value: Value) -> Value:
-    """`value`, hidden from LLVM at no cost if it may have been narrowed from wider integers.
+    """Hide `value` from LLVM, at no cost, if it may have been narrowed from wider integers.
 
     On AVX-512, LLVM 22 merges the narrowing into a masked store. If it then finds that one lane is
     live, it stores that lane at the old width, over its neighbours.
@@ -89,7 +80,7 @@ def _fenced(value: Value) -> Value:
 
 
 def _leading(access: Access) -> Expr | None:
-    """How many lanes count, if they are the first ones and their number is known at run time."""
+    """Return the run-time number of active lanes, if they are the first ones."""
     tests = logic.conjuncts(access.masked)
     counts = [test.args[0] + access.lane + 1 for test in tests if test.op is Op.GE0]
     if not tests or len(counts) < len(tests) or any(e.uses(access.lane) for e in counts):
@@ -98,7 +89,7 @@ def _leading(access: Access) -> Expr | None:
 
 
 def _first_lanes(scope: Scope, buffer: Any, value: Value, start: Expr, count: Expr) -> list[Any]:
-    """A search by halves for the stores that cover `count` lanes."""
+    """Store the first `count` lanes, choosing the stores by a binary search."""
     first, stop = scope.value(start), scope.value(count)
 
     def stores(lane: int, width: int) -> list[Any]:

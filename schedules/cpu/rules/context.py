@@ -1,61 +1,89 @@
-"""What a rule is given, and the plan that it adds to."""
+"""What a rule may read (`Context`), and what its `apply` adds to (`Builder`)."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, tokens
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.cpu.statements import Statement, tensors_of
+from opkiln.schedules.cpu.statements import Plan, Statement
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.interface.program import ALIGNMENT
 
-# The loops that make a store at every point of some axes, or why the rule does not apply.
-Rule = Callable[["Context", Sequence[Expr], Store], list[Statement] | str]
+LINE = ALIGNMENT // 4  # float32 elements in a cache line
 
 
-@dataclass
+@dataclass(frozen=True)
 class Context:
     machine: Machine
     limits: Limits
-    choices: Choices
-    constants: set[Tensor]  # known at build time
     is_frugal: bool  # no rule may use scratch
-    # Adds the steps for a whole stage, by whichever rule fits it.
-    add_stage: Callable[["Context", Stage], None]
-    # The loops for a store inside a task, by whichever rule fits it.
-    loops_for: Callable[["Context", Sequence[Expr], Store], list[Statement]]
-    steps: list[list[Statement]] = field(default_factory=list)
-    setup: list[list[Statement]] = field(default_factory=list)
-    scratch: set[Tensor] = field(default_factory=set)
-    remarks: list[str] = field(default_factory=list)  # on the group being planned
+    constants: Set[Tensor]  # known at build time
+    scratch: Set[Tensor]
+    preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
 
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))
 
-    def new_scratch(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Tensor:
-        """A tensor that each thread has its own copy of, and that lasts for one task."""
-        tensor = Tensor(name, tuple(map(integer, shape)), dtype)
-        self.scratch.add(tensor)
-        return tensor
-
-    def add_step(self, statements: list[Statement]) -> None:
-        """A step that touches only constants is run once, at build time."""
-        if self.constants.issuperset(t for t in tensors_of(statements) if t not in self.scratch):
-            self.setup.append(statements)
-        else:
-            self.steps.append(statements)
-
     def is_whole(self, roots: Sequence[Expr], axes: Sequence[Expr]) -> bool:
-        """Whether `roots` over `axes` could be a step of their own, needing no enclosing tile."""
+        """Return whether `roots` over `axes` could be a step of their own, outside any tile."""
         return all(
             e.free <= tokens(axes) and e.reads.isdisjoint(self.scratch) for e in (*roots, *axes)
         )
 
     def is_constant(self, *roots: Expr) -> bool:
-        """Whether `roots` can be computed at build time, at every point of their variables."""
+        """Return whether `roots` can be computed at build time, at all their variables' values."""
         extents = [v.extent for v in find(Op.VAR, *roots)]
         return all(e.reads <= self.constants for e in roots) and not find(Op.DIM, *roots, *extents)
+
+
+@dataclass
+class Builder(ABC):
+    context: Context
+    choices: Choices
+    plan: Plan
+
+    @abstractmethod
+    def add_stage(self, stage: Stage) -> None:
+        """Add the steps for a whole stage, by whichever rule matches it."""
+
+    @abstractmethod
+    def loops_for(self, axes: Sequence[Expr], store: Store) -> list[Statement]:
+        """Return the loops for a store inside a task, by whichever rule matches it."""
+
+    def add_step(self, statements: list[Statement]) -> None:
+        """Add a step to the current group. One that touches only constants runs at build time."""
+        group, tensors = self.plan.groups[-1], self.plan.shared_tensors(statements)
+        (group.setup if self.plan.constants.issuperset(tensors) else group.steps).append(statements)
+
+    def remark(self, text: str) -> None:
+        self.plan.groups[-1].remarks.append(text)
+
+    def new_scratch(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Tensor:
+        """Return a tensor that each thread has its own copy of, and that lasts for one task."""
+        tensor = Tensor(name, tuple(map(integer, shape)), dtype)
+        self.plan.scratch.add(tensor)
+        return tensor
+
+    def new_shared(self, name: str, shape: Sequence[Expr], source: Expr) -> Tensor:
+        """Return a tensor that a step will fill from `source`: at build time, if it is constant."""
+        tensor = Tensor(name, tuple(shape), source.dtype)
+        if self.context.is_constant(source, *shape):
+            self.plan.constants.add(tensor)
+        return tensor
+
+
+class Rule(Protocol):
+    """A module with a pure `match`, and an `apply` that turns any match into loops."""
+
+    def match(self, context: Context, axes: Sequence[Expr], store: Store) -> object: ...
+    def apply(
+        self, builder: Builder, axes: Sequence[Expr], store: Store, found: Any
+    ) -> list[Statement]: ...

@@ -8,34 +8,27 @@ from dataclasses import dataclass, replace
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
-from opkiln.dsl.ir.values import load
 from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, period, stride
-from opkiln.schedules.cpu.rules import prefetching, tiling
-from opkiln.schedules.cpu.rules.context import Context
-from opkiln.schedules.cpu.rules.grouping import (
-    CONTIGUOUS_RUN,
-    ENOUGH_TILES,
-    Group,
-    SharedAxis,
-    footprint,
-    touched,
-)
+from opkiln.schedules.cpu.rules import grouping, prefetching, tiling
+from opkiln.schedules.cpu.rules.context import Builder
+from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, SharedAxis, footprint
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import Nest, loops
 from opkiln.schedules.lowering import reductions
+from opkiln.schedules.lowering.splitting import split_stage
 
-_TILE_OPERATIONS = 1 << 19
+# These thresholds are rough estimates. A tile's bytes come from the machine: an eighth of L2.
+_TILE_OPERATIONS = 1 << 19  # in one tile, at most
 _LEAST_PARTIAL = 16  # elements folded into each partial result
-_STRETCH = 2.5
+_STRETCH = 2.5  # how much a tile may grow to hold whole planes
 _JAMMED = 4  # rows that share their loads
-_DIMENSION = 128
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
@@ -46,18 +39,17 @@ class TileConfig:
     prefetches: bool
 
 
-def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[Stage]:
-    """Adds the group's step. Gives the stages that then finish its partial reductions."""
-    heuristic = TileConfig(
-        context.machine.l2_bytes // (8 << 10),
-        footprint(group.stages, prefetching.LONG) > _FAR_BYTES,
-    )
-    config = context.choices.pick(
+def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage]:
+    """Add the group's step, and return the stages that then finish its partial reductions."""
+    context = builder.context
+    is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
+    heuristic = TileConfig(context.machine.l2_bytes // (8 << 10), is_far)
+    config = builder.choices.pick(
         "tiles", heuristic, kilobytes=(8, 16, 32, 64, 128, 256, 512), prefetches=(False, True)
     )
     cuts = dict(zip(group.axes, _cut(group, config), strict=True))
     local = {
-        tensor: _tile_of(context, tensor, cuts)
+        tensor: _tile_of(builder, tensor, cuts)
         for stage in group.stages
         for tensor in stage.outputs
         if tensor not in read_later and not group.is_partial(stage)
@@ -78,16 +70,14 @@ def plan_group(context: Context, group: Group, read_later: Set[Tensor]) -> list[
         )
         axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
         axes = [axis for axis in axes if axis is not ZERO]
-        body.append(nest.plan(context, axes, *stores, tiles=outer, is_tunable=True))
+        body.append(nest.plan(context, axes, *stores, tiles=outer, choices=builder.choices))
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
         body = prefetching.across_tiles(context, body, cuts)
     if local:
-        context.remarks.append(
-            f"kept in each tile, never stored: {', '.join(t.name for t in local)}"
-        )
-    context.add_step(loops(outer, body, parallel=True))
+        builder.remark(f"kept in each tile, never stored: {', '.join(t.name for t in local)}")
+    builder.add_step(loops(outer, body, parallel=True))
     return finishing
 
 
@@ -96,24 +86,18 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
         variable(next(iter(shared.of_stage.values())).data.name, shared.extent)
         for shared in group.axes
     ]
-    work = sum(volume(s.axes, _DIMENSION) * cost(s.values, _DIMENSION) for s in group.stages)
-    count = max(
-        footprint(group.stages, _DIMENSION) / (config.kilobytes << 10),
-        work / _TILE_OPERATIONS,
-        1e-3,
-    )
-    share = volume(axes, _DIMENSION) / count
+    work = sum(volume(s.axes, Assume.TILED) * cost(s.values, Assume.TILED) for s in group.stages)
+    by_size = footprint(group.stages, Assume.TILED) / (config.kilobytes << 10)
+    count = max(by_size, work / _TILE_OPERATIONS, 1e-3)
+    share = volume(axes, Assume.TILED) / count
     points = max(share, 1)
     multiples = [_multiple(shared) for shared in group.axes]
-    if axes and typical(axes[-1].extent) <= _WHOLE_ROW and volume(axes[:-1]) >= ENOUGH_TILES:
-        points = (
-            max(points, typical(axes[-1].extent, _DIMENSION))
-            if group.axes[-1].is_innermost
-            else points
-        )
+    has_short_rows = axes and typical(axes[-1].extent) <= _WHOLE_ROW and group.axes[-1].is_innermost
+    if has_short_rows and volume(axes[:-1]) >= ENOUGH_TILES:
+        points = max(points, typical(axes[-1].extent, Assume.TILED))
     points = _rounded_up(axes, points)
     while not _folds_enough(
-        group, sizes := tiling.box_sizes(axes, int(points), multiples, _DIMENSION)
+        group, sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED)
     ):
         points *= 2
     fitting = _at_run_time(share, group)
@@ -123,7 +107,7 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
 
 
 def _rounded_up(axes: Sequence[Expr], points: float) -> float:
-    """To whole planes if that is not much more, as a cut moves their borders to run time."""
+    """Round `points` up to whole planes if they are near: a cut moves their borders to run time."""
     for place in range(1, len(axes)):
         is_fixed = all(axis.extent.op is Op.CONST for axis in axes[place:])
         if is_fixed and points < volume(axes[place:]) <= _STRETCH * points:
@@ -132,26 +116,27 @@ def _rounded_up(axes: Sequence[Expr], points: float) -> float:
 
 
 def _at_run_time(points: float, group: Group) -> Expr:
-    """As many points as hold the same part of the largest tensor, at its run-time sizes."""
-    largest = max(touched(group.stages), key=lambda tensor: size_in_bytes(tensor, _DIMENSION))
+    """Return a formula for the points that hold as much of the largest tensor at run-time sizes."""
+    tensors = sorted(grouping.touched(group.stages), key=lambda tensor: tensor.serial)
+    largest = max(tensors, key=lambda tensor: size_in_bytes(tensor, Assume.TILED))
     extents, sizes = Counter(axis.extent for axis in group.axes), Counter(largest.shape)
     above, below = (
         index.product((a - b).elements()) for a, b in ((extents, sizes), (sizes, extents))
     )
-    elements = points * typical(below, _DIMENSION) / max(typical(above, _DIMENSION), 1)
+    elements = points * typical(below, Assume.TILED) / max(typical(above, Assume.TILED), 1)
     return above * math.ceil(elements) // below
 
 
 def _multiple(shared: SharedAxis) -> int:
-    """What a tile's length must be a multiple of, to keep vectors, phases and shared loads."""
+    """Return the unit of a tile's length that keeps vectors, phases and shared loads whole."""
     step = math.lcm(*(period(stage.values, axis) for stage, axis in shared.of_stage.items()))
     is_jammed = any(_shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items())
-    run = CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
+    run = grouping.CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
     return math.lcm(step if step <= 16 else 1, run)
 
 
 def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
-    """Whether steps along `axis` run long loops over much the same elements, as filters do."""
+    """Return whether steps along `axis` loop over much the same elements, as filters do."""
     return axis in stage.axes and any(
         (step := stride(flat_offset(read), axis)) == 0
         or any(step == stride(flat_offset(read), k) for k in reduction.axes)
@@ -163,11 +148,11 @@ def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
 
 
 def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:
-    """Whether partial results stay much smaller than what they are folded from."""
+    """Return whether partial results stay much smaller than what they are folded from."""
     for stage in filter(group.is_partial, group.stages):
-        total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, _DIMENSION)
+        total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, Assume.TILED)
         parts = math.prod(
-            math.ceil(typical(axis.extent, _DIMENSION) / size)
+            math.ceil(typical(axis.extent, Assume.TILED) / size)
             for axis, size in zip(group.axes, sizes, strict=True)
             if size is not None and axis.of_stage[stage] not in stage.axes
         )
@@ -177,29 +162,18 @@ def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:
 
 
 def _partial(stage: Stage, cuts: Mapping[Expr, Cut]) -> tuple[Store, Stage]:
-    """The store of one tile's part of the stage's reduction, and the stage that folds the parts."""
+    """Return the store of a tile's part of the stage's reduction, and the stage that folds them."""
     reduction = Reduction.of(outer_reductions(stage.values)[0])
     inner = [cuts[k].inner if k in cuts else k for k in reduction.axes]
-    part = reduction.at(
-        tiling.positions([replace(cut, axis=k) for k, cut in cuts.items()]),
-        [k for k in inner if k is not ZERO],
-    )
-    outer, here = tiling.outer_axes(list(cuts.values())), Store.of(stage).indices
-    shape = (*(axis.extent for axis in outer), *stage.outputs[0].shape)
-    parts = tuple(
-        Tensor(f"{stage.outputs[0].name}_parts", shape, s.dtype) for s in reduction.sources
-    )
-    over = [variable("part", axis.extent) for axis in outer]
-    whole = reduction.over(over, [load(tensor, [*over, *here]) for tensor in parts])
-    values = reductions.rewrite(stage.values, lambda _: whole.results())
-    return Store(parts, (*outer, *here), part.results()), replace(
-        stage, values=tuple(values), notes=()
-    )
+    moved = {k: cut.position for k, cut in cuts.items()}
+    part = reduction.at(moved, [k for k in inner if k is not ZERO])
+    first, second = split_stage(stage, reduction, part, tiling.outer_axes(list(cuts.values())))
+    return Store.of(first), replace(second, notes=())
 
 
-def _tile_of(context: Context, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
+def _tile_of(builder: Builder, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
     sizes = {axis.dims[tensor]: cut.size for axis, cut in cuts.items()}
-    return context.new_scratch(
+    return builder.new_scratch(
         tensor.name, [sizes.get(i, size) for i, size in enumerate(tensor.shape)], tensor.dtype
     )
 
@@ -207,7 +181,7 @@ def _tile_of(context: Context, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -
 def _in_tiles(
     store: Store, local: Mapping[Tensor, Tensor], cuts: Mapping[SharedAxis, Cut]
 ) -> list[Store]:
-    """`store`, reading and writing the tiles of the `local` tensors."""
+    """Redirect the accesses of `store` to `local` tensors into their tiles."""
 
     def moved(tensor: Tensor, indices: Sequence[Expr]) -> tuple[Expr, ...]:
         origins = {axis.dims[tensor]: cut.origin for axis, cut in cuts.items()}

@@ -6,18 +6,26 @@ from dataclasses import dataclass, field
 
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.graph import Graph, Stage
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.schedules.analysis.costs import cost, elements, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.costs import (
+    cost,
+    elements,
+    is_ragged,
+    outer_reductions,
+    reduced_axes,
+    size_in_bytes,
+)
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 
 # Tiles are cut for this many threads whatever the machine has, so results never depend on it.
 ENOUGH_TILES = 8
+# The other thresholds, here and in the functions, are rough estimates.
 _FITS_ANYWHERE = 128 << 10  # bytes
 _WORTH_SPLITTING = 1 << 16  # operations
-_MOST_MEMBERS = 16
-_LEAST_FOLD = 32
+_MOST_MEMBERS = 16  # stages in a group
+_LEAST_FOLD = 32  # elements read for each output, for a reduction to be split
 CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
 
 
@@ -40,7 +48,7 @@ class SharedAxis:
 
     @property
     def is_innermost(self) -> bool:
-        """In the largest tensor that follows it."""
+        """Return whether the axis is innermost in the largest tensor that follows it."""
         tensor = max(self.dims, key=size_in_bytes, default=None)
         return tensor is not None and all(
             size is ONE for size in tensor.shape[self.dims[tensor] + 1 :]
@@ -57,7 +65,7 @@ class Group:
         return any(axis.of_stage[stage] not in stage.axes for axis in self.axes)
 
 
-def footprint(stages: Sequence[Stage], dimension: int = 128) -> int:
+def footprint(stages: Sequence[Stage], dimension: Assume = Assume.TILED) -> int:
     return sum(size_in_bytes(tensor, dimension) for tensor in touched(stages))
 
 
@@ -66,7 +74,7 @@ def touched(stages: Sequence[Stage]) -> set[Tensor]:
 
 
 def _in_running_order(graph: Graph) -> list[Stage]:
-    """Each stage as early as it can be, and a check before the stages that it protects.
+    """Order the stages as early as they can run, with a check before the stages that it protects.
 
     What nothing reads goes last, where it can join whichever group reads the same inputs.
     """
@@ -84,7 +92,7 @@ def _in_running_order(graph: Graph) -> list[Stage]:
 
 
 def group_stages(graph: Graph, stands_alone: Callable[[Stage], bool]) -> list[Group]:
-    """Groups in an order in which they can run."""
+    """Group the stages, and return the groups in an order in which they can run."""
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
     for stage in _in_running_order(graph):
@@ -100,15 +108,17 @@ def group_stages(graph: Graph, stands_alone: Callable[[Stage], bool]) -> list[Gr
 
 
 def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
-    """A group of one stage."""
+    """Return a group of one stage."""
     axes = [axis for axis in stage.axes if axis.extent is not ONE]
     group = Group([stage], _shared(stage, axes))
     reduced = _splittable_axes(stage) if may_split_reduction else []
-    if not reduced or volume(stage.axes) * cost(stage.values, 1024) < _WORTH_SPLITTING:
+    if not reduced or volume(stage.axes) * cost(stage.values, Assume.SHARED) < _WORTH_SPLITTING:
         return group
     offset = leading_offset(Reduction.of(outer_reductions(stage.values)[0]))
     ordered = by_stride([*(axis for axis in axes if stride(offset, axis)), *reduced], offset)
-    sums_columns = ordered[0] in reduced and ordered[-1] in axes and volume(reduced, 1024) >= 256
+    sums_columns = (
+        ordered[0] in reduced and ordered[-1] in axes and volume(reduced, Assume.SHARED) >= 256
+    )
     if sums_columns or _tile_count(group.axes) < ENOUGH_TILES:
         return Group([stage], _shared(stage, ordered))
     return group
@@ -125,16 +135,15 @@ def _splittable_axes(stage: Stage) -> list[Expr]:
     nodes = outer_reductions(stage.values)
     if len(nodes) != 1 or not (reduction := Reduction.of(nodes[0])).reducer.reorderable:
         return []
-    is_box = not any(k.extent.free or k.extent.reads for k in reduction.axes)
     # Partial results must stay small beside what they are folded from.
     largest = max(map(elements, stage.reads), default=0)
     is_small = volume(stage.axes) <= max(largest // _LEAST_FOLD, ENOUGH_TILES * CONTIGUOUS_RUN)
-    return list(reduction.axes) if is_box and is_small else []
+    return list(reduction.axes) if is_small and not is_ragged(reduction.axes) else []
 
 
 def _tile_count(axes: Sequence[SharedAxis]) -> int:
     return math.prod(
-        math.ceil(typical(axis.extent, 128) / (CONTIGUOUS_RUN if axis.is_innermost else 1))
+        math.ceil(typical(axis.extent, Assume.TILED) / (CONTIGUOUS_RUN if axis.is_innermost else 1))
         for axis in axes
     )
 
@@ -146,40 +155,29 @@ def _join(group: Group, stage: Stage) -> bool:
     common = touched(group.stages) & stage.reads
     if not group.is_open or len(group.stages) >= _MOST_MEMBERS or not common or common & unfinished:
         return False
-    loads, own = find(Op.LOAD, *stage.values, *_extents(stage)), dict[SharedAxis, Expr]()
+    extents = [axis.extent for axis in reduced_axes(stage.values)]
+    loads, own = find(Op.LOAD, *stage.values, *extents), dict[SharedAxis, Expr]()
     for axis in group.axes:
         followers = [e for e in loads if e.data in axis.dims]
         # What the group makes exists only for this tile; what it merely reads is a hint.
         needs = {e.args[axis.dims[e.data]] for e in followers if e.data in made}
         options = [*needs] if needs else [e.args[axis.dims[e.data]] for e in followers]
-        legal = [
-            a
-            for a in options
-            if a in (*stage.axes, *_splittable_axes(stage)) and a.extent is axis.extent
-        ]
+        allowed = (*stage.axes, *_splittable_axes(stage)) if options else ()
+        legal = [a for a in options if a in allowed and a.extent is axis.extent]
         if len(needs) <= 1 and legal and legal[0] not in own.values():
             own[axis] = legal[0]
     whole = [axis for axis in own if own[axis] in stage.axes]
     sizes = footprint(group.stages), footprint([stage])
-    is_related = 16 * sum(size_in_bytes(tensor, 128) for tensor in common) >= max(sizes)
+    is_related = 16 * sum(size_in_bytes(tensor, Assume.TILED) for tensor in common) >= max(sizes)
     # Strips of columns would waste most of what memory delivers.
     is_strip = len(whole) < len(own) and all(axis.is_innermost for axis in whole)
     for kept in [list(own)] if is_strip else [whole, list(own)]:
         count = _tile_count(kept)
-        has_enough = (
-            count >= ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
-        )
-        if (
-            kept
-            and has_enough
-            and (is_related or (kept == group.axes and sizes[1] <= 16 * sizes[0]))
-        ):
+        fits = count >= ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
+        changes_little = kept == group.axes and sizes[1] <= 16 * sizes[0]
+        if kept and fits and (is_related or changes_little):
             for axis in kept:
                 axis.add(stage, own[axis])
             group.stages, group.axes = [*group.stages, stage], kept
             return True
     return False
-
-
-def _extents(stage: Stage) -> list[Expr]:
-    return [axis.extent for e in find(Op.REDUCE, *stage.values) for axis in Reduction.of(e).axes]

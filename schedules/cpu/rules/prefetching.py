@@ -1,4 +1,4 @@
-"""What a nest should ask memory for ahead of time. Hardware follows only plain streams."""
+"""Choosing what a nest prefetches. Hardware follows only plain streams."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
 from opkiln.schedules.analysis.strides import stride
@@ -18,24 +18,26 @@ from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.statements import Nest, Prefetch, tensors_of
 from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
 
-LONG = 4096  # a run-time dimension: a needless prefetch costs far less than a missing one
+# These distances and thresholds are rough estimates.
 _AHEAD = 1024  # elements
-_MANY_READS = 3
+_MANY_READS = 3  # of one tensor in a loop's body
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
-    """Those too large to stay in a core's own caches."""
+    """Return the tensors that are too large to stay in a core's own caches."""
     shared = (tensor for tensor in tensors_of(nests) if tensor not in context.scratch)
-    return [tensor for tensor in shared if size_in_bytes(tensor, LONG) > context.machine.l2_bytes]
+    return [
+        tensor for tensor in shared if size_in_bytes(tensor, Assume.LONG) > context.machine.l2_bytes
+    ]
 
 
 def along_streams(context: Context, nest: Nest) -> Nest:
-    """Each large input is asked for some way further along the nest's own path through it."""
+    """Prefetch each large input some way ahead, along the nest's own path through it."""
     far = _far_tensors(context, [nest])
     fetches = [e for e in find(Op.FETCH, *nest.writes) if e.data in far]
     reads = {e.data: e.args[0] for e in fetches}
     hints = [
-        Prefetch(t, t, _further(nest, offset), is_due_soon=True)
+        Prefetch(t, t, _further(nest, offset), into_l1=True)
         for t, offset in reads.items()
         if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
@@ -43,7 +45,7 @@ def along_streams(context: Context, nest: Nest) -> Nest:
 
 
 def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
-    """Whether these are plain streams, in a loop whose loads have no slot to spare.
+    """Return whether `fetches` are plain streams in a loop with no load slot to spare.
 
     A stencil reads most of its rows again. A long sum that takes a line with each load would make
     as many requests as loads.
@@ -57,7 +59,7 @@ def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
 
 
 def _further(nest: Nest, offset: Expr) -> Expr:
-    """Where rows are read only in part, that is some rows on."""
+    """Return the prefetch distance, which is some rows ahead where rows are read only in part."""
     run = 1.0
     for axis in reversed(nest.axes):
         step, exact = stride(offset, axis), index.coefficient(offset, axis)
@@ -68,17 +70,17 @@ def _further(nest: Nest, offset: Expr) -> Expr:
 
 
 def along_panels(context: Context, packed: Tensor) -> list[Prefetch]:
-    """A register tile reads its packed panels from first to last."""
-    if size_in_bytes(packed, LONG) <= context.machine.l1_bytes // 2:
+    """Prefetch packed panels, which a register tile reads from first to last."""
+    if size_in_bytes(packed, Assume.LONG) <= context.machine.l1_bytes // 2:
         return []
     ahead = index.integer(PACKED_READ_AHEAD // itemsize(packed.dtype))
-    return [Prefetch(packed, packed, ahead, is_due_soon=True)]
+    return [Prefetch(packed, packed, ahead, into_l1=True)]
 
 
 def across_tiles(
     context: Context, nests: Sequence[Nest], cuts: Mapping[SharedAxis, Cut]
 ) -> list[Nest]:
-    """While a tile is computed, its outputs and the next tile's inputs are on their way.
+    """Prefetch a tile's outputs and the next tile's inputs while the tile is computed.
 
     They are shared out among the costliest nests that walk a tensor of the same shape.
     """
@@ -97,6 +99,6 @@ def across_tiles(
     hints: list[list[Prefetch]] = [[] for _ in nests]
     for tensor in alike if costs else ():
         place, beside = max(costs, key=lambda host: costs[host] / (1 + len(hints[host[0]])))
-        is_due = any(tensor in w.data for n in nests[place:] for w in n.writes)
-        hints[place].append(Prefetch(beside, tensor, ZERO if is_due else next_tile))
+        is_written_later = any(tensor in w.data for n in nests[place:] for w in n.writes)
+        hints[place].append(Prefetch(beside, tensor, ZERO if is_written_later else next_tile))
     return [replace(nest, prefetches=tuple(own)) for nest, own in zip(nests, hints, strict=True)]

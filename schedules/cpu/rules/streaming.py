@@ -6,6 +6,7 @@ contraction into scratch, and folds it into its running results.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, Expr, find, walk
@@ -14,14 +15,15 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import load
 from opkiln.schedules.analysis import contractions
-from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.costs import is_ragged, outer_reductions
+from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
-from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.context import Builder, Context
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import Statement, loops
 
-_BLOCKS = (48, 96, 192, 384, 768)
+_BLOCKS = (48, 96, 192, 384, 768)  # that a tuner tries; the default is a rough estimate
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,30 @@ class StreamConfig:
     terms: int = 192
 
 
-def inner_contraction(axes: Sequence[Expr], store: Store) -> tuple[Reduction, Expr] | None:
-    """A reduction in `store`, and a result of a contraction inside it."""
+class Match(NamedTuple):
+    outer: Reduction  # in the store
+    result: Expr  # of a contraction inside `outer`
+
+
+def inner_contraction(axes: Sequence[Expr], store: Store) -> Match | None:
     for outer in map(Reduction.of, outer_reductions(store.values)):
-        if (
-            any(k.extent.free or k.extent.reads for k in outer.axes)
-            or not outer.reducer.reorderable
-        ):
+        if is_ragged(outer.axes) or not outer.reducer.reorderable:
             continue
         for result in find(Op.RESULT, *outer.sources, skip=(Op.RESULT,)):
             found = contractions.match([*axes, *outer.axes], store.with_values([result]))
             if isinstance(found, contractions.Contraction) and any(map(result.uses, outer.axes)):
-                return outer, result
+                return Match(outer, result)
     return None
 
 
-def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement] | str:
+def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Declined:
     found = None if context.is_frugal else inner_contraction(axes, store)
-    if found is None:
-        return "none of its reductions holds a contraction"
+    return found or Declined("none of its reductions holds a contraction")
+
+
+def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) -> list[Statement]:
     outer, result = found
-    config = context.choices.pick("streaming", StreamConfig(), outputs=_BLOCKS, terms=_BLOCKS)
+    config = builder.choices.pick("streaming", StreamConfig(), outputs=_BLOCKS, terms=_BLOCKS)
     # Outputs that differ only along the other axes share a block, so a box takes more of them.
     sharing = [axis for axis in axes if axis.extent is not ONE and not result.uses(axis)]
     # What is computed from an element of the block alone is computed once, in vectors, with it.
@@ -68,11 +73,8 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
 
     def scratch(name: str, over: Sequence[Expr], values: Sequence[Expr]) -> Store:
         shape = [index.upper_bound(axis.extent) or axis.extent for axis in over]
-        return Store(
-            tuple(context.new_scratch(name, shape, v.dtype) for v in values),
-            tuple(over),
-            tuple(values),
-        )
+        tensors = tuple(builder.new_scratch(name, shape, v.dtype) for v in values)
+        return Store(tensors, tuple(over), tuple(values))
 
     used = tiling.inner_axes([cut for cut in (*boxes, *blocks) if result.uses(cut.axis)])
     block = scratch("block", used, [kept]).at(everywhere)
@@ -85,15 +87,8 @@ def rule(context: Context, axes: Sequence[Expr], store: Store) -> list[Statement
     start = scratch("totals", here, outer.reducer.identity)
     totals = [load(tensor, here) for tensor in start.tensors]
     update = start.with_values(outer.reducer.combine(totals, part.results()))
-    finished = store.with_values(
-        replace_nodes(store.values, dict(zip(outer.results(), totals, strict=True)))
-    )
-    body = [
-        nest.plan(context, here, start),
-        *loops(
-            tiling.outer_axes(blocks),
-            [*context.loops_for(context, used, block), *context.loops_for(context, here, update)],
-        ),
-        *context.loops_for(context, here, finished.at(tiling.positions(boxes))),
-    ]
+    finished = store.with_results(outer, totals)
+    step = [*builder.loops_for(used, block), *builder.loops_for(here, update)]
+    body = [nest.plan(builder.context, here, start), *loops(tiling.outer_axes(blocks), step)]
+    body += builder.loops_for(here, finished.at(tiling.positions(boxes)))
     return loops(tiling.outer_axes(boxes), body, parallel=True)

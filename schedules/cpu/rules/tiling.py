@@ -8,11 +8,10 @@ from typing import NamedTuple
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, integer, variable
-from opkiln.dsl.ir.numeric import TYPICAL_SIZE, typical
+from opkiln.dsl.ir.numeric import Assume, typical
 from opkiln.dsl.ir.ops import Op
 
-_SMALL_SIZE = 8
-_MANY = 16
+_MANY = 16  # the extent of a long axis; like the weights below, a rough estimate
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Cut:
 
     @classmethod
     def of(cls, axis: Expr, size: Expr | int | None) -> "Cut":
-        """None leaves the axis whole."""
+        """Cut `axis` into boxes of `size`. None leaves it whole."""
         name, extent = axis.data.name, axis.extent
         if size is None or least(size - extent) >= 0:
             return cls(axis, ZERO, ZERO if extent is ONE else variable(name, extent), extent)
@@ -45,17 +44,17 @@ class Cut:
 
     @property
     def length(self) -> Expr:
-        """Of the box at `outer`."""
+        """Return the length of the box at `outer`."""
         return ONE if self.inner is ZERO else self.inner.extent
 
     @property
     def longest(self) -> Expr:
-        """Of all boxes. A bound on `length` alone would forget a `size` that is a formula."""
+        """Return a bound on all boxes' lengths, which also holds `size` where that is a formula."""
         return index.minimum(*(index.upper_bound(e) or e for e in (self.length, self.size)))
 
     @property
     def most_boxes(self) -> Expr:
-        """Far tighter than a bound on the extent of `outer`, where `size` is a formula."""
+        """Return a bound on the number of boxes, which stays tight where `size` is a formula."""
         return index.ceildiv(index.upper_bound(self.axis.extent) or self.axis.extent, self.size)
 
 
@@ -72,12 +71,12 @@ def positions(cuts: Sequence[Cut]) -> dict[Expr, Expr]:
 
 
 def points(cuts: Sequence[Cut]) -> Expr:
-    """In the box at the cuts' outer positions."""
+    """Return the number of points in the box at the cuts' outer positions."""
     return index.product(cut.length for cut in cuts)
 
 
 def capacity(cuts: Sequence[Cut]) -> Expr:
-    """The points in the largest box."""
+    """Return the number of points in the largest box."""
     return index.product(index.upper_bound(cut.size) or cut.size for cut in cuts)
 
 
@@ -86,12 +85,12 @@ def _radices(cuts: Sequence[Cut]) -> list[Expr]:
 
 
 def flat_position(cuts: Sequence[Cut]) -> Expr:
-    """Of the inner axes in their box, in row-major order."""
+    """Return the row-major position of the inner axes in their box."""
     return index.row_major(inner_axes(cuts), _radices(cuts))
 
 
 def unravelled(cuts: Sequence[Cut], position: Expr) -> dict[Expr, Expr]:
-    """The inner axes at a flat position."""
+    """Return the inner axes at a flat position."""
     return dict(zip(inner_axes(cuts), index.unravel(position, _radices(cuts)), strict=True))
 
 
@@ -99,19 +98,17 @@ def box_sizes(
     axes: Sequence[Expr],
     points: int,
     multiples: Sequence[int] | None = None,
-    dimension: int = TYPICAL_SIZE,
+    dimension: Assume = Assume.TYPICAL,
 ) -> list[int | None]:
-    """Sizes for a box of about `points`: inner axes whole, one cut evenly, the rest one at a time.
+    """Size a box of about `points`: inner axes whole, one cut evenly, the rest one at a time.
 
     A cut is a multiple of the axis's entry in `multiples`. `dimension` stands for a run-time size.
     """
     sizes: list[int | None] = []
     left = float(points)
     for place, axis in reversed(list(enumerate(axes))):
-        extent, multiple = (
-            max(typical(axis.extent, dimension), 1),
-            multiples[place] if multiples else 1,
-        )
+        extent = max(typical(axis.extent, dimension), 1)
+        multiple = multiples[place] if multiples else 1
         is_known = axis.extent.op is Op.CONST
         if extent <= left and (is_known or place):
             sizes.append(None)
@@ -124,7 +121,7 @@ def box_sizes(
 
 
 def _even_size(extent: int, wanted: float, multiple: int) -> int:
-    """Near `wanted`, dividing `extent` if something near does, else leaving a long last box."""
+    """Return a size near `wanted` that divides `extent`, or else leaves a long last box."""
     low, high = math.ceil(wanted * 0.6 / multiple), int(wanted * 1.3 / multiple)
     divisors = [
         n * multiple for n in range(low, min(high, low + 4096) + 1) if extent % (n * multiple) == 0
@@ -134,13 +131,13 @@ def _even_size(extent: int, wanted: float, multiple: int) -> int:
     return math.ceil(extent / math.ceil(extent / wanted) / multiple) * multiple
 
 
-def cut_box(axes: Sequence[Expr], points: int, dimension: int = TYPICAL_SIZE) -> list[Cut]:
+def cut_box(axes: Sequence[Expr], points: int, dimension: Assume = Assume.TYPICAL) -> list[Cut]:
     sizes = box_sizes(axes, points, dimension=dimension)
     return [Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
 
 
 def fitted_box(axes: Sequence[Expr], points: int, among: Sequence[Expr] | None = None) -> list[Cut]:
-    """`cut_box`, with sizes that follow the run-time dimensions: all, or those of `among`."""
+    """Cut as `cut_box` does, but follow the run-time dimensions: all, or those of `among`."""
     sizes = box_sizes(axes, points)
     fitted = fitted_sizes(axes, sizes, integer(points), [1] * len(axes))
     return [
@@ -150,7 +147,7 @@ def fitted_box(axes: Sequence[Expr], points: int, among: Sequence[Expr] | None =
 
 
 def bounded_box(axes: Sequence[Expr], points: int) -> list[Cut]:
-    """`fitted_box` for a sum, which must stay short: no run-time axis is trusted to be small."""
+    """Cut as `fitted_box` does, for a sum that must stay short whatever the run-time sizes."""
     sizes: list[Expr | int | None] = [*box_sizes(axes, points)]
     for place, axis in enumerate(axes):
         longest = index.upper_bound(axis.extent)
@@ -163,7 +160,7 @@ def bounded_box(axes: Sequence[Expr], points: int) -> list[Cut]:
 def fitted_sizes(
     axes: Sequence[Expr], sizes: Sequence[Expr | int | None], points: Expr, multiples: Sequence[int]
 ) -> list[Expr | int | None]:
-    """`sizes`, which guess at the run-time dimensions, with formulas where those matter.
+    """Replace the estimated `sizes` with formulas, where the run-time dimensions matter.
 
     So a box takes many small planes, or a few rows of a large one. Beyond the first long fixed
     axis that is cut, the guess stands, as each formula costs a loop.
@@ -189,24 +186,24 @@ class Box(NamedTuple):
 
 
 def box_of(axes: Sequence[Expr], wanted: int) -> Box:
-    def measure(dimension: int) -> tuple[int, int]:
+    def measure(dimension: Assume) -> tuple[int, int]:
         extents = [max(typical(axis.extent, dimension), 1) for axis in axes]
         sizes = box_sizes(axes, wanted, dimension=dimension)
         box = [min(size or n, n) for size, n in zip(sizes, extents, strict=True)]
         counts = [math.ceil(n / size) for n, size in zip(extents, box, strict=True)]
         return math.prod(box), math.prod(counts)
 
-    return Box(*measure(TYPICAL_SIZE), measure(_SMALL_SIZE)[1])
+    return Box(*measure(Assume.TYPICAL), measure(Assume.SMALL)[1])
 
 
 def distinct_boxes(axes: Sequence[Expr], options: Sequence[int]) -> dict[int, Box]:
-    """`box_of` for each of `options` that gives a box of its own."""
+    """Return `box_of` for each of `options` that gives a box of its own."""
     boxes = {box_of(axes, wanted): wanted for wanted in options}
     return {wanted: box for box, wanted in boxes.items()}
 
 
 def rounds(boxes: Sequence[Box], batch: int, threads: int) -> float:
-    """The tasks that the busiest thread takes, weighted for run-time dimensions that are small."""
+    """Estimate the tasks of the busiest thread, allowing for small run-time dimensions."""
     usual = max(batch * math.prod(box.number for box in boxes), 1)
     fewest = max(batch * math.prod(box.fewest for box in boxes), 1)
     busiest = (math.ceil(usual / threads), math.ceil(fewest / threads) * usual / fewest)

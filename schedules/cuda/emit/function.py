@@ -13,11 +13,11 @@ from opkiln.dsl.ir.expr import Expr, Tensor, find, symbol
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.analysis.stores import with_fetches
 from opkiln.schedules.cuda.emit import memory
 from opkiln.schedules.cuda.emit.operations import index_type, operation
-from opkiln.schedules.cuda.emit.scope import Scope, Surroundings, call, convert, memory_type, number
+from opkiln.schedules.cuda.emit.scope import Environment, Scope, call, convert, memory_type, number
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
+from opkiln.schedules.lowering.memory import with_fetches
 from opkiln.schedules.lowering.tir import Value, sequence
 
 _DEVICE_KERNEL = 2  # TVM's CallingConv::kDeviceKernelLaunch
@@ -27,12 +27,12 @@ _SHARED_ALIGNMENT = 32  # as tensor cores need
 def emit_kernel(
     name: str, kernel: Kernel, tensors: Sequence[Tensor], dimensions: Sequence[str]
 ) -> Any:
-    """A function of a pointer to each of `tensors`, and then the dimensions."""
+    """Return the kernel as a function of a pointer to each of `tensors`, then the dimensions."""
     sizes = {dimension: tirx.Var(f"size{i}", "int64") for i, dimension in enumerate(dimensions)}
     block, thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
     buffers: dict[Tensor, Any] = {}
     on_chip = frozenset([*kernel.shared, *kernel.private])
-    shared = Surroundings(buffers, sizes, on_chip.union(kernel.written()), on_chip, _compute)
+    shared = Environment(buffers, sizes, on_chip.union(kernel.written()), on_chip, _compute)
     scope = Scope(shared, None, {kernel.block.data: block, kernel.thread.data: thread})
     pointers = []
     for position, tensor in enumerate(tensors):
@@ -100,7 +100,7 @@ def _enter(scope: Scope, axis: Expr) -> Scope:
 
 
 def _leave(inside: Scope, axis: Expr, *, unrolled: bool = False) -> None:
-    """Adds the loop whose body is `inside` to the scope around it."""
+    """Add the loop whose body is `inside` to the scope around it."""
     scope, counter, dtype = inside.parent, inside.bound[axis.data], index_type(axis)
     assert scope is not None
     count = convert(scope.value(index.maximum(axis.extent, 0)), dtype)
@@ -112,7 +112,7 @@ def _leave(inside: Scope, axis: Expr, *, unrolled: bool = False) -> None:
 
 def _do(scope: Scope, effects: Sequence[Expr]) -> None:
     _prepare(scope, effects)
-    statements = memory.writes(scope, [e for e in effects if e.op is Op.PUT])
+    statements = memory.writes(scope, effects)
     for e in effects:
         if e.op is Op.ATOMIC:
             (offset, guard, value), (tensor, kind) = e.args, e.data
@@ -131,7 +131,7 @@ def _do(scope: Scope, effects: Sequence[Expr]) -> None:
 
 
 def _prepare(scope: Scope, roots: Sequence[Expr]) -> None:
-    """Computes what is cheaper together: reads as vectors, and reductions in one loop."""
+    """Compute what is cheaper together: reads as vectors, and reductions in one loop."""
     memory.read_vectors(scope, find(Op.FETCH, *roots, skip=(Op.REDUCE,)))
     groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
     for e in outer_reductions(roots):

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, from_terms, terms
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cuda.emit.scope import (
     Scope,
     call,
@@ -16,7 +17,9 @@ from opkiln.schedules.cuda.emit.scope import (
     number,
     register_type,
 )
+from opkiln.schedules.cuda.kernels import tensor_of
 from opkiln.schedules.interface.gpu import VECTOR_BYTES
+from opkiln.schedules.lowering.memory import write
 from opkiln.schedules.lowering.tir import Value, sequence
 
 
@@ -37,7 +40,7 @@ def from_memory(value: Value, dtype: str) -> Value:
 
 
 def read_vectors(outside: Scope, fetches: Sequence[Expr]) -> None:
-    """Makes the values of some of `fetches` known."""
+    """Load those of `fetches` that fill whole vectors, and record their values in the scope."""
     for run in _vectors(outside, [e for e in fetches if e not in outside.home(e).known]):
         first, scope = run[0], outside.home(run[0])
         buffer = scope.allocate("vector", len(run), first.dtype, "local", VECTOR_BYTES)
@@ -52,20 +55,25 @@ def read_vectors(outside: Scope, fetches: Sequence[Expr]) -> None:
             scope.known[e] = scope.bind(from_memory(lane, e.dtype))
 
 
-def writes(scope: Scope, puts: Sequence[Expr]) -> list[Any]:
-    """The statements that carry out `puts`. Their operands are computed now."""
-    puts = [e for e in puts if e.args[1] is not FALSE]
-    values = {e: convert(scope.value(e.args[2]), memory_type(e.data.dtype)) for e in puts}
+def writes(scope: Scope, effects: Sequence[Expr]) -> list[Any]:
+    """Return the statements for the writes among `effects`. Their operands are computed now."""
+    singles = [
+        write(tensor, e.args[0], value, e.args[1])
+        for e in effects
+        if e.op is Op.WRITE and e.args[1] is not FALSE
+        for tensor, value in zip(e.data, e.args[2:], strict=True)
+    ]
+    values = {e: convert(scope.value(e.args[2]), memory_type(e.data[0].dtype)) for e in singles}
     statements = []
-    for run in list(_vectors(scope, puts)):
-        first = run[0]
-        buffer = scope.allocate("vector", len(run), first.data.dtype, "local", VECTOR_BYTES)
+    for run in list(_vectors(scope, singles)):
+        first, tensor = run[0], tensor_of(run[0])
+        buffer = scope.allocate("vector", len(run), tensor.dtype, "local", VECTOR_BYTES)
         body = [tirx.BufferStore(buffer, values.pop(e), [number(i)]) for i, e in enumerate(run)]
         source = tirx.BufferLoad(buffer, [number(0)])
-        body.append(_move(element(scope, first.data, first.args[0]), source, run))
+        body.append(_move(element(scope, tensor, first.args[0]), source, run))
         statements.append(only_if(scope, first.args[1], sequence(body)))
     for e, value in values.items():
-        store = tirx.BufferStore(scope.shared.buffers[e.data], value, [scope.value(e.args[0])])
+        store = tirx.BufferStore(scope.shared.buffers[e.data[0]], value, [scope.value(e.args[0])])
         statements.append(only_if(scope, e.args[1], store))
     return statements
 
@@ -75,17 +83,17 @@ def only_if(scope: Scope, guard: Expr, statement: Any) -> Any:
 
 
 def _move(destination: Value, source: Value, run: Sequence[Expr]) -> Any:
-    function = f"opkiln_move<{len(run) * itemsize(run[0].data.dtype)}>"
+    function = f"opkiln_move<{len(run) * itemsize(tensor_of(run[0]).dtype)}>"
     return tirx.Evaluate(call("void", function, *map(tirx.address_of, (destination, source))))
 
 
 def _vectors(scope: Scope, accesses: Sequence[Expr]) -> Iterator[list[Expr]]:
-    """Runs of `accesses` to global memory that are whole vectors, the widest first."""
+    """Yield the runs of `accesses` to global memory that are whole vectors, the widest first."""
     families: dict[tuple[Tensor, Expr, Expr], dict[int, Expr]] = defaultdict(dict)
     for e in accesses:
-        if e.data not in scope.shared.on_chip:
+        if tensor_of(e) not in scope.shared.on_chip:
             coefficients, constant = terms(e.args[0])
-            families[e.data, from_terms(coefficients, 0), e.args[1]][constant] = e
+            families[tensor_of(e), from_terms(coefficients, 0), e.args[1]][constant] = e
     for (tensor, base, _), members in families.items():
         for size in (VECTOR_BYTES, 8, 4):
             width = size // itemsize(tensor.dtype)

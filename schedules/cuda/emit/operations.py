@@ -14,10 +14,7 @@ from opkiln.schedules.lowering import arithmetic
 from opkiln.schedules.lowering.tir import NODES, Value
 
 _MAY_OVERFLOW = (Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT)
-_C_TYPES = {
-    **{name: f"{name}_t" for name in INTEGERS},
-    **{"float32": "float", "float64": "double"},
-}
+_C_TYPES = {"float32": "float", "float64": "double"} | {name: f"{name}_t" for name in INTEGERS}
 # CUDA's math functions, without the suffix for float32.
 _LIBRARY = {Op.ROUND: "nearbyint", Op.MULADD: "fma"} | {
     op: op.label
@@ -29,11 +26,11 @@ _LIBRARY = {Op.ROUND: "nearbyint", Op.MULADD: "fma"} | {
         *(Op.SINH, Op.COSH, Op.TANH, Op.ASINH, Op.ACOSH, Op.ATANH),
     )
 }
-_NARROW = 2**30
+_NARROW = 2**30  # leaves a bit to spare in an int32
 
 
 def operation(scope: Scope, e: Expr) -> Value:
-    """Any node that is no reduction and touches no memory."""
+    """Emit any node that is no reduction and touches no memory."""
     if e.op in (Op.VAR, Op.SYMBOL):
         return scope.lookup(e.data)
     if e.dtype == INDEX:
@@ -86,7 +83,7 @@ def _cast(value: Value, source: str, dtype: str) -> Value:
 
 
 def index_type(e: Expr) -> str:
-    """A GPU's integers have 32 bits, so 64 are used only where a step towards `e` needs them."""
+    """Return int32, a GPU's native width, unless a step towards `e` needs 64 bits."""
     coefficients, constant = terms(e)
     sizes = [abs(c) * max(1, *map(abs, bounds(atom))) for atom, c in coefficients.items()]
     if e.op not in (Op.SUM, Op.VAR):

@@ -7,7 +7,7 @@ import tvm
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.cuda.emit.function import emit_kernel
-from opkiln.schedules.cuda.plan import Group
+from opkiln.schedules.cuda.kernels import Group
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.grid import Launch
 from opkiln.schedules.interface.program import Program, Step
@@ -15,7 +15,7 @@ from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
 
 
-def assemble(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:
+def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:
     kernels = [kernel for group in groups for kernel in group.kernels]
     used = [kernel.buffers() for kernel in kernels]
     placement = Placement(graph, used)

@@ -12,7 +12,7 @@ from opkiln.schedules.lowering.tir import Value
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Environment:
     """What all the scopes of one kernel share."""
 
     buffers: Mapping[Tensor, Any]
@@ -25,7 +25,7 @@ class Surroundings:
 class Scope:
     def __init__(
         self,
-        shared: Surroundings,
+        shared: Environment,
         parent: "Scope | None",
         bound: Mapping[Token, Value],
         *,
@@ -36,18 +36,16 @@ class Scope:
         self.known: dict[Expr, Any] = {}
 
     def child(self, bound: Mapping[Token, Value], *, is_guarded: bool = False) -> "Scope":
-        """Nothing is moved out of a scope that `is_guarded`."""
+        """Return a nested scope. Nothing is hoisted out of one that `is_guarded`."""
         return Scope(self.shared, self, bound, is_guarded=is_guarded)
 
     def lookup(self, token: Token) -> Value:
-        return (
-            self.bound[token]
-            if token in self.bound or not self.parent
-            else self.parent.lookup(token)
-        )
+        if token in self.bound or not self.parent:
+            return self.bound[token]
+        return self.parent.lookup(token)
 
     def _reach(self, e: Expr) -> Iterator["Scope"]:
-        """The scopes in which `e` has the value that it has here, from this one outwards."""
+        """Yield the scopes in which `e` has the value that it has here, from this one outwards."""
         scope = self
         yield scope
         if e.reads.isdisjoint(self.shared.mutable):
@@ -56,7 +54,7 @@ class Scope:
                 yield scope
 
     def home(self, e: Expr) -> "Scope":
-        """The scope that has computed `e`, or else the one that should."""
+        """Return the scope that has computed `e`, or else the one that should."""
         scopes = list(self._reach(e))
         guarded = next((scope for scope in scopes if scope.is_guarded), scopes[-1])
         return next((scope for scope in scopes if e in scope.known), guarded)
@@ -75,14 +73,8 @@ class Scope:
         return name
 
     def allocate(self, name: str, size: int, dtype: str, space: str, alignment: int = 0) -> Any:
-        buffer = tirx.decl_buffer(
-            (number(size),),
-            memory_type(dtype),
-            name,
-            scope=space,
-            data_alignment=alignment or itemsize(dtype),
-            layout=None,
-        )
+        options = {"scope": space, "data_alignment": alignment or itemsize(dtype), "layout": None}
+        buffer = tirx.decl_buffer((number(size),), memory_type(dtype), name, **options)
         self.statements.append(tirx.AllocBuffer(buffer))
         return buffer
 
@@ -93,7 +85,7 @@ class Scope:
 
 
 def register_type(dtype: str) -> str:
-    """Half types are only stored, so they are held as their bits."""
+    """Return the type that holds `dtype`. Half types are only stored, so they are held as bits."""
     return "uint16" if dtype in HALVES else dtype
 
 

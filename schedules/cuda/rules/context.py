@@ -1,35 +1,29 @@
-"""What a rule is given."""
+"""What a rule may read, and what a rule is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-from opkiln.dsl.ir.expr import ONE, Expr
 from opkiln.dsl.ir.graph import Stage
+from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.cuda.kernels import Kernel
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits
-
-# The kernels that compute a stage, or why the rule does not apply.
-Rule = Callable[["Context", Stage], list[Kernel] | str]
-
-BLOCK_SIZES = (64, 128, 256, 512)
-# What a run-time length is taken to be when a reduction is shared out.
-LONG = 1024
 
 
 @dataclass(frozen=True)
 class Context:
     gpu: Gpu
     limits: Limits
-    choices: Choices
     is_frugal: bool  # no rule may store partial results
+    preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
 
 
-def real_axes(stage: Stage) -> list[Expr]:
-    return [axis for axis in stage.axes if axis.extent is not ONE]
+class Rule(Protocol):
+    """A module with a pure `match`, and an `apply` that turns any match into kernels."""
 
-
-def power_of_two(size: int, least: int, most: int) -> int:
-    """The smallest one that holds `size`, kept within the bounds."""
-    return max(least, min(1 << max(size - 1, 0).bit_length(), most))
+    def match(self, context: Context, stage: Stage) -> object: ...
+    def apply(
+        self, context: Context, choices: Choices, stage: Stage, found: Any
+    ) -> list[Kernel]: ...

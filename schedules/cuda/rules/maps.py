@@ -16,13 +16,17 @@ from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import stride
-from opkiln.schedules.cuda.kernels import At, Kernel, positions, puts, serial, size_of
-from opkiln.schedules.cuda.rules.context import BLOCK_SIZES, Context, real_axes
+from opkiln.schedules.cuda.kernels import At, Kernel, tensor_of
+from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.threads import positions, real_axes, serial, size_of, writes_of
+from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import VECTOR_BYTES
 
-_MOST_LANES = 8
+# These figures are rough estimates.
+_BLOCK_SIZES = (64, 128, 256, 512)
+_MOST_LANES = 8  # outputs of one thread
 _MOST_NODES = 600  # in all the copies of a body
-_CHEAP = 64
+_CHEAP = 64  # operations for an output that is bound by memory
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,18 @@ class MapConfig:
     vector: int  # outputs of one thread
 
 
-def rule(context: Context, stage: Stage) -> list[Kernel]:
-    return [over(context, real_axes(stage), puts(Store.of(stage)))]
+def apply(context: Context, choices: Choices, stage: Stage) -> list[Kernel]:
+    return [over(context, choices, real_axes(stage), writes_of(Store.of(stage)))]
 
 
-def over(context: Context, axes: Sequence[Expr], effects: Sequence[Expr]) -> Kernel:
-    """The kernel that has `effects` at every point of `axes`."""
+def over(
+    context: Context, choices: Choices, axes: Sequence[Expr], effects: Sequence[Expr]
+) -> Kernel:
+    """Return the kernel that has `effects` at every point of `axes`."""
     widths = vector_widths(axes, effects)
     has_threads_to_spare = volume(axes) >= widths[-1] * context.gpu.busy_threads
-    vector = widths[-1] if has_threads_to_spare or cost(effects) <= _CHEAP else 1
-    config = context.choices.pick("map", MapConfig(256, vector), threads=BLOCK_SIZES, vector=widths)
+    vector = widths[-1] if has_threads_to_spare or cost(effects) + len(effects) <= _CHEAP else 1
+    config = choices.pick("map", MapConfig(256, vector), threads=_BLOCK_SIZES, vector=widths)
     flat, copies = in_vectors(axes, effects, config.vector)
     kernel = Kernel.of(index.ceildiv(flat.extent, config.threads), config.threads)
     kernel.body = [At(flat, kernel.block * config.threads + kernel.thread, [serial(copies)])]
@@ -48,17 +54,17 @@ def over(context: Context, axes: Sequence[Expr], effects: Sequence[Expr]) -> Ker
 
 
 def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
-    """How many neighbouring points one thread may take with wider accesses, in rising order."""
+    """Return the numbers of neighbouring points that a thread can access as a vector, ascending."""
     if not axes or find(Op.ATOMIC, *roots):
         return [1]
-    accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.PUT)]
+    accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.WRITE)]
     reads = [e for e in accesses if e.op is Op.FETCH and e.uses(axes[-1])]
     dense = [e for e in accesses if stride(e.args[0], axes[-1]) == 1]
     if not dense or (reads and not set(reads) & set(dense)):
         return [1]
     most = min(
-        VECTOR_BYTES // min(itemsize(e.data.dtype) for e in dense),
-        _MOST_NODES // sum(1 for e in walk(*roots) if e.reads or e.op is Op.PUT),
+        VECTOR_BYTES // min(itemsize(tensor_of(e).dtype) for e in dense),
+        _MOST_NODES // sum(1 for e in walk(*roots) if e.reads or e.op is Op.WRITE),
         _MOST_LANES,
     )
     # Where every access is at the flat position, a vector may run on into the next row.
@@ -69,7 +75,7 @@ def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
 
 
 def in_vectors(axes: Sequence[Expr], roots: Sequence[Expr], width: int) -> tuple[Expr, list[Expr]]:
-    """An axis over the vectors of `width` points, and `roots` at each point of one of them."""
+    """Return an axis over vectors of `width` points, and `roots` at each point of one vector."""
     flat = variable("position", size_of(axes) // width)
     points = [positions(flat * width + lane, axes) for lane in range(width)]
     return flat, [e for point in points for e in substitute_all(roots, point)]

@@ -3,26 +3,26 @@
 The first stores a partial result for each piece, and the second folds those in a fixed order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import Expr, Tensor, variable
+from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.ir.rewrite import replace as replace_nodes
-from opkiln.dsl.ir.values import load
-from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.costs import is_ragged
+from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda.rules import rows
 from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.lowering.splitting import split_stage
 
+# These figures are rough estimates.
 _LEAST_TERMS_PER_THREAD = 32
 _MOST_PIECES = 1024
-# A run-time length is taken to be long: short pieces cost a launch, and too few the whole GPU.
-_LONG = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -30,35 +30,40 @@ class PassConfig:
     pieces: int
 
 
-def split(context: Context, stage: Stage) -> list[Stage]:
-    """`stage` as it is, or its first passes and then what remains of it."""
-    lanes, firsts = rows.lanes_for(stage), []
-    lanes = 1 if isinstance(lanes, str) else lanes
-    for reduction in () if context.is_frugal else rows.shareable(stage.values):
+def match(context: Context, stage: Stage) -> dict[Reduction, int] | Declined:
+    """Return how many pieces the heuristic cuts each of the stage's long reductions into."""
+    lanes, pieces = rows.lanes_for(stage), {}
+    lanes = 1 if isinstance(lanes, Declined) else lanes
+    for reduction in rows.shareable(stage.values):
         wanted = min(
             context.gpu.busy_threads // max(volume(stage.axes) * lanes, 1),
-            volume(reduction.axes, _LONG) // (lanes * _LEAST_TERMS_PER_THREAD),
+            volume(reduction.axes, Assume.LONGEST) // (lanes * _LEAST_TERMS_PER_THREAD),
             _MOST_PIECES,
         )
-        if wanted < 4 or any(k.extent.free or k.extent.reads for k in reduction.axes):
-            continue
-        axes = by_stride(reduction.axes, leading_offset(reduction))
+        if wanted >= 4 and not is_ragged(reduction.axes):
+            pieces[reduction] = wanted
+    return pieces or Declined("it has enough outputs for its terms")
+
+
+def apply(choices: Choices, stage: Stage, found: Mapping[Reduction, int]) -> list[Stage]:
+    """Return the first passes, and then what remains of the stage."""
+    firsts = []
+    for reduction, wanted in found.items():
         options = (wanted // 4, wanted // 2, 2 * wanted)
-        pieces = context.choices.pick("passes", PassConfig(wanted), pieces=options).pieces
-        if pieces > 1:
-            first, stage = in_pieces(stage, reduction, axes, pieces)
+        if (pieces := choices.pick("passes", PassConfig(wanted), pieces=options).pieces) > 1:
+            first, stage = in_pieces(stage, reduction, pieces)
             firsts.append(first)
     return [*firsts, stage]
 
 
 def in_pieces(
-    stage: Stage, reduction: Reduction, axes: Sequence[Expr], pieces: int, *, even: bool = False
+    stage: Stage, reduction: Reduction, pieces: int, *, even: bool = False
 ) -> tuple[Stage, Stage]:
-    """Cuts `reduction` into about so many `pieces`, from the first of its `axes` on.
+    """Cut `reduction` into about so many `pieces`, from its slowest axis in memory on.
 
     If `even`, the last piece is as long as the others, and a condition ends it.
     """
-    cut: list[Expr] = []
+    axes, cut = by_stride(reduction.axes, leading_offset(reduction)), list[Expr]()
     moved, left, terms = dict[Expr, Expr](), list(axes), reduction
     for axis in axes:
         if pieces < 2:
@@ -70,7 +75,7 @@ def in_pieces(
             pieces //= max(axis.extent.data, 1)
             continue
         length = index.ceildiv(axis.extent, pieces)
-        if typical(length, _LONG) >= 64:
+        if typical(length, Assume.LONGEST) >= 64:
             length = index.round_up(length, 8)  # so that each piece starts on a vector
         count = index.ceildiv(axis.extent, length) if length.op is Op.CONST else pieces
         piece = variable("piece", count)
@@ -82,12 +87,4 @@ def in_pieces(
         moved[axis], left[left.index(axis)] = piece * length + rest, rest
         cut.append(piece)
         break
-    whole = (*cut, *stage.axes)
-    name, shape = f"{stage.outputs[0].name}_partial", tuple(axis.extent for axis in whole)
-    partials = tuple(Tensor(name, shape, source.dtype) for source in reduction.sources)
-    first = Stage(partials, whole, terms.at(moved, left).results())
-    again = [variable("piece", piece.extent) for piece in cut]
-    here = (*again, *Store.of(stage).indices)
-    totals = reduction.over(again, [load(partial, here) for partial in partials]).results()
-    values = replace_nodes(stage.values, dict(zip(reduction.results(), totals, strict=True)))
-    return first, replace(stage, values=tuple(values))
+    return split_stage(stage, reduction, terms.at(moved, left), cut)

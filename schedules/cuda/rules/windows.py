@@ -1,5 +1,6 @@
 """The rule for windows that overlap: a block copies what its tile reads to shared memory, once."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
@@ -11,22 +12,25 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.analysis.stores import Store, with_fetches
-from opkiln.schedules.analysis.windows import region_of
-from opkiln.schedules.cuda.kernels import (
-    Barrier,
-    Kernel,
-    fetch,
+from opkiln.schedules.analysis.matching import Decision, Declined
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.windows import Region, region_of
+from opkiln.schedules.cuda.kernels import Barrier, Kernel
+from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.threads import (
+    distributed,
     positions,
-    put,
-    puts,
+    power_of_two,
+    real_axes,
     serial,
-    shared_out,
     size_of,
+    writes_of,
 )
-from opkiln.schedules.cuda.rules.context import Context, power_of_two, real_axes
+from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
+from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
+# These figures are rough estimates.
 # Below this many reads of each element, the cache does as well.
 _LEAST_REUSE = 4
 _THREADS = 256
@@ -37,17 +41,27 @@ class WindowConfig:
     side: int  # of the tile, along the axes other than the last that the window slides on
 
 
-def rule(context: Context, stage: Stage) -> list[Kernel] | str:
+@dataclass(frozen=True)
+class Match:
+    store: Store  # over `tiles` and `points`
+    tiles: Sequence[Expr]
+    points: Sequence[Expr]  # in a tile
+    regions: Mapping[Expr, Region]  # what to copy, by the load that it serves
+    decision: Decision[WindowConfig]
+
+
+def match(context: Context, stage: Stage) -> Match | Declined:
     nodes, axes = outer_reductions(stage.values), real_axes(stage)
     taps = Reduction.of(nodes[0]).axes if len(nodes) == 1 else ()
     if not taps or any(k.extent.op is not Op.CONST for k in taps):
-        return "it has not just one reduction of a fixed length"
+        return Declined("it has not just one reduction of a fixed length")
     loads = find(Op.LOAD, *Reduction.of(nodes[0]).sources, skip=(Op.REDUCE,))
     slides = [i for e in loads for i in e.args if any(map(i.uses, taps)) and not i.reads]
     sliding = [axis for axis in axes if any(i.uses(axis) for i in slides)][-2:]
     if not sliding or volume(taps) < 2 * _LEAST_REUSE:
-        return "no large window slides along its axes"
-    side = context.choices.pick("windows", WindowConfig(8), side=(4, 16)).side
+        return Declined("no large window slides along its axes")
+    decision = Decision("windows", WindowConfig(8), {"side": (4, 16)})
+    side = context.preview(decision).side
     tile = {axis: power_of_two(typical(axis.extent), 2, side) for axis in sliding}
     tile[axes[-1]] = power_of_two(typical(axes[-1].extent), 2, WARP)
     inner = {axis: variable(axis.data.name, tile[axis]) for axis in axes if axis in tile}
@@ -56,8 +70,7 @@ def rule(context: Context, stage: Stage) -> list[Kernel] | str:
     is_inside = logic.all_of(logic.below(moved[axis], axis.extent) for axis in inner)
     store, points = Store.of(stage).at(moved).only_where(is_inside), list(inner.values())
 
-    kernel = Kernel.of(size_of(outer), power_of_two(volume(points), WARP, _THREADS))
-    origin, staged = positions(kernel.block, outer), dict[Expr, Expr]()
+    regions, room = dict[Expr, Region](), MOST_SHARED_BYTES // 2
     for e in substitute_all(loads, moved):
         region = region_of(e, [*points, *taps])
         size = size_of(region.axes)
@@ -66,19 +79,28 @@ def rule(context: Context, stage: Stage) -> list[Kernel] | str:
             and any(map(e.uses, points))
             and not any(i.reads for i in e.args)
             and volume(filter(e.uses, [*points, *taps])) >= _LEAST_REUSE * size.data > 0
-            and kernel.shared_bytes + size.data * itemsize(e.dtype) <= MOST_SHARED_BYTES // 2
+            and size.data * itemsize(e.dtype) <= room
         ):
-            copy, cell = kernel.new_shared("tile", size.data, e.dtype), variable("cell", size)
-            fill = substitute_all(
-                with_fetches([put(copy, cell, region.value)]), origin | positions(cell, region.axes)
-            )
-            kernel.body.append(shared_out(cell, kernel.thread, [serial(fill)]))
-            extents = [axis.extent for axis in region.axes]
-            staged[e] = fetch(copy, index.row_major(region.positions, extents))
-    if not staged:
-        return f"a tile would read no element {_LEAST_REUSE} times"
+            regions[e], room = region, room - size.data * itemsize(e.dtype)
+    if not regions:
+        return Declined(f"a tile would read no element {_LEAST_REUSE} times", decision)
+    return Match(store, outer, points, regions, decision)
+
+
+def apply(context: Context, choices: Choices, stage: Stage, found: Match) -> list[Kernel]:
+    found.decision.take(choices)
+    store, points = found.store, found.points
+    kernel = Kernel.of(size_of(found.tiles), power_of_two(volume(points), WARP, _THREADS))
+    origin, staged = positions(kernel.block, found.tiles), dict[Expr, Expr]()
+    for e, region in found.regions.items():
+        cell = variable("cell", size_of(region.axes))
+        copy = kernel.new_shared("tile", cell.extent.data, e.dtype)
+        fill = with_fetches([write(copy, cell, region.value)])
+        fill = substitute_all(fill, origin | positions(cell, region.axes))
+        kernel.body.append(distributed(cell, kernel.thread, [serial(fill)]))
+        staged[e] = fetch(copy, index.row_major(region.positions, [a.extent for a in region.axes]))
     point = variable("point", size_of(points))
-    effects = puts(store.with_values(replace(store.values, staged)))
+    effects = writes_of(store.with_values(replace(store.values, staged)))
     effects = substitute_all(effects, origin | positions(point, points))
-    kernel.body += [Barrier(), shared_out(point, kernel.thread, [serial(effects)])]
+    kernel.body += [Barrier(), distributed(point, kernel.thread, [serial(effects)])]
     return [kernel]

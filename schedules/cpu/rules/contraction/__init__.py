@@ -1,1 +1,1 @@
-"""The rules for contractions: `direct`, and `winograd` for windows. Both use `registers`."""
+"""The rule for contractions, `direct`, with its cache blocks, tasks and register tiles."""

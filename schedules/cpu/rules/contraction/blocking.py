@@ -16,23 +16,23 @@ from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
 from opkiln.schedules.analysis.costs import cost, own_cost
 from opkiln.schedules.analysis.guards import Unguarded, unguard
-from opkiln.schedules.analysis.stores import with_fetches
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import tiling
-from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.context import LINE, Context
 from opkiln.schedules.cpu.rules.contraction.registers import fitting_tiles
+from opkiln.schedules.lowering.memory import with_fetches
 
+# The block sizes that are tried. The model's figures, here and in formulas, are rough estimates.
 ROW_BLOCKS = (12, 24, 48, 72, 96, 120, 168, 264, 384, 576, 1152)
 COLUMN_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768)
 # Rows this far apart along the depth would each fall on a page of their own.
 _FAR_STRIDE = 512
-_TASK_CYCLES = 400
+_TASK_CYCLES = 400  # to start a task
 _WRITE_CYCLES = 0.1  # for an output that goes straight from its register
-_STREAMED = 0.1
-_MOST_PHASES = 8
-_LINE = 16  # elements of a cache line
+_STREAMED = 0.1  # the share of rows read in place that takes up room in L2
+_MOST_PHASES = 8  # that are sampled for the mean depth
 _LINE_PER_STEP = 1.08  # the slowdown of a tile whose rows begin a new line at each step
 _OTHER_OPERATION = 0.6  # beside a multiply-add, which fewer of the core's units can do
 
@@ -63,11 +63,8 @@ class Sides:
             self.depth = sorted(ordered, key=lambda k: not k.extent.free)
         inner = [e for e in walk(*parts) if uses_any(e, rows) and uses_any(e, columns)]
         folding = sum(own_cost(e) for e in walk(*reduction.reducer.results))
-        self.operations = (
-            1
-            if contraction.factors()
-            else _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
-        )
+        unfused = _OTHER_OPERATION * (sum(map(own_cost, inner)) + max(folding, 1))
+        self.operations = 1 if contraction.factors() else unfused
         # The last columns, as far as they walk memory as one.
         self.run = min((_run(operand, columns) for operand in self.right), key=len)
         # A shared copy cannot follow the loops of an enclosing tile.
@@ -79,11 +76,11 @@ class Sides:
         return stride(flat_offset(operand), self.depth[-1]) < _FAR_STRIDE
 
     def depth_block(self) -> int:
-        """Entering and leaving a block costs more than a panel that outgrows the nearest cache."""
+        """Return a deep block: changing blocks costs more than a panel that outgrows L1."""
         return DEPTH_BLOCKS[-1] if volume(self.depth) <= DEPTH_BLOCKS[-1] else 512
 
     def best(self, threads: int) -> tuple[float, BlockConfig]:
-        """The blocks with the fewest estimated cycles on each of `threads`."""
+        """Return the blocks with the fewest estimated cycles on each of `threads`."""
         machine, contraction = self.context.machine, self.contraction
         size, lanes = itemsize(self.dtype), self.context.lanes(self.dtype)
         totals, is_fused = contraction.reduction.reducer.arity, contraction.factors() is not None
@@ -93,7 +90,7 @@ class Sides:
         block = math.ceil(block * depth / max(volume(self.depth), 1))
         copy_left, finish = self._row_cycles(lanes), self._finishing_cycles()
         is_constant = self.context.is_constant(*self.right)
-        is_sparse = stride(principal_offset(self.left[0]), self.depth[-1]) >= _LINE
+        is_sparse = stride(principal_offset(self.left[0]), self.depth[-1]) >= LINE
         steps = depth / max(block, 1) * (_LINE_PER_STEP if is_sparse else 1)
         kept = totals if depth > block or finish > _WRITE_CYCLES else 0
         # Rows that are read in place may stream in from farther away.
@@ -112,11 +109,8 @@ class Sides:
             for packs_once in (True, False) if self.is_whole else (False,):
                 held = size * (m * n * kept + block * (m * copied + (0 if packs_once else n)))
                 own = n * depth * (0.12 if packs_once else copy_right)
-                shared = (
-                    0
-                    if is_constant or not packs_once
-                    else batch * column_box.number * n * depth * (copy_right + 0.6)
-                )
+                is_shared = packs_once and not is_constant
+                shared = is_shared * batch * column_box.number * n * depth * (copy_right + 0.6)
                 total = (task + own) * rounds * max(held / (0.7 * machine.l2_bytes), 1) ** 0.2
                 config = BlockConfig(
                     tile.rows, tile.vectors, rows, columns, self.depth_block(), packs_once
@@ -125,7 +119,7 @@ class Sides:
         return min(options, key=lambda option: option[0])
 
     def _mean_depth(self) -> float:
-        """Over the phases of a stride, which differ in their taps."""
+        """Return the mean depth over the phases of a stride, which differ in their taps."""
         size = index.product(axis.extent for axis in self.depth)
         phases = [a for a in self.contraction.batch if size.uses(a) and a.extent.op is Op.CONST]
         points = itertools.product(*(range(min(a.extent.data, _MOST_PHASES)) for a in phases))
@@ -133,7 +127,7 @@ class Sides:
         return sum(sizes) / max(len(sizes), 1)
 
     def _row_cycles(self, lanes: int) -> float:
-        """For an element of a row, in one task."""
+        """Estimate the cycles that one task spends preparing an element of a row."""
         total, axes = 0.1, [*self.contraction.rows, *self.depth]
         for operand in self.left:
             if not self.is_read_in_place(operand):
@@ -142,7 +136,7 @@ class Sides:
         return total
 
     def _column_cycles(self, points: int, lanes: int) -> float:
-        """To pack an element of a box of so many columns, by how they lie in the source."""
+        """Estimate the cycles to pack an element, in a box of `points` columns."""
         total, run = 0.0, index.product(axis.extent for axis in self.run)
         for operand in self.right:
             offset = principal_offset(operand)
@@ -157,7 +151,7 @@ class Sides:
         return total
 
     def _finishing_cycles(self) -> float:
-        """For an output."""
+        """Estimate the cycles that the epilogue spends on one output."""
         contraction, output = self.contraction, self.contraction.store.offset
         step = min(stride(output, axis) for axis in contraction.axes)
         if not any(stride(output, axis) == step for axis in contraction.columns):
@@ -173,7 +167,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(context: Context, declared: Contraction) -> Estimate:
-    """On one thread: which side is packed decides the order of the sums."""
+    """Estimate both ways round on one thread, since the packed side decides the order of sums."""
     unguarded = unguard(declared)
     both = [Sides(context, c) for c in (unguarded.contraction, unguarded.contraction.transposed())]
     (cycles, better), (_, worse) = sorted(((s.best(1)[0], s) for s in both), key=lambda p: p[0])

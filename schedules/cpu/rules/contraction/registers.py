@@ -8,13 +8,15 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules.vectorise import accumulation
-from opkiln.schedules.cpu.statements import Nest, Prefetch, flatten
+from opkiln.schedules.cpu.statements import Nest, Prefetch
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.lowering import reductions
+from opkiln.schedules.lowering.memory import flatten
 
 # Each row needs a pointer of its own, and there are only so many integer registers.
 MOST_ROWS = 8
 MOST_VECTORS = 4
+# Assumed for every core: two FMA units and two load ports. The rest of `cycles` is estimated.
 _OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 2, 4
 
 
@@ -29,7 +31,7 @@ class RegisterTile:
         return self.vectors * self.lanes
 
     def cycles(self, rows: int, columns: int, depth: int, operations: float = 1) -> float:
-        """To cover a block with tiles, if each point takes so many vector operations."""
+        """Estimate the cycles to cover a block, if each point takes so many `operations`."""
         step = max(
             self.rows * self.vectors * operations / _OPERATIONS_PER_CYCLE,
             1.15 * (self.rows + self.vectors) / _LOADS_PER_CYCLE,
@@ -45,7 +47,7 @@ class RegisterTile:
 def fitting_tiles(
     machine: Machine, lanes: int, totals: int = 1, temporaries: int = 0
 ) -> list[RegisterTile]:
-    """Those whose accumulators, `totals` for each point, fit in registers with the operands."""
+    """Return the tiles that fit in registers, with `totals` accumulators for each point."""
 
     def registers(rows: int, vectors: int) -> int:
         # Arm multiplies by a lane of a register, so each row's element stays in one.
@@ -83,15 +85,9 @@ class TileAxes:
     def nest(
         self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
     ) -> Nest:
-        """One panel stays in the nearest cache while all rows pass by it."""
+        """Return the micro-kernel's nest. One panel stays in L1 while all rows pass by it."""
         writes = reductions.rewrite(flatten(store), lambda r: accumulation.merged(r).results())
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
-        return Nest(
-            axes,
-            tuple(writes),
-            variable("lane", self.tile.lanes),
-            self.column,
-            unroll,
-            tuple(prefetches),
-        )
+        lane = variable("lane", self.tile.lanes)
+        return Nest(axes, tuple(writes), lane, self.column, unroll, tuple(prefetches))

@@ -8,19 +8,7 @@ into the output.
 from collections.abc import Sequence
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import (
-    INDEX,
-    ONE,
-    ZERO,
-    Expr,
-    Tensor,
-    find,
-    integer,
-    node,
-    symbol,
-    tokens,
-    variable,
-)
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, symbol, tokens, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -31,21 +19,22 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import prefetching, tiling
-from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.context import Builder
 from opkiln.schedules.cpu.rules.contraction import blocking, registers
 from opkiln.schedules.cpu.rules.contraction.blocking import BlockConfig, Sides
 from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
 from opkiln.schedules.cpu.rules.vectorise import nest
-from opkiln.schedules.cpu.statements import Nest, Prefetch, Statement, fetch, flatten, loops
+from opkiln.schedules.cpu.statements import Nest, Prefetch, Statement, loops
+from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
 
-_PACKING_TASK = 1 << 16  # elements
+_PACKING_TASK = 1 << 16  # elements that one task packs; a rough estimate
 
 
-def plan(context: Context, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
-    """How the output is cut into tasks, and the body of one."""
-    config = context.choices.pick(
+def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
+    """Return the cuts that divide the output into tasks, and the body of one task."""
+    config = builder.choices.pick(
         "contraction",
-        sides.best(context.machine.threads)[1],
+        sides.best(builder.context.machine.threads)[1],
         tile_rows=range(1, registers.MOST_ROWS + 1),
         tile_vectors=range(1, registers.MOST_VECTORS + 1),
         rows=blocking.ROW_BLOCKS,
@@ -53,13 +42,13 @@ def plan(context: Context, sides: Sides) -> tuple[list[tiling.Cut], list[Stateme
         depth=blocking.DEPTH_BLOCKS,
         packs_once=(False, True) if sides.is_whole else (),
     )
-    task = _Task(context, sides, config)
+    task = _Task(builder, sides, config)
     return task.cuts, task.body()
 
 
 class _Task:
-    def __init__(self, context: Context, sides: Sides, config: BlockConfig) -> None:
-        self.context, self.sides, self.config = context, sides, config
+    def __init__(self, builder: Builder, sides: Sides, config: BlockConfig) -> None:
+        self.builder, self.context, self.sides, self.config = builder, sides.context, sides, config
         contraction = self.contraction = sides.contraction
         self.batch = [tiling.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
         self.rows = tiling.fitted_box(contraction.rows, config.rows)
@@ -67,7 +56,7 @@ class _Task:
         self.depth = tiling.bounded_box(sides.depth, config.depth)
         if not contraction.reduction.reducer.reorderable:  # blocks would be folded apart
             self.depth = [tiling.Cut.of(axis, None) for axis in sides.depth]
-        tile = RegisterTile(config.tile_rows, config.tile_vectors, context.lanes(sides.dtype))
+        tile = RegisterTile(config.tile_rows, config.tile_vectors, self.context.lanes(sides.dtype))
         self.axes = TileAxes.covering(tile, tiling.points(self.rows), tiling.points(self.columns))
         self.prefetches: list[Prefetch] = []
         # Rows beyond the box repeat its last one, so no tile needs a mask.
@@ -76,14 +65,10 @@ class _Task:
 
     @property
     def cuts(self) -> list[tiling.Cut]:
-        """Phases come last, so that the tasks which fill the same rows run one after another."""
+        """Return the cuts with phases last, so that tasks which fill the same rows are adjacent."""
         phases = [cut for cut in self.batch if volume([cut.axis]) <= 4]
-        return [
-            *(cut for cut in self.batch if cut not in phases),
-            *self.rows,
-            *self.columns,
-            *phases,
-        ]
+        others = [cut for cut in self.batch if cut not in phases]
+        return [*others, *self.rows, *self.columns, *phases]
 
     def body(self) -> list[Statement]:
         copies: list[Statement] = []
@@ -102,19 +87,18 @@ class _Task:
             index.round_up(tiling.capacity(cuts), multiple)
             for cuts, multiple in ((self.rows, tile.rows), (self.columns, tile.columns))
         ]
-        totals = tuple(self.context.new_scratch("totals", shape, s.dtype) for s in block.sources)
+        totals = tuple(self.builder.new_scratch("totals", shape, s.dtype) for s in block.sources)
         values = block.results()
         if steps:
-            values = block.reducer.combine([fetch(total, here) for total in totals], values)
+            values = block.reducer.combine([fetch_at(total, here) for total in totals], values)
             every = [variable("cell", size) for size in shape]
-            start += [
-                nest.plan(self.context, every, Store(totals, tuple(every), block.reducer.identity))
-            ]
+            clear = Store(totals, tuple(every), block.reducer.identity)
+            start.append(nest.plan(self.context, every, clear))
         multiply = self.axes.nest(Store(totals, here, values), (), self.prefetches)
         return [*start, *loops(steps, [*copies, multiply]), self._epilogue(totals)]
 
     def _with_row_table(self, block: Reduction) -> tuple[Reduction, list[Statement]]:
-        """`block`, looking up where each row starts, and the nests that fill the tables.
+        """Make `block` look up where each row starts. Also return the nests that fill the tables.
 
         That saves a tile its divisions. It also hides from LLVM that under a window one row reads
         what the next has just read, which it would keep in a register that the totals need.
@@ -128,23 +112,20 @@ class _Task:
             if start is ZERO or is_plain or start.reads or index.depends_on(start, depth):
                 return None
             size = index.round_up(tiling.capacity(self.rows), self.axes.tile.rows)
-            table = self.context.new_scratch("starts", [size], "int64")
+            table = self.builder.new_scratch("starts", [size], "int64")
             fills.append(Nest((row,), flatten(Store.single(table, [row], cast(start, "int64")))))
-            offset = cast(fetch(table, [row]), INDEX) + rest
-            return node(Op.FETCH, e.dtype, (offset, e.args[1]), e.data)
+            offset = cast(fetch_at(table, [row]), INDEX) + rest
+            return fetch(e.data, offset, e.args[1])
 
         where, *sources = transform([block.where, *block.sources], looked_up)
         return Reduction(block.reducer, block.axes, tuple(sources), where), fills
 
     def _straight_to_output(self, block: Reduction) -> Store | None:
-        """The finished store for a register tile, if its vectors lie side by side in the output."""
-        column, stand_ins = (
-            self.axes.block_column,
-            [symbol("total", s.dtype) for s in block.sources],
-        )
-        store = self.contraction.finished(stand_ins).at(
-            tiling.positions([*self.rows, *self.columns])
-        )
+        """Return the store from a register tile to the output, if its vectors are contiguous."""
+        column = self.axes.block_column
+        stand_ins = [symbol("total", source.dtype) for source in block.sources]
+        store = self.contraction.finished(stand_ins)
+        store = store.at(tiling.positions([*self.rows, *self.columns]))
         store = store.at(self.at_row | tiling.unravelled(self.columns, column))
         if index.coefficient(store.offset, self.axes.column) is not ONE or any(
             e.uses(self.axes.column) for e in find(Op.FLOORDIV, *flatten(store))
@@ -157,23 +138,18 @@ class _Task:
         place = [tiling.flat_position(self.rows), tiling.flat_position(self.columns)]
         store = self.contraction.finished([load(t, place) for t in totals])
         store = store.at(tiling.positions([*self.rows, *self.columns]))
-        return nest.plan(
-            self.context,
-            store.in_memory_order(tiling.inner_axes([*self.rows, *self.columns])),
-            store,
-        )
+        axes = store.in_memory_order(tiling.inner_axes([*self.rows, *self.columns]))
+        return nest.plan(self.context, axes, store)
 
     def _broadcast(self, operand: Expr, copies: list[Statement]) -> Expr:
         if self.sides.is_read_in_place(operand):
-            return fetch(operand.data, operand.args)
+            return fetch_at(operand.data, operand.args)
         cuts = [*self.rows, *self.depth]
         region = region_of(substitute(operand, tiling.positions(cuts)), tiling.inner_axes(cuts))
         shape = [index.upper_bound(axis.extent) or axis.extent for axis in region.axes]
-        copy = self.context.new_scratch("rows", shape, operand.dtype)
-        copies += self.context.loops_for(
-            self.context, region.axes, Store.single(copy, region.axes, region.value)
-        )
-        return fetch(copy, region.positions)
+        copy = self.builder.new_scratch("rows", shape, operand.dtype)
+        copies += self.builder.loops_for(region.axes, Store.single(copy, region.axes, region.value))
+        return fetch_at(copy, region.positions)
 
     def _packed(self, operand: Expr, copies: list[Statement]) -> Expr:
         axes, cuts = self.axes, [*self.columns, *self.depth]
@@ -181,34 +157,21 @@ class _Task:
         depth = [k for k in tiling.inner_axes(self.depth) if index.depends_on(value, {k.data})]
         value = substitute(value, tiling.unravelled(self.columns, axes.block_column))
         panels = index.ceildiv(tiling.capacity(self.columns), axes.tile.columns)
-        shape = [
-            panels,
-            *(cut.longest for cut in self.depth if cut.inner in depth),
-            integer(axes.tile.columns),
-        ]
+        steps = [cut.longest for cut in self.depth if cut.inner in depth]
+        shape = [panels, *steps, index.integer(axes.tile.columns)]
         place = [axes.panel, *depth, axes.column]
         order = [*by_stride(place[:-1], principal_offset(value)), axes.column]
         if not self.config.packs_once:
-            packed = self.context.new_scratch("panels", shape, operand.dtype)
-            copies += self.context.loops_for(
-                self.context, order, Store.single(packed, place, value)
-            )
-            return fetch(packed, place)
-        outer = [
-            a
-            for a in tiling.outer_axes([*self.batch, *cuts])
-            if any(e.uses(a) for e in (value, *place))
-        ]
+            packed = self.builder.new_scratch("panels", shape, operand.dtype)
+            copies += self.builder.loops_for(order, Store.single(packed, place, value))
+            return fetch_at(packed, place)
+        around = tiling.outer_axes([*self.batch, *cuts])
+        outer = [axis for axis in around if any(e.uses(axis) for e in (value, *place))]
         sizes = [cut.most_boxes for cut in (*self.batch, *cuts) if cut.outer in outer]
-        packed, place = Tensor("panels", (*sizes, *shape), operand.dtype), [*outer, *place]
-        self.context.constants.update(
-            [packed] if self.context.is_constant(value, *sizes, *shape) else []
-        )
+        packed, place = self.builder.new_shared("panels", (*sizes, *shape), value), [*outer, *place]
         piece = tiling.Cut.of(order[0], max(_PACKING_TASK // max(volume(order[1:]), 1), 1))
         store = Store.single(packed, place, value).at(tiling.positions([piece]))
-        packing = self.context.loops_for(
-            self.context, [*tiling.inner_axes([piece]), *order[1:]], store
-        )
+        packing = self.builder.loops_for([*tiling.inner_axes([piece]), *order[1:]], store)
         self.prefetches += prefetching.along_panels(self.context, packed)
-        self.context.add_step(loops([*outer, *tiling.outer_axes([piece])], packing, parallel=True))
-        return fetch(packed, place)
+        self.builder.add_step(loops([*outer, *tiling.outer_axes([piece])], packing, parallel=True))
+        return fetch_at(packed, place)

@@ -12,20 +12,14 @@ from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cpu.rules.vectorise.merging import merge_axes
-from opkiln.schedules.cpu.statements import guarded
-from opkiln.schedules.lowering.reductions import (
-    blocked,
-    fusing,
-    in_order,
-    inside,
-    is_short,
-    knowing_order,
-)
+from opkiln.schedules.lowering import reductions
+from opkiln.schedules.lowering.memory import guarded
+from opkiln.schedules.lowering.reductions import blocked, in_order, is_short, rewrite_inner
 
 
-def tidy(reduction: Reduction) -> Reduction:
-    """The axes in memory's order and merged, as far as the reducer allows; those inside it too."""
-    reduction = inside(reduction, lambda inner: tidy(inner).results())
+def normalised(reduction: Reduction) -> Reduction:
+    """Sort the axes into memory order and merge them, if the reducer allows, at every depth."""
+    reduction = rewrite_inner(reduction, lambda inner: normalised(inner).results())
     axes = reduction.axes
     is_box = not any(k.extent.uses(j) for k in axes for j in axes)
     if is_box and reduction.reducer.reorderable:
@@ -34,13 +28,13 @@ def tidy(reduction: Reduction) -> Reduction:
 
 
 def merged(reduction: Reduction) -> Reduction:
-    """With neighbouring axes merged, and a floating-point sum free to fuse its products."""
+    """Merge neighbouring axes, and let a floating-point sum fuse its products."""
     axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
-    return Reduction(fusing(reduction).reducer, tuple(axes), tuple(sources), where)
+    return Reduction(reductions.fusing(reduction).reducer, tuple(axes), tuple(sources), where)
 
 
 def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Values:
-    """With lanes along the output's axis `vector`. A large window goes column by column.
+    """Reduce with lanes along the output's axis `vector`. A large window goes column by column.
 
     Down a column, jammed rows of `axes` load the same vectors. Along a row of the window each load
     would be new, and cross a cache line.
@@ -53,39 +47,35 @@ def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> 
     down = [k for k in taps[:-1] if any(slides(k, a) for a in axes if a is not vector)][-1:]
     column = replace(reduction, axes=tuple(down))
     is_window = down and reduction.reducer.reorderable and slides(taps[-1], vector)
-    if (
-        not is_window
-        or reduction.reducer.when_rising
-        or is_short(reduction)
-        or not is_short(column)
-    ):
+    has_short_columns = is_window and is_short(column) and not is_short(reduction)
+    if not has_short_columns or reduction.reducer.when_rising:
         return in_order(reduction)
     others = [k for k in taps if k not in down]
-    return blocked(reduction.over(others, inside(column, in_order).unrolled()))
+    return blocked(reduction.over(others, rewrite_inner(column, in_order).unrolled()))
 
 
 def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int) -> Values:
-    """With `axis` spread over the lanes and over several accumulators, which are folded last."""
+    """Reduce with `axis` spread over the lanes and several accumulators, which are folded last."""
     reducer, width = reduction.reducer, lane.extent.data
-    row = inside(replace(reduction, axes=(axis,)), in_order)
+    row = rewrite_inner(replace(reduction, axes=(axis,)), in_order)
     extent = index.maximum(axis.extent, 0)
     count = extent // width
     if count.op is Op.CONST and count.data < 2 * accumulators:
         accumulators = 1
-    rounds, spare = (
-        variable(axis.data.name, count // accumulators),
-        variable(axis.data.name, count % accumulators),
-    )
+    rounds = variable(axis.data.name, count // accumulators)
+    spare = variable(axis.data.name, count % accumulators)
     # The copies keep the same axes, and so come to share their loops.
     copy = variable("copy", accumulators)
     main = blocked(
-        knowing_order(row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds]))
+        reductions.for_rising_order(
+            row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds])
+        )
     )
     parts = [tuple(substitute_all(main, {copy: i})) for i in range(accumulators)]
     parts.append(row.at({axis: (count - spare.extent + spare) * width + lane}, [spare]).results())
     if extent % width is not ZERO:
         is_real = logic.below(count * width + lane, extent)
-        where, *sources = guarded([row.where, *row.sources], axis, is_real)
+        where, *sources = guarded([row.where, *row.sources], is_real, axis)
         tail = Reduction(reducer, row.axes, tuple(sources), logic.all_of([is_real, where]))
         parts.append(tail.at({axis: count * width + lane}).results())
     totals = functools.reduce(reducer.combine, [p for p in parts if p != reducer.identity] or parts)

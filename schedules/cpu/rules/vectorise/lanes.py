@@ -3,42 +3,39 @@
 import math
 from collections.abc import Sequence
 
-from opkiln.dsl.ir.expr import Expr, find
+from opkiln.dsl.ir.expr import Expr
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.schedules.analysis.costs import occurrences, own_cost
+from opkiln.schedules.analysis.costs import occurrences, own_cost, reduced_axes
 from opkiln.schedules.analysis.strides import stride
 
+# Costs in simple operations, here and in the formulas, are rough estimates.
 _TRANSPOSED_LOAD = 2.5
 _FOLD_ACROSS_LANES = 8
 _UNKNOWN_ROW = 24  # to find the vectors and the tail of a row whose length is not known now
-TURNED_SIDE = 4
-CACHE_WAYS, CACHE_WAY = 8, 1024  # of the nearest cache, the latter in elements
+TRANSPOSED_SIDE = 4  # of the squares that the emitter transposes
+CACHE_WAYS, CACHE_WAY = 8, 1024  # of a 32 KiB L1, assumed everywhere; a way in float32 elements
 
 
 def can_vectorise(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
-    """All lanes must loop alike."""
-    reduced = [k for e in find(Op.REDUCE, *roots) for k in Reduction.of(e).axes]
-    return not any(other.extent.uses(axis) for other in (*axes, *reduced))
+    """Return whether no loop's extent depends on `axis`, so that all its lanes loop alike."""
+    return not any(other.extent.uses(axis) for other in (*axes, *reduced_axes(roots)))
 
 
-def turning_axis(read: Expr, vector: Expr, axes: Sequence[Expr]) -> Expr | None:
-    """An axis whose unrolling lets a read across rows be a read of rows, then a transposition."""
-    if (
-        read.op is not Op.FETCH
-        or not 4 < stride(read.args[0], vector) < math.inf
-        or read.args[1].uses(vector)
-    ):
+def transposing_axis(read: Expr, vector: Expr, axes: Sequence[Expr]) -> Expr | None:
+    """Return an axis whose unrolling turns a strided read into row reads and a transposition."""
+    is_across_rows = read.op is Op.FETCH and 4 < stride(read.args[0], vector) < math.inf
+    if not is_across_rows or read.args[1].uses(vector):
         return None
     along_rows = (a for a in axes if a is not vector and stride(read.args[0], a) == 1)
-    return next((a for a in along_rows if typical(a.extent) >= TURNED_SIDE), None)
+    return next((a for a in along_rows if typical(a.extent) >= TRANSPOSED_SIDE), None)
 
 
 def cost_with(
     vector: Expr | None, lanes: int, axes: Sequence[Expr], roots: Sequence[Expr]
 ) -> float:
-    """Of `roots` at one point of `axes`. `vector` is one of those, a reduction's axis, or None."""
+    """Estimate the cost of `roots` at one point of `axes`, with lanes along any axis `vector`."""
     extent = max(typical(vector.extent), 1) if vector else 1
     filled = extent / math.ceil(extent / lanes)
     total = 0.0
@@ -61,7 +58,7 @@ def cost_with(
 
 
 def _access_cost(e: Expr, vector: Expr, lanes: int, filled: float, axes: Sequence[Expr]) -> float:
-    step = stride(e.args[0] if e.op is Op.FETCH else e.args[1], vector)
+    step = stride(e.args[0], vector)
     if step in (0, 1):
         return 1
     if e.op is Op.WRITE:
@@ -69,4 +66,15 @@ def _access_cost(e: Expr, vector: Expr, lanes: int, filled: float, axes: Sequenc
         return (8 if is_thrashing else 2) * filled
     if step * filled <= 4 * lanes:
         return 2 * math.ceil(step * filled / lanes) + 1
-    return _TRANSPOSED_LOAD if turning_axis(e, vector, axes) else 1.5 * filled
+    return _TRANSPOSED_LOAD if transposing_axis(e, vector, axes) else 1.5 * filled
+
+
+def sums_far_rows(writes: Sequence[Expr]) -> bool:
+    """Return whether a sum's rows evict each other's cache lines before those are used up."""
+    return any(
+        e.op is Op.FETCH
+        and volume(within) > CACHE_WAYS
+        and all(stride(e.args[0], k) % CACHE_WAY == 0 for k in within)
+        for e, within in occurrences(writes)
+        if within and all(map(e.uses, within))
+    )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from opkiln.dsl.ir.expr import Expr, find, tokens, variable, walk
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.strides import stride
+from opkiln.schedules.cpu.rules.vectorise.lanes import can_vectorise
 
-# A row this short is merged even if conditions must then divide to find it again.
+# A row this short is merged even if conditions must then divide to find it (a rough estimate).
 _TINY_ROW = 4
 
 
@@ -17,7 +17,7 @@ def merge_axes(axes: Sequence[Expr], roots: Sequence[Expr]) -> tuple[list[Expr],
     axes, roots = list(axes), list(roots)
     for place in reversed(range(len(axes) - 1)):
         outer, inner = axes[place : place + 2]
-        if _bounds_another(outer, axes, roots) or _bounds_another(inner, axes, roots):
+        if not (can_vectorise(outer, axes, roots) and can_vectorise(inner, axes, roots)):
             continue
         merged = variable(f"{outer.data.name}_{inner.data.name}", outer.extent * inner.extent)
         if _advance_together(outer, inner, roots):
@@ -32,13 +32,8 @@ def merge_axes(axes: Sequence[Expr], roots: Sequence[Expr]) -> tuple[list[Expr],
     return axes, roots
 
 
-def _bounds_another(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bool:
-    reduced = [k for e in find(Op.REDUCE, *roots) for k in Reduction.of(e).axes]
-    return any(other.extent.uses(axis) for other in (*axes, *reduced))
-
-
 def _advance_together(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
-    """Whether the axes occur only as `outer * inner.extent + inner`."""
+    """Return whether the axes occur only as `outer * inner.extent + inner`."""
     both = tokens([outer, inner])
     uses = [
         arg
@@ -54,9 +49,9 @@ def _advance_together(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
 
 
 def _is_tiny_row(outer: Expr, inner: Expr, roots: Sequence[Expr]) -> bool:
-    """Whether the writes stay contiguous, and each read too or else moves by whole rows."""
+    """Return whether rows are tiny and contiguous, so that merging pays despite the divisions."""
     length = typical(inner.extent)
-    offsets = [e.args[1] for e in find(Op.WRITE, *roots)]
+    offsets = [e.args[0] for e in find(Op.WRITE, *roots)]
     if inner.extent.op is not Op.CONST or length > _TINY_ROW or not offsets:
         return False
     reads = [e.args[0] for e in find(Op.FETCH, *roots)]

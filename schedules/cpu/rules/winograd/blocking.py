@@ -14,6 +14,7 @@ from opkiln.schedules.cpu.rules.contraction import registers
 from opkiln.schedules.cpu.rules.winograd.matching import Convolution
 from opkiln.schedules.cpu.rules.winograd.transforms import outputs_of
 
+# The block sizes that are tried. The model's figures, here and in formulas, are rough estimates.
 PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 COLUMN_BLOCKS = (32, 64, 128, 256)
 DEPTH_BLOCKS = (128, 256, 512)
@@ -39,7 +40,7 @@ class WinogradConfig:
 def best(
     context: Context, convolution: Convolution, threads: int, depths: Sequence[int]
 ) -> tuple[float, WinogradConfig]:
-    """The blocks with the fewest estimated cycles on each of `threads`."""
+    """Return the blocks with the fewest estimated cycles on each of `threads`."""
     lanes, cache, points = context.lanes("float32"), context.machine.l2_bytes, convolution.points
     batch, outputs = volume(convolution.batch), math.prod(s.outputs for s in convolution.slides)
     transform = _TRANSFORM_CYCLES * len(convolution.slides) * points
@@ -73,7 +74,7 @@ def best(
 
 
 def _copy_cycles(convolution: Convolution) -> float:
-    """To bring one channel of a patch from the image. Neighbouring patches share their margins."""
+    """Estimate the cycles to copy one channel of a patch. Neighbouring patches share margins."""
     slides, offset = convolution.slides, principal_offset(convolution.image)
     cells = math.prod(s.outputs + (s.taps - 1) / max(volume([s.patch]), 1) for s in slides)
     is_dense = 1 in (stride(offset, a) for a in (convolution.channels[-1], slides[-1].cell))

@@ -20,9 +20,9 @@ from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu.rules.winograd.transforms import PATCH, outputs_of
 
 _MOST_SLIDES = 2  # a third would multiply the error again
-_LENGTHS = (2, 3, 4, 5)
-_WORTH_SLIDING = 0.85
-_SHORT = 4
+_LENGTHS = (2, 3, 4, 5)  # of the windows that have transforms
+_WORTH_SLIDING = 0.85  # of the direct multiplications; a rough margin
+_SHORT = 4  # channels that are too few for a vector; a rough estimate
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Slide:
 
     @property
     def outputs(self) -> int:
-        """Of one patch."""
+        """Return the number of outputs of one patch in this direction."""
         return outputs_of(self.taps)
 
 
@@ -62,7 +62,7 @@ class Convolution:
 
     @property
     def points(self) -> int:
-        """Of a transformed patch."""
+        """Return the number of points in a transformed patch."""
         return PATCH ** len(self.slides)
 
     @property
@@ -78,16 +78,8 @@ def match(contraction: Contraction) -> Convolution | None:
     if not contraction.reduction.reducer.reorderable:
         return None
     total = symbol("total", "float32")
-    found = Convolution(
-        contraction.finished([total]),
-        total,
-        *factors,
-        contraction.batch,
-        contraction.rows,
-        (),
-        contraction.columns,
-        depth,
-    )
+    store, rows, columns = contraction.finished([total]), contraction.rows, contraction.columns
+    found = Convolution(store, total, *factors, contraction.batch, rows, (), columns, depth)
     for row, tap in itertools.product(contraction.rows[::-1], depth):
         if len(found.slides) < _MOST_SLIDES and row in found.rows and tap in found.channels:
             found = _sliding(found, row, tap) or found
@@ -97,7 +89,7 @@ def match(contraction: Contraction) -> Convolution | None:
 
 
 def _sliding(found: Convolution, row: Expr, tap: Expr) -> Convolution | None:
-    """With one more slide, if the image depends only on `stride * row + dilation * tap`."""
+    """Add a slide, if the image depends only on `stride * row + dilation * tap`."""
     stride, dilation = _steps(found.image, row, tap)
     flip = {tap: tap.extent - 1 - tap} if stride * dilation < 0 else {}
     image, filters = substitute_all([found.image, found.filters], flip)
@@ -143,7 +135,7 @@ def _sliding(found: Convolution, row: Expr, tap: Expr) -> Convolution | None:
 
 
 def _steps(image: Expr, row: Expr, tap: Expr) -> tuple[int, int]:
-    """How far each moves an index that both move, in lowest terms."""
+    """Return the steps of `row` and `tap` in an index that uses both, in lowest terms."""
     for position in (e for e in walk(image) if e.dtype == INDEX):
         a, b = (constant_of(index.coefficient(position, axis) or axis) for axis in (row, tap))
         if a and b:

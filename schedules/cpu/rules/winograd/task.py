@@ -17,23 +17,24 @@ from opkiln.dsl.ir.values import cast, const, load
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu.rules import prefetching, tiling
-from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.context import LINE, Builder
 from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.rules.winograd import transforms
 from opkiln.schedules.cpu.rules.winograd.blocking import WinogradConfig
 from opkiln.schedules.cpu.rules.winograd.matching import Convolution
 from opkiln.schedules.cpu.rules.winograd.transforms import PATCH, Place
-from opkiln.schedules.cpu.statements import Nest, Statement, When, fetch, flatten, loops
+from opkiln.schedules.cpu.statements import Nest, Statement, When, loops
+from opkiln.schedules.lowering.memory import fetch_at, flatten
 
-_LINE = 16  # elements of a cache line. The points' matrices lie one apart, in different sets.
-_RUN = 32  # blocks of channels that are added up in float32
+_RUN = 32  # blocks of channels that are added up in float32; a rough estimate
 
 
-class Plan:
-    def __init__(self, context: Context, convolution: Convolution, config: WinogradConfig) -> None:
-        self.context, self.convolution, self.config = context, convolution, config
-        self.lanes, self.slides = context.lanes("float32"), convolution.slides
+class Task:
+    def __init__(self, builder: Builder, convolution: Convolution, config: WinogradConfig) -> None:
+        self.builder, self.convolution, self.config = builder, convolution, config
+        self.context, self.slides = builder.context, convolution.slides
+        self.lanes = self.context.lanes("float32")
         self.patches = tiling.fitted_box(convolution.patch_axes, config.patches)
         self.columns = tiling.cut_box(convolution.columns, config.columns)
         self.channels = tiling.bounded_box(convolution.channels, config.depth)
@@ -63,7 +64,7 @@ class Plan:
     def _summed(
         self, steps: Sequence[Expr], step: list[Statement], sums: Tensor
     ) -> list[Statement]:
-        """Loops over a `step` that adds to `sums`. A long sum is carried over into float64."""
+        """Loop over a `step` that adds to `sums`. A long sum is carried over into float64."""
 
         def fill(tensor: Tensor, *terms: Tensor) -> Nest:
             every = [variable("cell", size) for size in sums.shape]
@@ -76,26 +77,27 @@ class Plan:
         extents = [axis.extent for axis in steps]
         if greatest(index.product(extents)) <= _RUN:
             return [fill(sums), *loops(steps, step)]
-        wide = self.context.new_scratch("carried", sums.shape, "float64")
-        is_due = logic.is_zero((index.row_major(steps, extents) + 1) % _RUN)
-        carry = When(is_due, (fill(wide, wide, sums), fill(sums)), f"every {_RUN} steps")
+        wide = self.builder.new_scratch("carried", sums.shape, "float64")
+        ends_run = logic.is_zero((index.row_major(steps, extents) + 1) % _RUN)
+        carry = When(ends_run, (fill(wide, wide, sums), fill(sums)), f"every {_RUN} steps")
         return [fill(sums), fill(wide), *loops(steps, [*step, carry]), fill(sums, wide, sums)]
 
     def _planes(self, name: str, width: Expr) -> Tensor:
-        shape = [integer(self.convolution.points), self.patch_room * width + _LINE]
-        return self.context.new_scratch(name, shape, "float32")
+        # The points' matrices lie a line apart, and so in different sets of the cache.
+        shape = [integer(self.convolution.points), self.patch_room * width + LINE]
+        return self.builder.new_scratch(name, shape, "float32")
 
-    def _picture(self, name: str, width: Expr, *, has_margin: bool) -> Tensor:
+    def _pixel_buffer(self, name: str, width: Expr, *, has_margin: bool) -> Tensor:
         sizes = [cut.size * s.outputs + has_margin * (s.taps - 1) for s, cut in self.plane]
         shape = [*(cut.size for cut in self.rows), *sizes, width]
-        return self.context.new_scratch(name, shape, "float32")
+        return self.builder.new_scratch(name, shape, "float32")
 
-    def _in_picture(self, cells: Sequence[Expr], channel: Expr) -> list[Expr]:
+    def _in_pixels(self, cells: Sequence[Expr], channel: Expr) -> list[Expr]:
         return [*(cut.inner for cut in self.rows), *cells, channel]
 
     def _in_patch(self, place: Place, channel: Expr) -> list[Expr]:
         cells = [cut.inner * s.outputs + i for (s, cut), i in zip(self.plane, place, strict=True)]
-        return self._in_picture(cells, channel)
+        return self._in_pixels(cells, channel)
 
     def _point(self, place: Place) -> Expr:
         return index.row_major(place, self.sides)
@@ -104,7 +106,7 @@ class Plan:
         return Nest(tuple(axes), flatten(*stores), variable("lane", self.lanes), axes[-1])
 
     def _band(self) -> tuple[Tensor, Nest]:
-        band = self._picture("band", self.depth_room, has_margin=True)
+        band = self._pixel_buffer("band", self.depth_room, has_margin=True)
         cells = [variable("cell", cut.length * s.outputs + s.taps - 1) for s, cut in self.plane]
         moved = {
             slide.cell: cut.origin * slide.outputs + cell
@@ -112,7 +114,7 @@ class Plan:
         }
         cuts = [*self.rows, *self.channels]
         value = substitute(self.convolution.image, moved | tiling.positions(cuts))
-        place = self._in_picture(cells, tiling.flat_position(self.channels))
+        place = self._in_pixels(cells, tiling.flat_position(self.channels))
         order = by_stride([*tiling.inner_axes(cuts), *cells], principal_offset(value))
         return band, nest.plan(self.context, order, Store.single(band, place, value))
 
@@ -123,7 +125,7 @@ class Plan:
         values = transforms.in_each_direction(
             [transforms.of_input] * len(self.slides),
             self.sides,
-            lambda place: fetch(band, self._in_patch(place, channel)),
+            lambda place: fetch_at(band, self._in_patch(place, channel)),
         )
         stores = [Store.single(inputs, [self._point(p), within], v) for p, v in values.items()]
         return inputs, self._vectors([*tiling.inner_axes(self.patches), channel], stores)
@@ -133,24 +135,23 @@ class Plan:
         channel = variable("channel", tiling.points(self.channels))
         row = index.minimum(axes.row, tiling.points(self.patches) - 1)
         filters = self._filters(point, channel)
-        term = fetch(inputs, [point, row * self.depth_room + channel]) * filters
+        term = fetch_at(inputs, [point, row * self.depth_room + channel]) * filters
         place = [point, axes.row * self.column_room + axes.block_column]
         total = reduce(Op.ADD, term, [channel])
         if tiling.outer_axes(self.channels):
-            total = fetch(products, place) + total
+            total = fetch_at(products, place) + total
         ahead = prefetching.along_panels(self.context, filters.data)
         return axes.nest(Store.single(products, place, total), [point], ahead)
 
     def _filters(self, point: Expr, channel: Expr) -> Expr:
-        """Adds the step that transforms and packs the filters, and gives a read of them."""
+        """Add the step that transforms and packs the filters, and return a read of them."""
         convolution, axes, cuts = self.convolution, self.axes, [*self.columns, *self.channels]
         value = substitute(convolution.filters, tiling.positions(cuts))
         value = substitute(value, tiling.unravelled(self.columns, axes.block_column))
         outer = [*filter(value.uses, convolution.batch), *tiling.outer_axes(cuts)]
         depth, points = tiling.capacity(self.channels), integer(convolution.points)
-        shape = (*(a.extent for a in outer), points, self.column_room * depth + _LINE)
-        packed = Tensor("filters", shape, "float32")
-        self.context.constants.update([packed] if self.context.is_constant(value, *shape) else [])
+        shape = (*(a.extent for a in outer), points, self.column_room * depth + LINE)
+        packed = self.builder.new_shared("filters", shape, value)
 
         def position(at: Expr, own: Expr) -> list[Expr]:
             return [*outer, at, (axes.panel * depth + own) * axes.tile.columns + axes.column]
@@ -164,26 +165,26 @@ class Plan:
         own = tiling.flat_position(self.channels)
         stores = [Store.single(packed, position(self._point(p), own), v) for p, v in values.items()]
         transform = self._vectors([*tiling.inner_axes(self.channels), axes.column], stores)
-        self.context.add_step(loops([*outer, axes.panel], [transform], parallel=True))
-        return fetch(packed, position(point, channel))
+        self.builder.add_step(loops([*outer, axes.panel], [transform], parallel=True))
+        return fetch_at(packed, position(point, channel))
 
     def _outputs(self, products: Tensor) -> list[Statement]:
-        picture = self._picture("outputs", self.column_room, has_margin=False)
+        pixels = self._pixel_buffer("outputs", self.column_room, has_margin=False)
         column = variable("column", index.round_up(tiling.points(self.columns), self.lanes))
         within = tiling.flat_position(self.patches) * self.column_room + column
         values = transforms.in_each_direction(
             [functools.partial(transforms.of_output, slide.outputs) for slide in self.slides],
             self.sides,
-            lambda place: fetch(products, [self._point(place), within]),
+            lambda place: fetch_at(products, [self._point(place), within]),
         )
-        stores = [Store.single(picture, self._in_patch(p, column), v) for p, v in values.items()]
+        stores = [Store.single(pixels, self._in_patch(p, column), v) for p, v in values.items()]
         cells, moved = [], tiling.positions([*self.rows, *self.columns])
         for slide, cut in self.plane:
             origin = cut.origin * slide.outputs
             length = index.minimum(cut.size * slide.outputs, slide.row.extent - origin)
             cells.append(variable(slide.row.data.name, length))
             moved[slide.row] = origin + cells[-1]
-        total = load(picture, self._in_picture(cells, tiling.flat_position(self.columns)))
+        total = load(pixels, self._in_pixels(cells, tiling.flat_position(self.columns)))
         store = self.convolution.store.at(moved | {self.convolution.total: total})
         inner = store.in_memory_order([*tiling.inner_axes([*self.rows, *self.columns]), *cells])
         return [

@@ -24,7 +24,7 @@ def _fma(x: Expr, scale: float, y: Expr) -> Expr:
 
 
 def _scaled(x: Expr, scale: float) -> Expr:
-    """A product that LLVM may fold and fuse, as a transform's rounding is not the declaration's."""
+    """Return a product that LLVM may fuse, as a transform's rounding is not the declaration's."""
     return Op.MULADD(x, scale, -0.0)
 
 
@@ -66,7 +66,7 @@ def of_output(count: int, m: Sequence[Expr]) -> list[Expr]:
 def in_each_direction(
     transforms: Sequence[Transform], sides: Sequence[int], element: Callable[[Place], Expr]
 ) -> dict[Place, Expr]:
-    """A box of elements with these `sides`, with one of `transforms` applied along each."""
+    """Apply one of `transforms` along each side of a box of elements."""
     first, *others = transforms
     lines = {
         place: first([element((i, *place)) for i in range(sides[0])])

@@ -11,23 +11,17 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 from opkiln.dsl.ir.values import cast, is_nan
 from opkiln.schedules.analysis.contractions import Contraction, operands
-from opkiln.schedules.analysis.stores import with_fetches
-from opkiln.schedules.cuda.kernels import (
-    Do,
-    Kernel,
-    Loop,
-    Statement,
-    When,
-    fetch,
-    positions,
-    put,
-    serial,
-)
-from opkiln.schedules.cuda.rules.context import Context, power_of_two
+from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
+from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction.tiles import Tiling
+from opkiln.schedules.cuda.rules.threads import positions, power_of_two, serial
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES
 from opkiln.schedules.lowering import reductions
+from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
-_TEAM = 16  # a block has this many threads along each side
+# These figures, and the sizes in `_config`, are rough estimates.
+_SIDE = 16  # a block has this many threads along each side
 _GROUP = 4  # neighbouring rows or columns of one thread, which it reads as a vector
 
 
@@ -38,14 +32,27 @@ class RegisterConfig:
     depth: int  # terms staged at a time
 
 
-def plan(context: Context, contraction: Contraction) -> Kernel:
-    config = _config(context, contraction)
+def _operands(contraction: Contraction) -> dict[Expr, bool]:
+    """Return the operands that are staged in shared memory, each with whether it is a left one."""
+    roots = [*logic.conjuncts(contraction.reduction.where), *contraction.reduction.sources]
+    left = dict.fromkeys(operands(roots, contraction.rows, contraction.columns), True)
+    return left | dict.fromkeys(operands(roots, contraction.columns, contraction.rows), False)
+
+
+def fits(contraction: Contraction) -> bool:
+    """Return whether the tiles fit in shared memory under every config. A product's two do."""
+    size = sum(8 if e.dtype == INDEX else itemsize(e.dtype) for e in _operands(contraction))
+    return bool(contraction.factors()) or size * (4 * _SIDE + _GROUP) * 8 <= MOST_SHARED_BYTES
+
+
+def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel:
+    config = _config(context, choices, contraction)
     tiling = Tiling(
-        contraction, config.rows * _TEAM, config.columns * _TEAM, config.depth, _TEAM**2
+        contraction, config.rows * _SIDE, config.columns * _SIDE, config.depth, _SIDE**2
     )
     kernel, reduction = tiling.kernel, contraction.reduction
     i, j = variable("row", config.rows), variable("column", config.columns)
-    row, column = _place(i, kernel.thread // _TEAM), _place(j, kernel.thread % _TEAM)
+    row, column = _place(i, kernel.thread // _SIDE), _place(j, kernel.thread % _SIDE)
     k, cell, factors = variable("term", config.depth), i * config.columns + j, tiling.factors()
 
     def staged(value: Expr, is_left: bool) -> Expr:
@@ -67,36 +74,22 @@ def plan(context: Context, contraction: Contraction) -> Kernel:
         term = staged(factors[0], True) * staged(factors[1], False)
         folded = reductions.fused_sum(term.dtype).combine(held, [term])
     else:
-        roots = [*logic.conjuncts(reduction.where), *reduction.sources]
-        parts = {e: staged(e, True) for e in operands(roots, contraction.rows, contraction.columns)}
-        parts |= {
-            e: staged(e, False) for e in operands(roots, contraction.columns, contraction.rows)
-        }
+        parts = {e: staged(e, is_left) for e, is_left in _operands(contraction).items()}
         down = tiling.step * config.depth + k
-        where, *sources = with_fetches(
-            substitute_all(
-                replace([reduction.where, *reduction.sources], parts),
-                positions(down, reduction.axes),
-            )
-        )
+        roots = replace([reduction.where, *reduction.sources], parts)
+        where, *sources = with_fetches(substitute_all(roots, positions(down, reduction.axes)))
         folded = reducer.fold(held, sources, logic.all_of([logic.below(down, tiling.terms), where]))
-    start = [put(t, cell, v) for t, v in zip(totals, reducer.identity, strict=True)]
-    update = serial([put(t, cell, v) for t, v in zip(totals, folded, strict=True)])
+    start = [write(t, cell, v) for t, v in zip(totals, reducer.identity, strict=True)]
+    update = serial([write(t, cell, v) for t, v in zip(totals, folded, strict=True)])
     work: list[Statement] = [Loop(k, [each(update)], unrolled=factors is not None)]
-    if (
-        reducer.kind is Op.ADD
-        and reducer.reorderable
-        and (ends_run := tiling.ends_run()) is not None
-    ):
+    is_free_sum = reducer.kind is Op.ADD and reducer.reorderable
+    if is_free_sum and (ends_run := tiling.ends_run()) is not None:
         earlier = kernel.new_private("earlier", size, totals[0].dtype)
         held = list(reducer.combine([fetch(earlier, cell)], held))
-        work.append(When(ends_run, [each(Do([put(earlier, cell, held[0]), *start]))]))
-        start = [*start, put(earlier, cell, reducer.identity[0])]
-    body = [
-        each(Do(start)),
-        tiling.steps(work),
-        each(tiling.write(contraction.finished(held), row, column)),
-    ]
+        work.append(When(ends_run, [each(Do([write(earlier, cell, held[0]), *start]))]))
+        start = [*start, write(earlier, cell, reducer.identity[0])]
+    epilogue = tiling.write(contraction.finished(held), row, column)
+    body = [each(Do(start)), tiling.steps(work), each(epilogue)]
     if factors and reduction.where is not TRUE:
         # A term that is left out became 0 times the other side, which is NaN if that is not finite.
         points = itertools.product(range(config.rows), range(config.columns))
@@ -108,18 +101,18 @@ def plan(context: Context, contraction: Contraction) -> Kernel:
 
 def _place(own: Expr, thread: Expr) -> Expr:
     group = min(own.extent.data, _GROUP)
-    return (own // group * _TEAM + thread) * group + own % group
+    return (own // group * _SIDE + thread) * group + own % group
 
 
-def _config(context: Context, contraction: Contraction) -> RegisterConfig:
+def _config(context: Context, choices: Choices, contraction: Contraction) -> RegisterConfig:
     sources = contraction.reduction.sources
     is_light = contraction.factors() is not None and itemsize(sources[0].dtype) == 4
-    fills_gpu = volume(contraction.axes) >= context.gpu.multiprocessors * (8 * _TEAM) ** 2
+    fills_gpu = volume(contraction.axes) >= context.gpu.multiprocessors * (8 * _SIDE) ** 2
     sizes = (1, 2, 4, 8) if is_light else (1, 2, 4)
     rows, columns = (
-        power_of_two(-(-volume(side) // _TEAM), 1, 8 if is_light and fills_gpu else 4)
+        power_of_two(-(-volume(side) // _SIDE), 1, 8 if is_light and fills_gpu else 4)
         for side in (contraction.rows, contraction.columns)
     )
     heuristic = RegisterConfig(rows, columns, 16 if is_light and rows * columns < 32 else 8)
     depths = (8, 16) if is_light else (8,)
-    return context.choices.pick("contraction", heuristic, rows=sizes, columns=sizes, depth=depths)
+    return choices.pick("contraction", heuristic, rows=sizes, columns=sizes, depth=depths)

@@ -1,0 +1,76 @@
+"""Giving each group of stages to the first rule that matches it, or else to `fusion`."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.graph import Stage
+from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.cpu.rules import fusion, prefetching
+from opkiln.schedules.cpu.rules.context import Builder, Rule
+from opkiln.schedules.cpu.rules.grouping import Group, single
+from opkiln.schedules.cpu.rules.vectorise import nest
+from opkiln.schedules.cpu.statements import GroupPlan, Statement
+
+
+@dataclass
+class Dispatcher(Builder):
+    rules: Mapping[str, Rule]
+
+    def add_groups(self, groups: Sequence[Group], results: Sequence[Tensor]) -> None:
+        last_read = {t: i for i, g in enumerate(groups) for stage in g.stages for t in stage.reads}
+        last_read |= dict.fromkeys(results, len(groups))
+        for number, group in enumerate(groups):
+            self.choices.group = number
+            self.plan.groups.append(GroupPlan(group.stages))
+            if len(group.stages) == 1:
+                self.add_stage(group.stages[0])
+            else:
+                self._remark_on_declines(group.stages)
+                outputs = [tensor for stage in group.stages for tensor in stage.outputs]
+                self._add_tiled(group, {t for t in outputs if last_read.get(t, -1) > number})
+
+    def add_stage(self, stage: Stage) -> None:
+        if (statements := self._by_rule(stage.axes, Store.of(stage), stage.label)) is not None:
+            self.add_step(statements)
+        else:
+            may_split = not self.context.is_frugal and stage.outputs[0] not in self.plan.constants
+            self._add_tiled(single(stage, may_split_reduction=may_split), set(stage.outputs))
+
+    def loops_for(self, axes: Sequence[Expr], store: Store) -> list[Statement]:
+        return self._by_rule(axes, store) or [
+            prefetching.along_streams(self.context, nest.plan(self.context, axes, store))
+        ]
+
+    def _by_rule(
+        self, axes: Sequence[Expr], store: Store, label: str | None = None
+    ) -> list[Statement] | None:
+        """Apply the first rule that matches. Verdicts are remarked on only under a `label`."""
+        for name, rule in self.rules.items():
+            found = rule.match(self.context, axes, store)
+            if isinstance(found, Declined):
+                statements, verdict = None, f"declined, as {found.reason}"
+                if found.decision:
+                    found.decision.take(self.choices)
+            else:
+                statements, verdict = rule.apply(self, axes, store, found), "chosen"
+            if label is not None:
+                self.remark(f"rule {name} for {label}: {verdict}")
+            if statements is not None:
+                self.choices.adopt(name)
+                return statements
+        return None
+
+    def _remark_on_declines(self, stages: Sequence[Stage]) -> None:
+        for name, rule in self.rules.items():
+            outcomes = (rule.match(self.context, stage.axes, Store.of(stage)) for stage in stages)
+            reasons = dict.fromkeys(o.reason for o in outcomes if isinstance(o, Declined))
+            self.remark(f"rule {name}: declined, as {', or '.join(reasons) or 'it is in a group'}")
+
+    def _add_tiled(self, group: Group, read_later: Set[Tensor]) -> None:
+        self.choices.adopt("tiles")
+        self.remark(f"rule tiles for {', '.join(stage.label for stage in group.stages)}: chosen")
+        for stage in fusion.apply(self, group, read_later):
+            self.remark(f"{stage.label} is folded from a partial result per tile")
+            fusion.apply(self, single(stage, may_split_reduction=False), set(stage.outputs))

@@ -1,0 +1,71 @@
+"""Giving each stage to the first rule that matches it, or else to `rows` or `maps`."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.scatters import has_scatter
+from opkiln.schedules.cuda.kernels import Group, Kernel
+from opkiln.schedules.cuda.rules import contraction, maps, rows, two_pass
+from opkiln.schedules.cuda.rules.context import Context, Rule
+from opkiln.schedules.interface.choices import Choices
+
+
+def _stands_alone(context: Context, stage: Stage) -> bool:
+    """Return whether `stage` is neither split in two passes nor joined to a group of rows."""
+    is_scatter = has_scatter(stage.axes, stage.values)
+    return is_scatter or not isinstance(contraction.match(context, stage), Declined)
+
+
+def split_long_reductions(graph: Graph, context: Context, choices: Choices) -> Graph:
+    stages: list[Stage] = []
+    for stage in graph.stages:
+        found = two_pass.match(context, stage)
+        if isinstance(found, Declined) or _stands_alone(context, stage):
+            stages.append(stage)
+        else:
+            stages += two_pass.apply(choices, stage, found)
+    if len(stages) > len(graph.stages):
+        choices.adopt("passes")
+    return replace(graph, stages=tuple(stages))
+
+
+def plan_groups(
+    graph: Graph, context: Context, choices: Choices, rules: Mapping[str, Rule]
+) -> list[Group]:
+    def next_group(pending: Sequence[Stage]) -> Group:
+        stage, remarks = pending[0], list[str]()
+
+        def chosen(name: str, kernels: Sequence[Kernel], count: int = 1) -> Group:
+            choices.adopt("tensor_cores" if choices.has_picked("tensor_cores") else name)
+            return Group(pending[:count], [*remarks, f"rule {name}: chosen"], kernels)
+
+        for name, rule in rules.items():
+            if not isinstance(found := rule.match(context, stage), Declined):
+                return chosen(name, rule.apply(context, choices, stage, found))
+            remarks.append(f"rule {name}: declined, as {found.reason}")
+            if found.decision:
+                found.decision.take(choices)
+        if isinstance(row := rows.match(stage, _may_join(graph, context, pending)), Declined):
+            remarks.append(f"rule rows: declined, as {row.reason}")
+            return chosen("map", maps.apply(context, choices, stage))
+        kept = set(graph.results).union(*(later.reads for later in pending[len(row.members) :]))
+        return chosen("rows", [rows.apply(choices, row, kept)], len(row.members))
+
+    groups, pending = list[Group](), graph.stages
+    while pending:
+        choices.group = len(groups)
+        groups.append(next_group(pending))
+        pending = pending[len(groups[-1].stages) :]
+    return groups
+
+
+def _may_join(graph: Graph, context: Context, pending: Sequence[Stage]) -> Iterator[Stage]:
+    """Yield the stages after the first, as far as they may share its kernel."""
+    for before, stage in itertools.pairwise(pending):
+        # Nothing may run between an index check and the launcher's look at its result.
+        if not graph.statuses.keys().isdisjoint(before.outputs) or _stands_alone(context, stage):
+            return
+        yield stage
