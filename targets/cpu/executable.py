@@ -17,6 +17,7 @@ from opkiln.targets import memory
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.openmp import OpenMP
+from opkiln.targets.cpu.pool import native
 from opkiln.targets.cpu.processor import Processor, lacking_here
 from opkiln.targets.interface.image import Image, passed_buffers
 from opkiln.targets.interface.target import PreparedCall
@@ -46,16 +47,17 @@ class _BoundSteps:
             for step, threads, cost in zip(steps, arena.step_threads, cycles, strict=True)
             if (tasks := evaluate(step.tasks, values)) > 0
         ]
-        sizes = [values[name] for name in interface.dimensions]
-        plan = pool.Plan(
-            steps=(pool.Step * len(records))(*records),
+        step_array = (native.Step * len(records))(*records)
+        sizes = np.array([values[name] for name in interface.dimensions], np.int64)
+        plan = native.Plan(
+            steps=ctypes.addressof(step_array),
             step_count=len(records),
-            dimensions=(ctypes.c_int64 * len(sizes))(*sizes),
+            dimensions=memory.address(sizes),
             status_count=len(arena.statuses),
             scratch_offset=evaluate(arena.scratch_offset, values),
             scratch_bytes=evaluate(arena.scratch_bytes, values),
         )
-        self._pointed_at = (plan, code, fixed)
+        self._pointed_at = (plan, step_array, sizes, code, fixed)
         self._plan = ctypes.addressof(plan)
         self._run = pool.shared().runner(sum(cycles))
         self._fixed = [0, *map(memory.address, fixed.values())]

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import tvm
 
-from opkiln.targets.cpu import codegen, executable, pool
+from opkiln.targets.cpu import codegen, executable
 from opkiln.targets.cpu.export import source
+from opkiln.targets.cpu.pool import native
+from opkiln.targets.cpu.pool.translator import translate
 from opkiln.targets.cpu.processor import Processor, lacking_here, this_processor
 from opkiln.targets.export import metadata
 from opkiln.targets.export.header import header
@@ -41,7 +43,8 @@ def _write_parts(
     baseline = dataclasses.replace(
         processor, model="generic", attributes=(), extensions=frozenset()
     )
-    objects = {"pool.o": codegen.parse(pool.source(architecture), baseline)}
+    pool_ir = translate(native, ("pool_run", "pool_reset", "pool_close"), architecture)
+    objects = {"pool.o": codegen.parse(pool_ir, baseline)}
     embedded = []
     for number, (_, compiled) in enumerate(kernels):
         functions = executable.functions_of(compiled.image.interface.steps)

@@ -1,14 +1,15 @@
-"""The Python side of pool.ll: one pool of threads for all the kernels of a process."""
+"""One pool of threads for all the kernels of a process. `native.py` is its code."""
 
 import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from importlib import resources
 
 from opkiln.targets import process
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
+from opkiln.targets.cpu.pool import native
+from opkiln.targets.cpu.pool.translator import translate
 from opkiln.targets.cpu.processor import this_processor
 
 # Of the plan, the buffers, the arena and OpenMP's entry points.
@@ -21,42 +22,17 @@ _CLAIM_CYCLES = 1 << 24
 _MASK_BITS = 1024  # of a cpu_set_t
 
 
-class Step(ctypes.Structure):
-    _fields_ = (
-        ("function", ctypes.c_void_p),
-        ("tasks", ctypes.c_int64),
-        ("threads", ctypes.c_int64),
-        ("claim", ctypes.c_int64),
-    )
-
-
-class Plan(ctypes.Structure):
-    _fields_ = (
-        ("steps", ctypes.POINTER(Step)),
-        ("step_count", ctypes.c_int64),
-        ("dimensions", ctypes.POINTER(ctypes.c_int64)),
-        ("status_count", ctypes.c_int64),
-        ("scratch_offset", ctypes.c_int64),
-        ("scratch_bytes", ctypes.c_int64),
-    )
-
-
-def step(function: int, tasks: int, threads: int, cycles: int) -> Step:
+def step(function: int, tasks: int, threads: int, cycles: int) -> ctypes.Structure:
     claim = tasks * _CLAIM_CYCLES // max(cycles, _CLAIM_CYCLES)
-    return Step(function, tasks, threads, max(claim, 1))
-
-
-def source(architecture: str) -> str:
-    """Return the pool's LLVM IR."""
-    return _read("pool.ll") + _read(f"{architecture}.ll")
+    return native.Step(function, tasks, threads, max(claim, 1))
 
 
 class Pool:
     """The pool's code in this process. A run releases the GIL."""
 
     def __init__(self) -> None:
-        ir = source(this_processor().machine.architecture) + _read("signals.ll")
         names = ("pool_run", "pool_run_watched", "pool_reset", "float_mode")
+        ir = translate(native, names, this_processor().machine.architecture)
         code = Code(ir.replace("define hidden", "define internal"), [f"opkiln_{n}" for n in names])
         run, run_watched, reset, float_mode = code.addresses.values()
         # Workers may still be spinning in this code while the interpreter frees its modules.
@@ -88,7 +64,3 @@ def _place(worker: int) -> None:
     size = _MASK_BITS // 8 * (max(usable) // _MASK_BITS + 1)
     mask = sum(1 << core for core in usable).to_bytes(size, "little")
     ctypes.CDLL(None).pthread_setaffinity_np(ctypes.c_void_p(worker), ctypes.c_size_t(size), mask)
-
-
-def _read(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text()
