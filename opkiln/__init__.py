@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from opkiln.dsl.autodiff import differentiate
     from opkiln.dsl.errors import Error
     from opkiln.tools.build import build
-    from opkiln.tools.check import Report, check
+    from opkiln.tools.check.checker import check
+    from opkiln.tools.check.report import Report
     from opkiln.tools.gradients import grad, value_and_grad
     from opkiln.tools.op import op
     from opkiln.tools.policy import Policy, Strategy
@@ -41,10 +42,10 @@ _HOMES = {
     "Error": "dsl.errors",
     "Kernel": "tools.runtime.kernel",
     "Policy": "tools.policy",
-    "Report": "tools.check",
+    "Report": "tools.check.report",
     "Strategy": "tools.policy",
     "build": "tools.build",
-    "check": "tools.check",
+    "check": "tools.check.checker",
     "differentiate": "dsl.autodiff",
     "grad": "tools.gradients",
     "load": "tools.runtime.load",

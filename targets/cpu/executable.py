@@ -2,14 +2,12 @@
 
 import ctypes
 import functools
-import math
 import operator
 import struct
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
@@ -19,7 +17,7 @@ from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.openmp import OpenMP
 from opkiln.targets.cpu.pool import native
 from opkiln.targets.cpu.processor import Processor, lacking_here
-from opkiln.targets.interface.image import Image, passed_buffers
+from opkiln.targets.interface.image import Image, passed_buffers, size_of
 from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
@@ -138,7 +136,7 @@ def fixed_buffers(
     buffers = dict(constants)
     for i, buffer in enumerate(interface.buffers):
         if buffer.role == "packed":
-            size = itemsize(buffer.dtype) * math.prod(evaluate(e, values) for e in buffer.shape)
+            size = size_of(buffer, values)
             room = memory.aligned_bytes(size + PACKED_READ_AHEAD)
             room.fill(0)  # so that its gaps carry nothing of this process into a library
             buffers[i] = room[:size]

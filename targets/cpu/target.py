@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkiln.dsl.errors import ArgumentError
+from opkiln.dsl.ir.graph import Graph
+from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.cpu import codegen
 from opkiln.targets.cpu.executable import Executable
@@ -13,29 +15,19 @@ from opkiln.targets.cpu.processor import Processor, named_processor
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled
 
-if TYPE_CHECKING:
-    from opkiln.dsl.ir.graph import Graph
-    from opkiln.schedules.interface.limits import Limits
-
 
 @dataclass(frozen=True)
 class CpuTarget:
     processor: Processor
 
     def schedule(
-        self,
-        graph: "Graph",
-        constants: frozenset[int],
-        limits: "Limits",
-        config: str | None,
-        *,
-        strict: bool = True,
+        self, graph: Graph, fixed: frozenset[int], limits: Limits, config: str | None, strict: bool
     ) -> Program:
         from opkiln.schedules.cpu.plan import schedule  # a stored kernel needs no rules
 
         machine = self.processor.machine
         return schedule(
-            graph, machine, constants=constants, limits=limits, config=config, strict=strict
+            graph, machine, constants=fixed, limits=limits, config=config, strict=strict
         )
 
     def compile(self, program: Program) -> Image:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
 from opkiln.schedules.interface.formula import Formula, evaluate
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
@@ -19,7 +17,7 @@ from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Buffer, Inte
 from opkiln.targets import memory
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
-from opkiln.targets.interface.image import Image, passed_buffers
+from opkiln.targets.interface.image import Image, passed_buffers, size_of
 from opkiln.targets.interface.target import PreparedCall
 
 
@@ -94,20 +92,14 @@ class _BoundSteps:
             self._steps += [(step.function, blocks, launch)] if blocks > 0 else []
 
     def run(self, addresses: list[int], queue: Any) -> None:
-        """Unless `queue` is a `Stream`, the arrays are on the host and are copied both ways."""
         executable, buffers = self._executable, self._executable.interface.buffers
-        where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
-        device, stream = executable.device_at(where.device), where.handle
-        arrays = [
-            Array(address, self._bytes[i], buffers[i].role == "output")
-            for i, address in zip(executable.passed, addresses, strict=True)
-        ]
-        with device.current(), contextlib.ExitStack() as stack:
+        arrays = [(buffers[i], self._bytes[i]) for i in executable.passed]
+        with (
+            on_gpu(executable.device_at, queue, addresses, arrays) as (device, stream, passed),
+            _allocated(device, stream, self._arena_bytes) as arena,
+        ):
             resident = executable.resident(device, stream)
-            if where is not queue:
-                addresses = stack.enter_context(staged(device, stream, arrays))
-            arena = stack.enter_context(_allocated(device, stream, self._arena_bytes))
-            starts = dict(zip(executable.passed, addresses, strict=True))
+            starts = dict(zip(executable.passed, passed, strict=True))
             starts |= {i: arena + offset for i, offset in self._offsets.items()}
             starts |= {i: address for i, (address, _) in resident.constants.items()}
             for name, blocks, launch in self._steps:
@@ -122,13 +114,6 @@ class _BoundSteps:
                         )
 
 
-@dataclass(frozen=True)
-class Array:
-    address: int
-    size: int
-    is_output: bool
-
-
 def lay_out_arena(interface: Interface) -> tuple[dict[int, Formula], Formula]:
     """The offsets of the workspace's buffers and then the statuses, and the size of them all."""
     offsets, size = {}, interface.workspace_bytes
@@ -140,24 +125,33 @@ def lay_out_arena(interface: Interface) -> tuple[dict[int, Formula], Formula]:
     return offsets, size
 
 
-def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:
-    extents = (max(evaluate(extent, dimensions), 0) for extent in buffer.shape)
-    return math.prod(extents) * itemsize(buffer.dtype)
-
-
 @contextlib.contextmanager
-def staged(device: Device, stream: int, arrays: Sequence[Array]) -> Iterator[list[int]]:
-    """The addresses of copies of host arrays. The outputs are copied back at the end."""
-    with contextlib.ExitStack() as stack:
-        copies = [stack.enter_context(_allocated(device, stream, a.size)) for a in arrays]
-        pairs = [(a, (copy, a.size)) for a, copy in zip(arrays, copies, strict=True) if a.size]
-        for array, span in pairs:
-            if not array.is_output:
-                device.upload(span, array.address, stream)
-        yield copies
-        for array, span in pairs:
-            if array.is_output:
-                device.download(array.address, span, stream)
+def on_gpu(
+    device_at: Callable[[int], Device],
+    queue: Any,
+    addresses: Sequence[int],
+    arrays: Sequence[tuple[Buffer, int]],
+) -> Iterator[tuple[Device, int, Sequence[int]]]:
+    """Make a call's GPU current, and yield it, the stream, and the arrays' addresses on it.
+
+    `arrays` has each one's buffer and size. Unless `queue` is a `Stream`, they are on the host:
+    inputs are copied in first, and outputs back at the end.
+    """
+    where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
+    device, stream = device_at(where.device), where.handle
+    with device.current(), contextlib.ExitStack() as stack:
+        if where is queue:
+            yield device, stream, addresses
+            return
+        copies = [stack.enter_context(_allocated(device, stream, size)) for _, size in arrays]
+        moves = list(zip(arrays, addresses, copies, strict=True))
+        for (buffer, size), host, copy in moves:
+            if size and buffer.role == "input":
+                device.upload((copy, size), host, stream)
+        yield device, stream, copies
+        for (buffer, size), host, copy in moves:
+            if size and buffer.role == "output":
+                device.download(host, (copy, size), stream)
 
 
 @contextlib.contextmanager

@@ -5,21 +5,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
+from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.gpu import Gpu
+from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.cuda import codegen, compilers, driver
 from opkiln.targets.cuda.code import Code
-from opkiln.targets.cuda.emulator.device import emulator
+from opkiln.targets.cuda.emulator.device import EMULATOR
 from opkiln.targets.cuda.executable import Executable
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled
-
-if TYPE_CHECKING:
-    from opkiln.dsl.ir.graph import Graph
-    from opkiln.schedules.interface.limits import Limits
 
 # An A100, where there is no GPU to ask.
 _USUAL_ARCHITECTURE, _USUAL_MULTIPROCESSORS = "sm_80", 108
@@ -34,13 +32,7 @@ class CudaTarget:
     compiler: str | None  # with none, building stops at the text
 
     def schedule(
-        self,
-        graph: "Graph",
-        constants: frozenset[int],
-        limits: "Limits",
-        config: str | None,
-        *,
-        strict: bool = True,
+        self, graph: Graph, fixed: frozenset[int], limits: Limits, config: str | None, strict: bool
     ) -> Program:
         from opkiln.schedules.cuda.plan import schedule  # a stored kernel needs no rules
 
@@ -65,7 +57,7 @@ class CudaTarget:
 
     def load(self, compiled: Compiled) -> Executable:
         if self.is_emulated:
-            return Executable(compiled.image, compiled.constants, emulator, "cpu")
+            return Executable(compiled.image, compiled.constants, lambda _: EMULATOR, "cpu")
         return Executable(compiled.image, compiled.constants, driver.gpu, "cuda")
 
     def source(self, compiled: Compiled, kind: str | None) -> str:

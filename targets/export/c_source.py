@@ -1,19 +1,22 @@
 """Pieces of the C file of an exported library. They rely on `library.h`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.program import Interface
-from opkiln.targets.export.codes import FIRST_REQUIREMENT
+from opkiln.targets.export.codes import FIRST_REQUIREMENT, Code
 from opkiln.targets.export.header import prototype
 
 _OPERATORS = {"+": "add", "*": "mul", "//": "div", "%": "mod", ">=": "at_least", "==": "equal"}
 
 
-def base(definitions: Mapping[str, object]) -> str:
+def base(**definitions: Any) -> str:
     """Return `base.h`: all that a library's C file declares before it names a kernel."""
-    lines = [f"#define OPKILN_{name} {value}\n" for name, value in definitions.items()]
+    shared = {"MAX_ELEMENTS": MAX_ELEMENTS, **{code.name: code.value for code in Code}}
+    lines = [f"#define OPKILN_{name} {value}\n" for name, value in (shared | definitions).items()]
     return "".join([*lines, '#include "runtime.h"\n'])
 
 

@@ -1,15 +1,19 @@
 """Link a library with the system's C compiler, and put it in place."""
 
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib import resources
 from pathlib import Path
 
 from opkiln.dsl.errors import ArgumentError, ExecutionError
+from opkiln.targets.export import metadata
+from opkiln.targets.export.header import header
 from opkiln.targets.export.naming import functions_of
+from opkiln.targets.interface.target import Compiled
 
 _FLAGS = (
     *("-shared", "-fPIC", "-O2", "-std=gnu99", "-fno-builtin", "-fvisibility=hidden", "-pthread"),
@@ -23,18 +27,38 @@ _STANDARD_HEADERS = (
 )
 
 
+class Sources:
+    """The folder in which a library is built, and the lines of its one C file."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.lines = folder, ['#include "base.h"']
+        self.arguments = ["library.c"]  # of the C compiler
+
+    def embed(self, symbol: str, contents: bytes, section: str = ".rodata") -> str:
+        """Declare `symbol` as an array that holds `contents`, and return it."""
+        (self.folder / symbol).write_bytes(contents)
+        self.lines.append(f'OPKILN_EMBED({symbol}, "{symbol}", "{section}");')
+        return symbol
+
+    def copy_headers(self, module_file: str) -> None:
+        """Add the headers that lie beside a Python module."""
+        for file in Path(module_file).parent.glob("*.h"):
+            shutil.copyfile(file, self.folder / file.name)
+
+
 def write_library(
     path: Path,
-    names: Sequence[str],
-    header: str,
-    write_parts: Callable[[Path], Sequence[str]],
-    compiler: str,
+    kernels: Sequence[tuple[str, Compiled]],
+    kind: str,
+    architecture: str,
+    base: str,
+    write_kernels: Callable[[Sources], None],
 ) -> None:
     """Write `path` and its header. If this fails, earlier files of those names are unchanged.
 
-    `names` are those of the kernels. `write_parts` fills a folder, `base.h` included, and returns
-    the C compiler's arguments. `CC` overrides `compiler`.
+    `base` is the text of `base.h`, and `write_kernels` adds the target's headers and functions.
     """
+    compiler = "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     files = (path.with_suffix(".h"), path)
     command = [*(shlex.split(os.environ.get("CC", "")) or [compiler]), *_FLAGS]
     try:
@@ -43,15 +67,19 @@ def write_library(
                 raise ArgumentError(f"cannot write {file}: it is a folder")
         # Beside the destination, since only a rename within one file system is atomic.
         with tempfile.TemporaryDirectory(prefix=".opkiln-", dir=path.absolute().parent) as name:
-            folder = Path(name)
-            shared = resources.files(__package__).joinpath("library.h")
-            (folder / "library.h").write_text(shared.read_text())
-            parts = write_parts(folder)
-            _check_names(folder, names, command)
-            link = [*command, f"-Wl,-soname,{path.name}", "-o", path.name, *parts, "-lm"]
+            sources = Sources(folder := Path(name))
+            sources.copy_headers(__file__)
+            description = metadata.dumps(kind, architecture, kernels)
+            sources.embed("opkiln_metadata", description.encode(), metadata.SECTION)
+            write_kernels(sources)
+            (folder / "base.h").write_text(base)
+            (folder / "library.c").write_text("\n".join(sources.lines) + "\n")
+            _check_names(folder, [name for name, _ in kernels], command)
+            link = [*command, f"-Wl,-soname,{path.name}", "-o", path.name]
+            link += [*sources.arguments, "-lm"]
             if (errors := _errors_of(link, folder)) is not None:
                 raise ExecutionError(f"{command[0]} could not link {path.name}:\n{errors}")
-            (folder / files[0].name).write_text(header)
+            (folder / files[0].name).write_text(header(kernels, on_gpu=kind == "cuda"))
             for file in files:
                 os.replace(folder / file.name, file)
     except OSError as error:

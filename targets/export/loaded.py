@@ -3,13 +3,12 @@
 import ctypes
 import hashlib
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error, ExecutionError, OutOfRangeError
 from opkiln.targets.export import codes
-from opkiln.targets.export.metadata import Entry
+from opkiln.targets.export.metadata import Metadata
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.memory import AllocationError
 
@@ -24,23 +23,30 @@ _opened: dict[bytes, ctypes.CDLL] = {}
 
 
 class LoadedFunction:
-    def __init__(
-        self, contents: bytes, entry: Entry, name: str, label: str, last: Sequence[Any] = ()
-    ) -> None:
-        """`last` has the types of the arguments that follow the dimensions."""
-        self._interface = interface = entry.image.interface
+    """The part of a loaded executable that is the same for every target."""
+
+    last_arguments: tuple[Any, ...] = ()  # the types of those that follow the dimensions
+
+    def __init__(self, contents: bytes, metadata: Metadata, name: str, label: str) -> None:
+        entry = metadata.kernels[name]
+        self.interface = interface = entry.image.interface
+        self.passed = [interface.buffers[i] for i in passed_buffers(interface, entry.constants)]
         try:
             library = _open(contents)
             self._function, self._explain = library[name], library[f"{name}_error"]
         except (OSError, AttributeError) as error:
             raise ExecutionError(f"{label} cannot be loaded: {error}") from error
-        pointers = [ctypes.c_void_p] * len(passed_buffers(interface, entry.constants))
-        self._function.argtypes = [*pointers, *[ctypes.c_int64] * len(interface.dimensions), *last]
+        sizes = [ctypes.c_int64] * len(interface.dimensions)
+        self._function.argtypes = [
+            *[ctypes.c_void_p] * len(self.passed),
+            *sizes,
+            *self.last_arguments,
+        ]
         self._explain.restype = ctypes.c_char_p
 
-    def __call__(self, *arguments: int) -> None:
+    def call(self, *arguments: int) -> None:
         if code := self._function(*arguments):
-            is_fault = code >= codes.first_fault(self._interface)
+            is_fault = code >= codes.first_fault(self.interface)
             kind = OutOfRangeError if is_fault else _ERRORS.get(code, ArgumentError)
             raise kind(self._explain(code).decode())
 

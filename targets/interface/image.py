@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError
+from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
 
 FORMAT = 1
@@ -49,6 +52,12 @@ def passed_buffers(interface: Interface, constants: Collection[int]) -> list[int
         for i, buffer in enumerate(interface.buffers)
         if buffer.role in ("input", "output") and i not in constants
     ]
+
+
+def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:
+    """Return the size of `buffer` in bytes."""
+    extents = (max(evaluate(extent, dimensions), 0) for extent in buffer.shape)
+    return math.prod(extents) * itemsize(buffer.dtype)
 
 
 def _interface(fields: dict[str, Any]) -> Interface:

@@ -3,16 +3,14 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from opkiln.dsl.ir.graph import Graph
+from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.interface.image import Image
-
-if TYPE_CHECKING:
-    from opkiln.dsl.ir.graph import Graph
-    from opkiln.schedules.interface.limits import Limits
 
 
 class PreparedCall(NamedTuple):
@@ -50,15 +48,12 @@ class Target(Hashable, Protocol):
     """Equal targets make equal images of a graph."""
 
     def schedule(
-        self,
-        graph: "Graph",
-        constants: frozenset[int],
-        limits: "Limits",
-        config: str | None,
-        *,
-        strict: bool = True,
+        self, graph: Graph, fixed: frozenset[int], limits: Limits, config: str | None, strict: bool
     ) -> Program:
-        """Unless `strict`, the settings of `config` that do not fit are dropped."""
+        """Plan a graph whose inputs at `fixed` are constants.
+
+        Unless `strict`, the settings of `config` that do not fit are dropped.
+        """
 
     def compile(self, program: Program) -> Image: ...
 

@@ -113,10 +113,8 @@ def matmul(
     total = "float32" if arguments.common_dtype(NUMERIC, x=x, y=y) in FLOATS else "int32"
     left = topi.cast(_unblocked("x", x, _order("left_format", left_format)), total)
     right = topi.cast(_unblocked("y", y, _order("right_format", right_format)), total)
-    product, order = (
-        batchmatmul(left, right, transpose_x, transpose_y),
-        _order("out_format", out_format),
-    )
+    product = batchmatmul(left, right, transpose_x, transpose_y)
+    order = _order("out_format", out_format)
     *batch, _, columns = shape_of(product)
     rows = _ordered(shape_of(x)[-4:], _FORMATS[left_format])[int(transpose_x) :: 2]
     sides = _ordered(shape_of(y)[-4:], _FORMATS[right_format])[1 - int(transpose_y) :: 2]

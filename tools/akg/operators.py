@@ -136,10 +136,8 @@ def relu(inputs: te.Tensor) -> te.Tensor:
 
 def relu_ad(head: te.Tensor, a: te.Tensor) -> te.Tensor:
     """Return the gradient of `relu`: `head` where `a` is above 0, and 0 elsewhere."""
-    zero, requirements = (
-        tirx.const(0, arguments.common_dtype(FLOATS, head=head, a=a)),
-        Requirements(),
-    )
+    zero = tirx.const(0, arguments.common_dtype(FLOATS, head=head, a=a))
+    requirements = Requirements()
     requirements.add_shape("head", head, shape_of(a), "the shape of a")
     return requirements.guard(
         te.compute(a.shape, lambda *i: tirx.Select(a(*i) > zero, head(*i), zero), name="relu_ad")

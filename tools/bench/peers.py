@@ -27,41 +27,17 @@ class Peer:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
 
 
-def torch_call(row: Row, forward: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Call:
-    """The row's step around `forward`, with dense results."""
-    import torch
-
-    tensors = [torch.from_numpy(array) for array in arrays]
-    inputs, heads = tensors[: len(row.shapes)], tensors[len(row.shapes) :]
-    wrt = [t.requires_grad_() for t in inputs if row.is_training and t.is_floating_point()]
-
-    def call() -> Sequence[Any]:
-        result = forward(*inputs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        gradients = torch.autograd.grad(outputs, wrt, heads) if wrt else ()
-        return [tensor.detach().contiguous() for tensor in (*outputs, *gradients)]
-
-    return call
-
-
-def _torch_form(row: Row, threads: int) -> Callable[..., Any]:
+def _torch(row: Row, arrays: Sequence[np.ndarray], threads: int, compiled: bool = False) -> Call:
     import torch
 
     from opkiln.tools.bench import torch_forms
 
     torch.set_num_threads(threads)
-    return functools.partial(getattr(torch_forms, row.op), **row.attrs)
-
-
-def _eager(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
-    return torch_call(row, _torch_form(row, threads), arrays)
-
-
-def _compiled(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
-    import torch
-
-    torch.compiler.reset()  # or rows that share a function would use up its recompilations
-    return torch_call(row, torch.compile(_torch_form(row, threads), dynamic=False), arrays)
+    forward = functools.partial(getattr(torch_forms, row.op), **row.attrs)
+    if compiled:
+        torch.compiler.reset()  # or rows that share a function would use up its recompilations
+        forward = torch.compile(forward, dynamic=False)
+    return torch_forms.step(forward, list(map(torch.from_numpy, arrays)), len(row.shapes))
 
 
 def _onnx_runtime(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
@@ -80,7 +56,11 @@ def _onnx_model(row: Row, arrays: Sequence[np.ndarray], names: list[str]) -> byt
     """PyTorch's form of the row, with its constants in the graph for ONNX Runtime to pack."""
     import torch
 
-    forward, tensors = _torch_form(row, 1), [torch.from_numpy(array) for array in arrays]
+    from opkiln.tools.bench import torch_forms
+
+    torch.set_num_threads(1)
+    forward = functools.partial(getattr(torch_forms, row.op), **row.attrs)
+    tensors = [torch.from_numpy(array) for array in arrays]
 
     class Model(torch.nn.Module):
         def forward(self, *given: Any) -> Any:
@@ -100,8 +80,10 @@ def _numpy(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
 
 
 PEERS = {
-    "torch": Peer("PyTorch", ("torch",), lambda row: True, _eager),
-    "compile": Peer("torch.compile", ("torch",), lambda row: True, _compiled),
+    "torch": Peer("PyTorch", ("torch",), lambda row: True, _torch),
+    "compile": Peer(
+        "torch.compile", ("torch",), lambda row: True, functools.partial(_torch, compiled=True)
+    ),
     "onnx": Peer(
         "ONNX Runtime", ("onnxruntime", "onnx", "torch"), lambda r: not r.is_training, _onnx_runtime
     ),

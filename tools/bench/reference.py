@@ -9,7 +9,7 @@ import numpy as np
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.te.trace import trace
 from opkiln.tools.bench import subject
-from opkiln.tools.bench.peers import PEERS, torch_call
+from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
 
 
@@ -32,11 +32,14 @@ def expected(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def _from_torch(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    import torch
+
     from opkiln.tools.bench import torch_forms
 
     form = getattr(torch_forms, f"{row.op}_reference", None) or getattr(torch_forms, row.op)
     wide = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
-    return [t.numpy() for t in torch_call(row, functools.partial(form, **row.attrs), wide)()]
+    forward, tensors = functools.partial(form, **row.attrs), list(map(torch.from_numpy, wide))
+    return [t.numpy() for t in torch_forms.step(forward, tensors, len(row.shapes))()]
 
 
 def _evaluated(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

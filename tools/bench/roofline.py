@@ -1,7 +1,6 @@
 """Measure what this machine can do at best: floating-point operations, and bytes, a second."""
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
 from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.results import Roofline
+from opkiln.tools.measure.timing import call_times
 from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
 _FOOTPRINTS = [mebibytes << 20 for mebibytes in (1, 4, 16, 24, 32, 64, 256)]
@@ -47,12 +47,7 @@ def _arrays(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _best(call: Callable[[], Any], seconds: float) -> float:
-    times: list[float] = []
-    while sum(times) < seconds or len(times) < 3:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(min(call_times(call, seconds / 3)) for _ in range(3))
 
 
 def _probe(kind: str, lanes: int) -> Kernel:

@@ -1,11 +1,25 @@
 """Each operator of the benchmark as a PyTorch user would write it, in opkiln's layouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+def step(forward: Callable[..., Any], tensors: Sequence[Tensor], count: int) -> Callable[[], Any]:
+    """Return a call of `forward` on `count` tensors, and of its backward pass if heads follow."""
+    inputs, heads = [tensor.detach() for tensor in tensors[:count]], tensors[count:]
+    wrt = [t.requires_grad_() for t in inputs if heads and t.is_floating_point()]
+
+    def call() -> Sequence[Tensor]:
+        result = forward(*inputs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        gradients = torch.autograd.grad(outputs, wrt, heads) if wrt else ()
+        return [tensor.detach().contiguous() for tensor in (*outputs, *gradients)]
+
+    return call
 
 
 def _in_layout(layout: str, x: Tensor, nchw: Callable[[Tensor], Tensor]) -> Tensor:

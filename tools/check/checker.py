@@ -134,12 +134,8 @@ class _Subject:
 
         subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
         estimates = backward.estimates([*arrays, *heads], spread=spread_of(kernel))
-        kernels = map(
-            functools.partial(_judge, kernel),
-            subjects,
-            as_tuple(kernel(*arrays, *heads)),
-            estimates,
-        )
+        gradients = as_tuple(kernel(*arrays, *heads))
+        kernels = map(functools.partial(_judge, kernel), subjects, gradients, estimates)
         formulas = check_slopes(self.declaration, backward, wrt, arrays, heads, self.rng)
         return [finding for pair in zip(formulas, kernels, strict=True) for finding in pair]
 

@@ -40,10 +40,10 @@ def build_named(
 ) -> Any:
     """Return the kernel that a command's arguments describe."""
     from opkiln.tools.build import build
-    from opkiln.tools.harness.names import check_attribute_names, find_operator
+    from opkiln.tools.harness.names import find_operator
 
-    fn, attrs = find_operator(operator, Path.cwd()), parse_attrs(pairs or [])
-    check_attribute_names(fn, attrs)
+    attrs = parse_attrs(pairs or [])
+    fn = find_operator(operator, Path.cwd(), attrs)
     dtypes = dtypes or ["float32"]
     declared = list(map(parse_shape, shapes)), dtypes if dtypes[1:] else dtypes[0]
     return build(fn, *declared, attrs=attrs, constants=constants, target=parse_target(target))

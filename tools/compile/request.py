@@ -95,7 +95,7 @@ class Request:
     def schedule(self, config: str | None, *, strict: bool = True) -> Program:
         with BUILDING:
             positions = frozenset(self.constants)
-            return self.target.schedule(self.graph, positions, self.limits, config, strict=strict)
+            return self.target.schedule(self.graph, positions, self.limits, config, strict)
 
     def compile(self, config: str | None) -> Compiled:
         """Return the compiled plan. For a stored image, the rules run only on `program()`."""

@@ -13,16 +13,20 @@ from opkiln.targets import process
 from opkiln.tools.harness.cases import nearest
 
 
-def find_operator(name: str, folder: Path) -> Callable[..., Any]:
-    """One of `opkiln.ops`, or a `module:function`."""
-    if ":" in name:
-        return find_function("op", name, folder)
-    if name not in ops.__all__:
+def find_operator(name: str, folder: Path, attributes: Iterable[str]) -> Callable[..., Any]:
+    """Return one of `opkiln.ops`, or a `module:function`. It must take all of `attributes`."""
+    if ":" not in name and name not in ops.__all__:
         raise ArgumentError(
             f"op is {name!r}, which is neither in opkiln.ops nor written as module:function"
             f"{nearest(name, ops.__all__)}"
         )
-    return getattr(ops, name)
+    fn = find_function("op", name, folder) if ":" in name else getattr(ops, name)
+    parameters = inspect.signature(fn).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for key in attributes:
+        if key not in parameters and not takes_any:
+            raise ArgumentError(f"{name_of(fn)} has no attribute {key!r}{nearest(key, parameters)}")
+    return fn
 
 
 def find_function(key: str, name: str, folder: Path) -> Callable[..., Any]:
@@ -45,14 +49,3 @@ def find_function(key: str, name: str, folder: Path) -> Callable[..., Any]:
             f"{nearest(attribute, functions)}"
         )
     return functions[attribute]
-
-
-def check_attribute_names(fn: Callable[..., Any], names: Iterable[str]) -> None:
-    parameters = inspect.signature(fn).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
-    for name in names:
-        if name not in parameters:
-            raise ArgumentError(
-                f"{name_of(fn)} has no attribute {name!r}{nearest(name, parameters)}"
-            )

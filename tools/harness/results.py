@@ -43,13 +43,8 @@ class Result:
     @classmethod
     def of(cls, case: Case, options: Options, status: Status, **fields: Any) -> "Result":
         words = ["opkiln", "verify", *([] if case.file.parent == SHIPPED else [str(case.file)])]
-        words += [
-            f"--name={case.name.removesuffix(REMARK)}",
-            "--seed",
-            str(options.seed),
-            "--target",
-            options.target,
-        ]
+        words.append(f"--name={case.name.removesuffix(REMARK)}")
+        words += ["--seed", str(options.seed), "--target", options.target]
         return cls(str(case.file), case.name, status, shlex.join(words), **fields)
 
     @property

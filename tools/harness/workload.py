@@ -16,7 +16,7 @@ from opkiln.tools.gradients import value_and_grad
 from opkiln.tools.harness import references, tolerances
 from opkiln.tools.harness.cases import Case, Data
 from opkiln.tools.harness.inputs import literal, make_input, random_array
-from opkiln.tools.harness.names import check_attribute_names, find_function, find_operator
+from opkiln.tools.harness.names import find_function, find_operator
 from opkiln.tools.jit.backward import floating_positions, with_heads
 from opkiln.tools.measure.comparison import (
     as_tuple,
@@ -32,8 +32,7 @@ _EXACT_LIMIT = 2**20
 class Subject:
     def __init__(self, case: Case) -> None:
         self.case, count = case, len(case.shapes)
-        self.fn = find_operator(case.op, case.file.parent)
-        check_attribute_names(self.fn, case.attrs)
+        self.fn = find_operator(case.op, case.file.parent, case.attrs)
         for key in ("inputs", "build_shapes"):
             if (value := getattr(case, key)) is not None and len(value) != count:
                 raise ArgumentError(f"{key} has {len(value)} entries; it needs {count}, as shapes")

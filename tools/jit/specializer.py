@@ -12,7 +12,8 @@ from opkiln.dsl.te.trace import Declaration, Shape, name_of, trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
 from opkiln.tools.compile.request import BUILDING
-from opkiln.tools.jit.captures import Captures, Reads
+from opkiln.tools.jit.captures.reads import Reads
+from opkiln.tools.jit.captures.watching import Captures
 from opkiln.tools.runtime.caller import Shapes, results_of
 from opkiln.tools.runtime.kernel import Kernel
 from opkiln.tools.runtime.shapes import match
@@ -73,11 +74,8 @@ class Specializer:
     def _choose(self, shapes: Shapes, dtypes: tuple[str, ...], target: str) -> Kernel:
         sizes = tuple(tuple(map(int, shape)) for shape in shapes)
         with BUILDING:
-            kernels, declarations, chooser = (
-                self._kernels,
-                self.declarations,
-                self._choosers[target],
-            )
+            kernels, declarations = self._kernels, self.declarations
+            chooser = self._choosers[target]
             # Tracing the very shapes gives their own errors, and what a general kernel must return.
             with self._reads.recording():
                 declaration = trace(self.fn, sizes, dtypes)

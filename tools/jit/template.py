@@ -11,7 +11,7 @@ import numpy as np
 from tvm import te
 
 from opkiln.dsl.marks import declared_as
-from opkiln.tools.jit.captures import fields_of
+from opkiln.tools.jit.captures.watching import fields_of
 from opkiln.tools.runtime.arrays import is_array
 
 Template = tuple[Any, ...]

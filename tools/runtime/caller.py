@@ -100,14 +100,6 @@ def call_directly(kernel: Caller, arrays: Sequence[Any]) -> Any:
     return kernel._run(library_of(arrays), arrays, None, None)
 
 
-def inputs_of(kernel: Caller) -> Sequence[Buffer]:
-    return kernel._inputs
-
-
-def is_single(kernel: Caller) -> bool:
-    return kernel._single
-
-
 def results_of(kernel: Caller, input_shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:
     """The shape and dtype of each output. Raises what a call on such inputs would."""
     return kernel._prepare(input_shapes)[1]

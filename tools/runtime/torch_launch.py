@@ -12,7 +12,7 @@ import torch
 
 from opkiln.dsl.errors import ArgumentError, ExecutionError, UnsupportedError
 from opkiln.tools.runtime.arrays import check_dtype, dtype_name
-from opkiln.tools.runtime.caller import Caller, call_directly, inputs_of, is_single, results_of
+from opkiln.tools.runtime.caller import Caller, call_directly, results_of
 from opkiln.tools.runtime.dynamo import (
     Constant,
     as_constant,
@@ -63,11 +63,7 @@ def _describe(constant: Constant | None) -> tuple[str, tuple[tuple[str, str], ..
     kernel = from_constant(constant)
     key = _keys.setdefault(kernel, uuid.uuid4().hex)
     _kernels[key] = kernel
-    return (
-        key,
-        tuple((buffer.name, buffer.dtype) for buffer in inputs_of(kernel)),
-        is_single(kernel),
-    )
+    return key, tuple((buffer.name, buffer.dtype) for buffer in kernel._inputs), kernel._single
 
 
 def _lookup(key: str) -> Caller:
@@ -87,7 +83,7 @@ def _run(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
 
 def _run_fake(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Tensor]:
     kernel = _lookup(key)
-    for tensor, buffer in zip(inputs, inputs_of(kernel), strict=True):
+    for tensor, buffer in zip(inputs, kernel._inputs, strict=True):
         check_dtype(buffer.name, dtype_name(tensor), buffer.dtype)
     # Asking for the sizes as numbers makes PyTorch compile for each shape.
     results = results_of(kernel, tuple(tuple(map(int, tensor.shape)) for tensor in inputs))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from opkiln.tools.compile.request import Request
 from opkiln.tools.measure.worker import Failure, Worker, share_out
 from opkiln.tools.runtime.shapes import match
 from opkiln.tools.tuning.progress import progress_bar
-from opkiln.tools.tuning.runners import Stations, ThisMachine
+from opkiln.tools.tuning.runners import Runners
 from opkiln.tools.tuning.search import Point, Proposal, Search
 from opkiln.tools.tuning.stopwatch import Experiment, Race
 
@@ -65,19 +65,15 @@ class _Built(NamedTuple):
     space: Settings
 
 
-def search(
-    request: Request,
-    experiment: Experiment,
-    budget: Budget,
-    connect: Callable[[Experiment], Stations] = ThisMachine,
-) -> Outcome:
+def search(request: Request, experiment: Experiment, budget: Budget, runners: Runners) -> Outcome:
     """Each trial is stored as soon as it is made, and the winner at the end."""
     with contextlib.ExitStack() as stack:
-        stations = stack.enter_context(contextlib.closing(connect(experiment)))
+        for worker in runners.workers:
+            stack.enter_context(worker)
         show = stack.enter_context(progress_bar(request.label, budget.seconds))
-        session = _Session(request, experiment, budget, stations)
+        session = _Session(request, experiment, budget, runners)
         for builder in session.builders:
-            stack.callback(builder.close)
+            stack.enter_context(builder)
         while session.try_some():
             best = session.search.points[0].ratio
             show(time.monotonic() - budget.start, len(session.outcome.trials), session.pace, best)
@@ -86,9 +82,9 @@ def search(
 
 class _Session:
     def __init__(
-        self, request: Request, experiment: Experiment, budget: Budget, stations: Stations
+        self, request: Request, experiment: Experiment, budget: Budget, runners: Runners
     ) -> None:
-        self.request, self.budget, self.stations = request, budget, stations
+        self.request, self.budget, self.runners = request, budget, runners
         self.records, self.outcome = Records(cache_folder()), Outcome()
         self.images = {experiment.heuristic.config: experiment.heuristic}
         self.heuristic = experiment.heuristic.config
@@ -124,15 +120,15 @@ class _Session:
 
     def try_some(self) -> bool:
         """Whether there was time for, and something left to make, another round of candidates."""
-        room = min(2 * max(len(self.builders), self.stations.count), self.allowed)
-        if time.monotonic() >= self.deadline or not self.stations.count:
+        room = min(2 * max(len(self.builders), len(self.runners.workers)), self.allowed)
+        if time.monotonic() >= self.deadline or not self.runners.workers:
             return False
         proposals, self.pending = self.pending or self.search.propose(int(max(room, 0))), []
         self.allowed -= len(proposals)
         # Building and timing take turns, or the one would disturb the other.
         built = self._build(proposals)
         races = [Race([candidate.image], _RACE_SECONDS) for _, candidate in built.values()]
-        for race, times in self.stations.run(races, self.race_patience, self.deadline):
+        for race, times in self.runners.run(races, self.race_patience, self.deadline):
             config = race.images[0].config
             proposal, candidate = built[config]
             if isinstance(times, Failure):
@@ -154,7 +150,7 @@ class _Session:
         outcome.seconds = outcome.heuristic_seconds = self.pace
         race = Race([self.images[config] for config in finalists], self.final_seconds)
         patience = self.final_seconds + _FINALISTS * self.race_patience
-        finals = self.stations.run([race] if finalists else [], patience, float("inf"))
+        finals = self.runners.run([race] if finalists else [], patience, float("inf"))
         times = next((times for _, times in finals if not isinstance(times, Failure)), None)
         # A record stands until it has lost a final, or has failed.
         if self.record and (self.is_record_untried or (times is None and finalists)):
@@ -174,10 +170,10 @@ class _Session:
         return outcome
 
     def _time_heuristic(self) -> float:
-        """On every station, which also gets each ready."""
-        races = [Race([], _RACE_SECONDS) for _ in range(self.stations.count)]
+        """On every runner, which also gets each ready."""
+        races = [Race([], _RACE_SECONDS) for _ in self.runners.workers]
         patience = max(_STARTING_SECONDS, self.budget.seconds)
-        outcomes = [times for _, times in self.stations.run(races, patience, float("inf"))]
+        outcomes = [times for _, times in self.runners.run(races, patience, float("inf"))]
         paces = [statistics.median(t[0]) for t in outcomes if not isinstance(t, Failure)]
         if not paces:
             cause = outcomes[0].cause if outcomes else "every server was lost"

@@ -30,6 +30,10 @@ class Experiment:
     constants: frozenset[int]
     arrays: Mapping[int, np.ndarray]  # by position: the constants, and any inputs that were given
 
+    def kernel(self, image: Image) -> Kernel:
+        constants = {position: self.arrays[position] for position in self.constants}
+        return kernel_of(self.target, Compiled(image, constants, False, _no_program))
+
 
 class Race(NamedTuple):
     """Its outcome has, for the heuristic and then for each image, the time in each round."""
@@ -40,15 +44,14 @@ class Race(NamedTuple):
 
 def stopwatch_worker(experiment: Experiment) -> Worker:
     """A worker whose jobs are races."""
-    compiled = Compiled(experiment.heuristic, _constants(experiment), False, _no_program)
-    is_on_host = experiment.target.load(compiled).device == "cpu"
+    is_on_host = experiment.kernel(experiment.heuristic)._device == "cpu"
     return Worker(functools.partial(Stopwatch, experiment), fresh=not is_on_host)
 
 
 class Stopwatch:
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._heuristic = self._load(experiment.heuristic)
+        self._heuristic = experiment.kernel(experiment.heuristic)
         buffers = experiment.heuristic.interface.buffers[: len(experiment.shapes)]
         evaluator: Any = SimpleNamespace(values=lambda made: self._heuristic(*self._passed(made)))
         dtypes, rng = [buffer.dtype for buffer in buffers], np.random.default_rng(0)
@@ -56,7 +59,7 @@ class Stopwatch:
         self._expected = self._heuristic(*self._inputs)
 
     def __call__(self, race: Race) -> list[list[float]]:
-        kernels = [self._heuristic, *(self._checked(self._load(image)) for image in race.images)]
+        kernels = [self._heuristic, *(self._checked(image) for image in race.images)]
         calls = [functools.partial(kernel, *self._inputs) for kernel in kernels]
         return take_turns(calls, race.seconds)
 
@@ -64,20 +67,13 @@ class Stopwatch:
         given, constants = self._experiment.arrays, self._experiment.constants
         return [given.get(i, sample) for i, sample in enumerate(samples) if i not in constants]
 
-    def _load(self, image: Image) -> Kernel:
-        compiled = Compiled(image, _constants(self._experiment), False, _no_program)
-        return kernel_of(self._experiment.target, compiled)
-
-    def _checked(self, kernel: Kernel) -> Kernel:
+    def _checked(self, image: Image) -> Kernel:
+        kernel = self._experiment.kernel(image)
         launched = launch(kernel, self._inputs, [(y.shape, y.dtype) for y in self._expected])
         faults = [*launched.faults, *launched.unwritten]
         if fault := "; ".join(faults) or disagreement(launched.outputs, self._expected):
             raise ExecutionError(f"its result is wrong: {fault}")
         return kernel
-
-
-def _constants(experiment: Experiment) -> dict[int, np.ndarray]:
-    return {position: experiment.arrays[position] for position in experiment.constants}
 
 
 def _no_program() -> Program:

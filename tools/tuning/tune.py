@@ -16,9 +16,9 @@ from opkiln.tools.compile.snapshots import snapshot
 from opkiln.tools.measure.samples import concrete
 from opkiln.tools.policy import Policy
 from opkiln.tools.runtime.kernel import Config, Kernel
-from opkiln.tools.tuning.runners import Stations, ThisMachine
+from opkiln.tools.tuning.runners import Runners
 from opkiln.tools.tuning.session import Budget, Outcome, search
-from opkiln.tools.tuning.stopwatch import Experiment
+from opkiln.tools.tuning.stopwatch import Experiment, stopwatch_worker
 
 LONGEST_SECONDS = 86_400
 
@@ -78,16 +78,17 @@ def tune_request(
     request.refuse_externs("be tuned")
     given = _given_inputs(request, inputs)
     shapes = [given[i].shape if i in given else s for i, s in enumerate(concrete(request.shapes))]
-    connect: Callable[[Experiment], Stations] = ThisMachine
+    servers = None
     if rpc is not None:
         from opkiln.tools.tuning.rpc.client import Servers
 
         servers = Servers(rpc, request.target)
-        request, connect = replace(request, target=servers.target), servers.open
+        request = replace(request, target=servers.target)
     heuristic = request.compile(None).image
     arrays = {**given, **request.constants}
     experiment = Experiment(request.target, heuristic, shapes, frozenset(request.constants), arrays)
-    outcome = search(request, experiment, budget, connect)
+    runners = servers.open(experiment) if servers else Runners([stopwatch_worker(experiment)])
+    outcome = search(request, experiment, budget, runners)
     kernel = None
     with contextlib.suppress(ArgumentError):  # an old record that there was no time to try
         kernel = request.kernel(outcome.config or heuristic.config, is_measured=True)

@@ -1,25 +1,22 @@
 """A kernel that runs in parts, each compiled by the rules or by TVM."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.choices import dump, parse
-from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import Buffer, Interface, Requirement, Role
 from opkiln.schedules.lowering.sizes import to_formula
 from opkiln.targets import memory
 from opkiln.targets.cpu.packed import PackedFunction
 from opkiln.targets.cpu.processor import Processor
 from opkiln.targets.cpu.target import CpuTarget
-from opkiln.targets.interface.image import Image
+from opkiln.targets.interface.image import Image, size_of
 from opkiln.targets.interface.target import Compiled, PreparedCall
 from opkiln.tools.compile.request import Request
 from opkiln.tools.runtime.kernel import Kernel, program_of
@@ -78,7 +75,7 @@ def part_by_tvm(
             packed(addresses, dimensions)
 
         # A loop such as cumsum's writes its first element however short the axis is.
-        is_empty = not any(size_of(tensor, dimensions) for tensor in outputs)
+        is_empty = not any(size_of(buffer, dimensions) for buffer in results)
         return PreparedCall((lambda *_: None) if is_empty else run, workspace_bytes(dimensions))
 
     def source(kind: str | None) -> str:
@@ -109,11 +106,6 @@ def rules_of(kernel: Kernel) -> frozenset[str]:
     return program_of(kernel).rules
 
 
-def size_of(tensor: Tensor, dimensions: Mapping[str, int]) -> int:
-    extents = (max(evaluate(to_formula(extent), dimensions), 0) for extent in tensor.shape)
-    return math.prod(extents) * itemsize(tensor.dtype)
-
-
 def _buffers(tensors: Sequence[Tensor], role: Role) -> list[Buffer]:
     return [Buffer(t.name, role, t.dtype, tuple(map(to_formula, t.shape))) for t in tensors]
 
@@ -126,16 +118,17 @@ class _Executable:
         self._constants = {graph.inputs[i]: array for i, array in request.constants.items()}
         self._passed = [t for t in (*graph.inputs, *graph.outputs) if t not in self._constants]
         used = dict.fromkeys(tensor for part in parts for tensor in part.arguments)
-        self._stored = [t for t in used if t not in self._constants and t not in self._passed]
+        stored = [t for t in used if t not in self._constants and t not in self._passed]
+        self._stored = dict(zip(stored, _buffers(stored, "workspace"), strict=True))
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
-        own = sum(size_of(tensor, dimensions) for tensor in self._stored)
+        own = sum(size_of(buffer, dimensions) for buffer in self._stored.values())
         return own + max(part.workspace_bytes(dimensions) for part in self._parts)
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         in_order = {name: dimensions[name] for name in self._names}
         launches = [(part.prepare(in_order).run, part.arguments) for part in self._parts]
-        sizes = {tensor: size_of(tensor, dimensions) for tensor in self._stored}
+        sizes = {tensor: size_of(buffer, dimensions) for tensor, buffer in self._stored.items()}
 
         def run(addresses: list[int], queue: Any) -> None:
             arrays = self._constants | {t: memory.aligned_bytes(size) for t, size in sizes.items()}

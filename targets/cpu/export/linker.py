@@ -1,8 +1,8 @@
 """Gather the parts of a library and link them with the system's C compiler."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from importlib import resources
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,61 +13,42 @@ from opkiln.targets.cpu.export import source
 from opkiln.targets.cpu.pool import native
 from opkiln.targets.cpu.pool.translator import translate
 from opkiln.targets.cpu.processor import Processor, lacking_here, this_processor
-from opkiln.targets.export import metadata
-from opkiln.targets.export.header import header
-from opkiln.targets.export.linking import write_library
+from opkiln.targets.export import c_source, codes
+from opkiln.targets.export.linking import Sources, write_library
 from opkiln.targets.interface.target import Compiled
-
-_HEADERS = ("runtime.h", "cores.h")
 
 
 def export(path: Path, kernels: Sequence[tuple[str, Compiled]], processor: Processor) -> None:
+    write = functools.partial(_write_kernels, kernels, processor)
     architecture = processor.machine.architecture
-    is_native = architecture == this_processor().machine.architecture
-    compiler = "cc" if is_native else f"{architecture}-linux-gnu-gcc"
-    write_library(
-        path,
-        [name for name, _ in kernels],
-        header(kernels),
-        lambda folder: _write_parts(folder, kernels, processor),
-        compiler,
-    )
+    write_library(path, kernels, "llvm", architecture, source.base(processor), write)
 
 
-def _write_parts(
-    folder: Path, kernels: Sequence[tuple[str, Compiled]], processor: Processor
-) -> list[str]:
-    """Returns the files that the C compiler is to be given."""
-    architecture = processor.machine.architecture
+def _write_kernels(
+    kernels: Sequence[tuple[str, Compiled]], processor: Processor, sources: Sources
+) -> None:
+    def add_object(name: str, ir: str, cpu: Processor) -> None:
+        codegen.parse(ir, cpu).write_to_file(str(sources.folder / name), "o")
+        sources.arguments.append(name)
+
+    sources.copy_headers(__file__)
     # The pool's code also runs on a CPU that cannot run the kernels.
-    baseline = dataclasses.replace(
-        processor, model="generic", attributes=(), extensions=frozenset()
-    )
-    pool_ir = translate(native, ("pool_run", "pool_reset", "pool_close"), architecture)
-    objects = {"pool.o": codegen.parse(pool_ir, baseline)}
-    embedded = []
-    for number, (_, compiled) in enumerate(kernels):
-        functions = executable.functions_of(compiled.image.interface.steps)
+    baseline = replace(processor, model="generic", attributes=(), extensions=frozenset())
+    entries = ("pool_run", "pool_reset", "pool_close")
+    add_object("pool.o", translate(native, entries, processor.machine.architecture), baseline)
+    needs = f"those of {processor.model} ({' '.join(sorted(processor.extensions))})"
+    for number, (name, compiled) in enumerate(kernels):
+        interface, table = compiled.image.interface, f"opkiln_functions_{number}"
+        functions = executable.functions_of(interface.steps)
         ir = codegen.wrap_assembly(compiled.image.code, functions)
-        ir += (
-            f"@{source.table_symbol(number)} = hidden constant {codegen.function_table(functions)}"
-        )
-        objects[f"kernel{number}.o"] = codegen.parse(ir, processor)
-        fixed = _fixed_buffers(compiled, processor)
-        embedded.append(list(fixed))
-        for position, array in fixed.items():
-            (folder / source.fixed_symbol(number, position)).write_bytes(array.tobytes())
-    texts = {
-        "base.h": source.base(processor),
-        "library.c": source.library_source(kernels, embedded, processor),
-        **{name: resources.files(__package__).joinpath(name).read_text() for name in _HEADERS},
-        source.METADATA_FILE: metadata.dumps("llvm", architecture, kernels),
-    }
-    for name, text in texts.items():
-        (folder / name).write_text(text)
-    for name, module in objects.items():
-        module.write_to_file(str(folder / name), "o")
-    return ["library.c", *objects]
+        ir += f"@{table} = hidden constant {codegen.function_table(functions)}"
+        add_object(f"kernel{number}.o", ir, processor)
+        fixed = {
+            position: sources.embed(f"opkiln_fixed_{number}_{position}", array.tobytes())
+            for position, array in _fixed_buffers(compiled, processor).items()
+        }
+        sources.lines += source.function(name, compiled, table, fixed)
+        sources.lines += c_source.explainer(name, codes.messages(interface, needs))
 
 
 def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.ndarray]:

@@ -12,24 +12,22 @@ from opkiln.targets.export.metadata import Metadata
 from opkiln.targets.interface.target import PreparedCall
 
 
-class LoadedExecutable:
+class LoadedExecutable(LoadedFunction):
     device = "cpu"
 
     def __init__(self, contents: bytes, metadata: Metadata, name: str, label: str) -> None:
         if metadata.architecture != platform.machine():
             lacking = f"the {metadata.architecture} instruction set"
             raise ExecutionError(f"{label} cannot be loaded: this CPU lacks {lacking}")
-        entry = metadata.kernels[name]
-        self._interface = entry.image.interface
         self._threads = thread_count()
-        self._function = LoadedFunction(contents, entry, name, label)
+        super().__init__(contents, metadata, name, label)
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
-        arena = lay_out(self._interface, self._interface.steps)
+        arena = lay_out(self.interface, self.interface.steps)
         return evaluate(arena.workspace_bytes, {**dimensions, THREADS: self._threads})
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
-        function, sizes = self._function, [dimensions[name] for name in self._interface.dimensions]
+        function, sizes = self.call, [dimensions[name] for name in self.interface.dimensions]
         return PreparedCall(
             lambda addresses, _: function(*addresses, *sizes), self.workspace_bytes(dimensions)
         )

@@ -67,11 +67,7 @@ class Emulator:
         """A launch has ended by the time that it returns."""
 
 
-_EMULATOR = Emulator()
-
-
-def emulator(ordinal: int) -> Emulator:
-    return _EMULATOR
+EMULATOR = Emulator()
 
 
 @functools.lru_cache(_MODULES_REMEMBERED)

@@ -1,21 +1,19 @@
 """Gather the parts of a CUDA library: machine code, PTX, constants and the C that starts them."""
 
+import functools
 import platform
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
-from opkiln.dsl.te.trace import MAX_ELEMENTS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, VECTOR_BYTES
 from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets.cuda import compilers
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.executable import lay_out_arena
-from opkiln.targets.export import c_source, codes, metadata
+from opkiln.targets.export import c_source, codes
 from opkiln.targets.export.c_source import refuse
-from opkiln.targets.export.header import header
-from opkiln.targets.export.linking import write_library
+from opkiln.targets.export.linking import Sources, write_library
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.interface.target import Compiled
 
@@ -23,29 +21,16 @@ from opkiln.targets.interface.target import Compiled
 def export(
     path: Path, kernels: Sequence[tuple[str, Compiled]], architectures: Sequence[str]
 ) -> None:
-    write_library(
-        path,
-        [name for name, _ in kernels],
-        header(kernels, on_gpu=True),
-        lambda folder: _write_parts(folder, kernels, architectures),
-        "cc",
-    )
+    write = functools.partial(_write_kernels, kernels, architectures)
+    base = c_source.base(MOST_BLOCKS=MOST_BLOCKS)
+    write_library(path, kernels, "cuda", platform.machine(), base, write)
 
 
-def _write_parts(
-    folder: Path, kernels: Sequence[tuple[str, Compiled]], architectures: Sequence[str]
-) -> list[str]:
-    def embed(symbol: str, contents: bytes, section: str = ".rodata") -> str:
-        (folder / symbol).write_bytes(contents)
-        lines.append(f'OPKILN_EMBED({symbol}, "{symbol}", "{section}");')
-        return symbol
-
-    numbers = {"MAX_ELEMENTS": MAX_ELEMENTS, "MOST_BLOCKS": MOST_BLOCKS}
-    numbers |= {code.name: code.value for code in codes.Code}
-    (folder / "base.h").write_text(c_source.base(numbers))
-    lines = ['#include "base.h"']
-    description = metadata.dumps("cuda", platform.machine(), kernels)
-    embed("opkiln_metadata", description.encode(), metadata.SECTION)
+def _write_kernels(
+    kernels: Sequence[tuple[str, Compiled]], architectures: Sequence[str], sources: Sources
+) -> None:
+    sources.copy_headers(__file__)
+    sources.arguments.append("-ldl")
     own_messages = {
         codes.Code.UNSUPPORTED_MACHINE: "there is no usable CUDA driver, or no GPU that runs "
         f"code for {', '.join(architectures)}",
@@ -56,7 +41,7 @@ def _write_parts(
         code = Code.from_json(compiled.image.code)
         wanted = [*reversed(architectures), compilers.virtual(architectures[0])]
         images = [
-            embed(
+            sources.embed(
                 f"opkiln_{a}_{number}",
                 (code.binaries.get(a) or compilers.compile_for(code.source, a).data) + b"\0",
             )
@@ -66,19 +51,14 @@ def _write_parts(
         for position, array in compiled.constants.items():
             offsets[position] = len(constants)
             constants += array.tobytes() + bytes(-array.nbytes % ALIGNMENT)
-        symbol = embed(f"opkiln_constants_{number}", bytes(constants))
-        lines += [
+        symbol = sources.embed(f"opkiln_constants_{number}", bytes(constants))
+        sources.lines += [
             f"static const char *const opkiln_images_{number}[] = {{{', '.join(images)}, 0}};",
             f"static struct opkiln_kernel opkiln_kernel_{number} = "
             f"{{opkiln_images_{number}, {symbol}, {len(constants)}}};",
             *_function(name, f"opkiln_kernel_{number}", compiled, code, offsets),
             *c_source.explainer(name, codes.messages(compiled.image.interface, "") | own_messages),
         ]
-    (folder / "library.c").write_text("\n".join(lines) + "\n")
-    (folder / "runtime.h").write_text(
-        resources.files(__package__).joinpath("runtime.h").read_text()
-    )
-    return ["library.c", "-ldl"]
 
 
 def _function(

@@ -81,6 +81,7 @@ class Runner:
         ]
         ours, forms = self.kernel(row, inputs), importlib.import_module("torch_forms")
         form = functools.partial(getattr(forms, row["op"]), **row["attrs"])
+        count = len(inputs) - row["heads"]
         outputs, result = ours(), dict[str, Any](status="unchecked")
         size = sum(tensor.nbytes for tensor in (*inputs, *outputs))
         source = torch.zeros(size // 2, dtype=torch.uint8, device=self.device)
@@ -92,16 +93,16 @@ class Runner:
         def check() -> None:
             exact = getattr(forms, f"{row['op']}_reference", None) or getattr(forms, row["op"])
             wide = [t.double() if t.is_floating_point() else t for t in inputs]
-            due = _step(row, functools.partial(exact, **row["attrs"]), wide)()
+            due = forms.step(functools.partial(exact, **row["attrs"]), wide, count)()
             agree = all(_agrees(row, *pair) for pair in zip(outputs, due, strict=True))
             result["status"] = "passed" if agree else "failed"
 
         def eager() -> None:
-            seconds["torch"] = self._seconds(_step(row, form, inputs))
+            seconds["torch"] = self._seconds(forms.step(form, inputs, count))
 
         def compiled() -> None:
             torch.compiler.reset()
-            step = _step(row, torch.compile(form, dynamic=False), inputs)
+            step = forms.step(torch.compile(form, dynamic=False), inputs, count)
             seconds["torch.compile"] = self._seconds(step)
 
         peers = [eager, compiled] if self.options.compile else [eager]
@@ -139,20 +140,6 @@ class Runner:
             raise RuntimeError(f"{name} returned {code}")
 
 
-def _step(row: Entry, form: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Call:
-    count = len(tensors) - row["heads"]
-    inputs, heads = [tensor.detach() for tensor in tensors[:count]], tensors[count:]
-    wrt = [t.requires_grad_() for t in inputs if heads and t.is_floating_point()]
-
-    def call() -> Sequence[torch.Tensor]:
-        result = form(*inputs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        gradients = torch.autograd.grad(outputs, wrt, heads) if wrt else ()
-        return [tensor.detach().contiguous() for tensor in (*outputs, *gradients)]
-
-    return call
-
-
 def _agrees(row: Entry, actual: torch.Tensor, due: torch.Tensor) -> bool:
     part, due = _TOLERANCES.get(actual.dtype, 0.0), due.double()
     is_close = (actual - due).abs() <= part * (due.abs() + due.square().mean().sqrt())
@@ -175,13 +162,8 @@ def main() -> int:
     archive = zipfile.ZipFile(sys.argv[0])
     manifest, runner = json.loads(archive.read("manifest.json")), Runner(archive, options)
     card = "none" if options.device == "cpu" else torch.cuda.get_device_name()
-    report: Entry = {
-        "format": FORMAT,
-        "gpu": card,
-        "torch": torch.__version__,
-        "cases": [],
-        "rows": [],
-    }
+    report: Entry = {"format": FORMAT, "gpu": card, "torch": torch.__version__}
+    report |= {"cases": [], "rows": []}
     for kind, run in (("cases", runner.verify), ("rows", runner.measure)):
         for entry in manifest[kind]:
             try:

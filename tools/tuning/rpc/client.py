@@ -1,4 +1,4 @@
-"""The servers of one key on a tracker, as the stations of a search."""
+"""The servers of one key on a tracker, as the runners of a search."""
 
 import functools
 import json
@@ -14,6 +14,7 @@ from opkiln.dsl.errors import ArgumentError, ExecutionError
 from opkiln.targets.interface.target import Target
 from opkiln.tools.measure.worker import Failure, Worker, share_out
 from opkiln.tools.tuning.rpc import messages
+from opkiln.tools.tuning.runners import Runners
 from opkiln.tools.tuning.stopwatch import Experiment, Race
 
 _CONNECTING_SECONDS = 30
@@ -21,7 +22,7 @@ _SETTLING_SECONDS = 1.0  # for the servers of a search that has just ended to be
 _NETWORK_SECONDS = 5  # on top of a race's own patience, which the server enforces
 
 
-class Servers:
+class Servers(Runners):
     """Every call that can block is made in a worker. A worker that fails has lost its server."""
 
     def __init__(self, address: Any, like: Target) -> None:
@@ -30,7 +31,7 @@ class Servers:
         if not self._key:
             raise ArgumentError(f"rpc is {address!r}; it must be HOST:PORT/KEY")
         self._tracker = messages.parse_address(tracker, "the tracker")
-        self._workers: list[Worker] = []
+        super().__init__([])
         with Worker(lambda: self._survey) as scout:
             found = scout.call(None, _CONNECTING_SECONDS)
         if isinstance(found, Failure):
@@ -41,13 +42,9 @@ class Servers:
         except ValueError:
             raise ArgumentError(f"the servers at {address} are of another kind of target") from None
 
-    @property
-    def count(self) -> int:
-        return len(self._workers)
-
     def open(self, experiment: Experiment) -> Self:
         start = functools.partial(self._session, experiment)
-        self._workers = [Worker(start) for _ in range(self._free)]
+        self.workers = [Worker(start) for _ in range(self._free)]
         return self
 
     def run(
@@ -55,22 +52,18 @@ class Servers:
     ) -> Iterator[tuple[Race, Any]]:
         """A lost server's race goes to another."""
         waiting = [(race, seconds) for race in races]
-        while waiting and self._workers and time.monotonic() < deadline:
-            jobs, waiting = waiting[: self.count], waiting[self.count :]
+        while waiting and self.workers and time.monotonic() < deadline:
+            jobs, waiting = waiting[: len(self.workers)], waiting[len(self.workers) :]
             patience = seconds + _NETWORK_SECONDS
             # A race may pass the deadline, as cutting it short would cost the server's session.
-            for worker, job, reply in share_out(self._workers, jobs, patience, float("inf")):
+            for worker, job, reply in share_out(self.workers, jobs, patience, float("inf")):
                 if isinstance(reply, Failure):
-                    self._workers.remove(worker)
+                    self.workers.remove(worker)
                     waiting.append(job)
                     message = f"a server of the key {self._key} is lost: {reply.cause}"
                     warnings.warn(message, RuntimeWarning, stacklevel=2)
                 else:
                     yield job[0], Failure(**reply) if isinstance(reply, dict) else reply
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
 
     def _survey(self, _: None) -> tuple[int, str]:
         """How many servers to use, and the description of one."""
