@@ -47,7 +47,7 @@ __all__ = [
 
 
 def _form(declaration: Callable[..., Any], rank: int, name: str) -> Callable[..., Any]:
-    """An N-D declaration with its first argument, the number of spatial axes, fixed."""
+    """Return an N-D declaration with its first argument, the number of spatial axes, fixed."""
 
     def form(*args: Any, **kwargs: Any) -> Any:
         return declaration(rank, *args, **kwargs)

@@ -32,12 +32,12 @@ class AllocationError(ExecutionError, MemoryError):
 
 
 def address(array: np.ndarray) -> Any:
-    """`array.ctypes.data` at a fifth of the cost: NumPy's ABI fixes where the pointer lies."""
+    """Return `array.ctypes.data` at a fifth of the cost: NumPy's ABI fixes the pointer's offset."""
     return _pointer_at(id(array) + _DATA_OFFSET).value
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array that shares memory with no other."""
+    """Return an uninitialised array that shares memory with no other."""
     size = math.prod(shape) * dtype.itemsize
     try:
         if size < LARGE_BYTES:
@@ -50,7 +50,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
-    """`empty` for one kind of array, with the choice of memory made once."""
+    """Return a function that calls `empty` for one kind of array, choosing its memory once."""
     is_small = math.prod(shape) * dtype.itemsize < LARGE_BYTES
     return functools.partial(np.empty if is_small else empty, shape, dtype)
 
@@ -61,7 +61,7 @@ def aligned_bytes(size: int) -> np.ndarray:
 
 
 def copy(source: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A copy of the dense array at the address `source`."""
+    """Return a copy of the dense array at the address `source`."""
     array = empty(shape, dtype)
     ctypes.memmove(address(array), source, array.nbytes)
     return array

@@ -1,1 +1,1 @@
-"""What people use: `op`, `build`, the harness, the benchmark and the command line."""
+"""The user's tools: `op`, `build`, the harness, the benchmark and the command line."""

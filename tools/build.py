@@ -1,4 +1,4 @@
-"""From a function to a kernel, by the plan that a policy or the user chooses."""
+"""Build a kernel from a function, by the plan that a policy or the user chooses."""
 
 import json
 import time
@@ -28,7 +28,7 @@ def build(
     config: Config | str | None = None,
     schedule: Callable[[Any], Any] | None = None,
 ) -> Kernel:
-    """The kernel of `fn(*tensors, **attrs)` for inputs of these shapes and dtypes.
+    """Return the kernel of `fn(*tensors, **attrs)` for inputs of these shapes and dtypes.
 
     A string in a shape is a run-time dimension. `constants` fixes inputs by position; they keep
     their place in `shapes` and are left out of the call. `config` replays an earlier kernel's.
@@ -42,9 +42,9 @@ def build(
 
         return scheduled_kernel(request, schedule, given)
     if request.externs:
-        from opkiln.tools.via_tvm.externs import chained_kernel
+        from opkiln.tools.via_tvm.externs import kernel_with_externs
 
-        return chained_kernel(request, given)
+        return kernel_with_externs(request, given)
     strategy = request.strategy
     if given is not None or Strategy.PROFILE not in strategy or Strategy.REPRODUCIBLE in strategy:
         return request.kernel(given)

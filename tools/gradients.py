@@ -8,7 +8,7 @@ from opkiln.tools.op import Op
 
 
 def grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
-    """An op of `(*tensors, *heads, **attrs)` that gives the gradient of input `wrt` of `fn`.
+    """Return an op of `(*tensors, *heads, **attrs)`: the gradient of `fn` for input `wrt`.
 
     There is a head, the gradient of the loss, for each floating output of `fn`. A tuple `wrt`
     gives a tuple of gradients.
@@ -17,7 +17,7 @@ def grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
 
 
 def value_and_grad(fn: Callable[..., Any], wrt: int | Sequence[int] = 0) -> Op:
-    """Like `grad`, but the op returns `(*outputs, *gradients)`, all from one kernel."""
+    """Return an op like `grad`'s, which gives `(*outputs, *gradients)` from one kernel."""
     return _as_op(backward_of(fn, wrt, with_outputs=True), value_and_grad, fn, wrt)
 
 

@@ -13,9 +13,7 @@ from opkiln.dsl.te.tracing.state import DECLARING
 from opkiln.tools.jit import scalars
 from opkiln.tools.jit.function import Function, describe, scalar_slots, specializer, split
 from opkiln.tools.jit.specializer import Dynamic
-from opkiln.tools.jit.template import (
-    freeze_call,
-)
+from opkiln.tools.jit.template import freeze_call
 from opkiln.tools.runtime.arrays import as_numpy, is_on_gpu, is_torch
 
 
@@ -31,7 +29,7 @@ def op(fn: Callable[..., Any] | None = None, *, dynamic: Dynamic | None = None) 
 
 
 class Op(Function):
-    """See `op`. torch.compile traces `__call__`, as far as the call of the bridge."""
+    """The result of `op`. torch.compile traces `__call__`, as far as the call of the bridge."""
 
     _recipe: tuple[Any, ...] | None = None  # the call that made it of another op
 

@@ -1,4 +1,4 @@
-"""How a build chooses among the plans for a declaration."""
+"""The policy by which a build chooses among the plans for a declaration."""
 
 import enum
 import numbers

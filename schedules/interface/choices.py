@@ -37,7 +37,7 @@ class Choices:
         self._counts = Counter[tuple[int, str]]()
 
     def pick(self, rule: str, heuristic: Config, **options: Sequence[Any]) -> Config:
-        """A copy of the dataclass `heuristic`. `options` lists other legal values by field."""
+        """Return a copy of the dataclass `heuristic`. `options` has each field's legal values."""
         key = f"{self.group}.{rule}.{self._counts[self.group, rule]}"
         self._counts[self.group, rule] += 1
         fields = dataclasses.asdict(heuristic)  # type: ignore[call-overload]
@@ -71,7 +71,7 @@ class Choices:
         ]
 
     def to_json(self) -> str:
-        """What was chosen, once the whole plan is made."""
+        """Return the config that was chosen. Call it once the whole plan is made."""
         if self.strict and (unused := [key for key in self.given if key not in self.taken]):
             raise ArgumentError(
                 f"config does not fit this operator: it has settings for {', '.join(unused)}, "

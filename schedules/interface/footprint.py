@@ -19,18 +19,18 @@ def shared_bytes(interface: Interface) -> Formula:
 
 
 def scratch_bytes(steps: Sequence[Step]) -> Formula:
-    """Of one thread."""
+    """Return the size of one thread's scratch."""
     return _largest([0, *(step.scratch_bytes for step in steps)])
 
 
 def workspace_bytes(interface: Interface, steps: Sequence[Step], threads: Formula) -> Formula:
-    """What is shared, and the scratch of every thread that needs one."""
+    """Return the size of the shared workspace, plus the scratch of every thread that needs one."""
     users = [threads_of(step, threads) for step in steps if step.scratch_bytes != 0]
     return ("+", shared_bytes(interface), ("*", _largest(users), scratch_bytes(steps)))
 
 
 def _largest(formulas: Sequence[Formula]) -> Formula:
-    """A balanced tree, since a chain over hundreds of steps would overflow Python's stack."""
+    """Return the maximum as a balanced tree: a chain of hundreds would overflow Python's stack."""
     if len(formulas) <= 1:
         return formulas[0] if formulas else 0
     middle = len(formulas) // 2

@@ -21,7 +21,7 @@ OPERATORS: dict[str, Callable[..., int]] = {
 
 
 def evaluate(formula: Formula, dimensions: Mapping[str, int]) -> int:
-    """The value of `formula`. Comparisons give 1 or 0."""
+    """Return the value of `formula`. Comparisons give 1 or 0."""
     if isinstance(formula, int):
         return formula
     if isinstance(formula, str):

@@ -17,5 +17,5 @@ class Gpu:
 
     @property
     def busy_threads(self) -> int:
-        """With fewer threads than this, a kernel leaves memory idle."""
+        """The number of threads below which a kernel leaves memory idle."""
         return 1024 * self.multiprocessors

@@ -1,4 +1,4 @@
-"""What launching a kernel takes beyond its step, whose tasks are its blocks."""
+"""A CUDA kernel's launch parameters. Its count of blocks is its step's count of tasks."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ _ATTRIBUTE = "opkiln.launch"
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel's arguments are the pointers to `buffers`, then every dimension as an int64."""
+    """A kernel's block size and arguments: pointers to `buffers`, then int64 dimensions."""
 
     threads: int
     shared_bytes: int

@@ -1,4 +1,4 @@
-"""What a user may forbid a plan to do."""
+"""The limits that a user may set on a plan."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Limits:
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:
-    """The usual plan, or if that takes too much memory the frugal one, `attempt(True)`."""
+    """Return the usual plan, or the frugal one, `attempt(True)`, if that takes too much memory."""
     if limits.workspace_bytes is None:
         return attempt(False)
     needs, misfit = [], None

@@ -13,5 +13,5 @@ class Machine:
     threads: int
 
     def lanes(self, element_bytes: int) -> int:
-        """How many elements of this size fill a vector register."""
+        """Return how many elements of this size fill a vector register."""
         return self.vector_bytes // element_bytes

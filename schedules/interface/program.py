@@ -1,4 +1,4 @@
-"""What scheduling hands to a target: functions to compile, and plain data on how to call them."""
+"""The result of scheduling: functions to compile, and plain data on how to call them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

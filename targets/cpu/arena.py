@@ -1,4 +1,4 @@
-"""Where things lie in the one allocation of a call: the statuses, the workspace, the scratches.
+"""The layout of a call's one allocation: the statuses, the workspace and the scratches.
 
 All is given as formulas, so that Python and exported C lay a call out alike.
 """
@@ -24,7 +24,6 @@ class Arena:
     scratch_offset: Formula
     scratch_bytes: Formula  # of one thread
     total_bytes: Formula
-    workspace_bytes: Formula  # the total without the statuses
 
 
 def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
@@ -33,13 +32,11 @@ def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
     start = -(-len(statuses) * STATUS_BYTES // ALIGNMENT) * ALIGNMENT
     offsets: dict[int, Formula] = {i: rank * STATUS_BYTES for rank, i in enumerate(statuses)}
     offsets |= {i: ("+", start, b.offset) for i, b in enumerate(buffers) if b.role == "workspace"}
-    workspace_bytes = footprint.workspace_bytes(interface, steps, THREADS)
     return Arena(
         statuses=statuses,
         offsets=offsets,
         step_threads=tuple(footprint.threads_of(step, THREADS) for step in steps),
         scratch_offset=("+", start, footprint.shared_bytes(interface)),
         scratch_bytes=footprint.scratch_bytes(steps),
-        total_bytes=("+", start, workspace_bytes),
-        workspace_bytes=workspace_bytes,
+        total_bytes=("+", start, footprint.workspace_bytes(interface, steps, THREADS)),
     )

@@ -28,7 +28,7 @@ _PART_SIZE = 200
 
 
 def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
-    """`module` as optimised LLVM IR.
+    """Return `module` as optimised LLVM IR.
 
     TVM's usual pipeline is left out: the module needs no lowering, and the simplifier in that
     pipeline is slow and not IEEE-safe.
@@ -42,7 +42,7 @@ def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
 
 
 def assemble(module: tvm.IRModule, processor: Processor) -> str:
-    """`module` as assembly in which every symbol is local, so that any two can be linked.
+    """Return `module` as assembly with only local symbols, so that any two can be linked.
 
     Its parts are compiled at the same time, as LLVM works outside the GIL.
     """
@@ -66,7 +66,7 @@ def assemble(module: tvm.IRModule, processor: Processor) -> str:
 
 
 def _parts(module: tvm.IRModule) -> list[dict[Any, Any]]:
-    """The functions, largest first, in parts that are each worth starting LLVM for."""
+    """Return the functions, largest first, in parts that are each worth starting LLVM for."""
     functions = dict(module.functions.items())
     sizes = {name: int(f.attrs.get(CODE_SIZE, 0)) for name, f in functions.items()}
     parts: list[dict[Any, Any]] = [{}]
@@ -78,20 +78,20 @@ def _parts(module: tvm.IRModule) -> list[dict[Any, Any]]:
 
 
 def wrap_assembly(assembly: str, functions: Sequence[str]) -> str:
-    """LLVM IR that holds `assembly` and declares its `functions`."""
+    """Return LLVM IR that holds `assembly` and declares its `functions`."""
     escaped = assembly.replace("\\", "\\5C").replace('"', "\\22")
     declarations = "".join(f'declare dso_local void @"{name}"()\n' for name in functions)
     return f'module asm "{escaped}\t.text"\n{declarations}'
 
 
 def function_table(functions: Sequence[str]) -> str:
-    """The type and value, in LLVM IR, of an array of pointers to `functions`."""
+    """Return the type and value, in LLVM IR, of an array of pointers to `functions`."""
     pointers = ", ".join(f'ptr @"{name}"' for name in functions)
     return f"[{len(functions)} x ptr] [{pointers}]"
 
 
 def parse(ir: str, processor: Processor) -> tvm_ffi.Module:
-    """A module of LLVM IR, which is compiled as it stands, with no optimisation."""
+    """Return a module of LLVM IR, which is compiled as it stands, with no optimisation."""
     target = str(processor.tvm_target())
     header = tvm_ffi.get_global_func("codegen.LLVMModuleCreate")(target, "opkiln").inspect_source()
     # TVM reads LLVM IR only from a path.

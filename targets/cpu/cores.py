@@ -16,7 +16,7 @@ _OPENMP_RUNTIME = re.compile(rb"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", re.MULTILINE
 
 
 def thread_count() -> int:
-    """`OPKILN_NUM_THREADS`, or else the number of cores that the process can keep busy."""
+    """Return `OPKILN_NUM_THREADS`, or else the number of cores that the process can keep busy."""
     text = os.environ.get("OPKILN_NUM_THREADS", "").strip()
     if not text:
         return min(core_count(), MAX_THREADS)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
+from opkiln.schedules.interface.footprint import workspace_bytes
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
 from opkiln.targets import memory
@@ -37,7 +38,7 @@ class _BoundSteps:
         passed: Sequence[int],
         values: Mapping[str, int],
     ) -> None:
-        """`fixed` holds buffers by position, and `passed` lists those that a call brings."""
+        """Bind the steps. `fixed` holds buffers by position; a call brings those of `passed`."""
         arena = lay_out(interface, steps)
         cycles = [evaluate(step.cycles, values) for step in steps]
         records = [
@@ -89,32 +90,29 @@ class Executable:
         self, image: Image, constants: Mapping[int, np.ndarray], processor: Processor
     ) -> None:
         self._interface = interface = image.interface
-        self._processor = processor
+        self._model, self._threads = processor.model, processor.machine.threads
         self._passed = passed_buffers(interface, constants)
         self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
         if not self._lacking:
             pool.shared()  # now, since first calls that raced would each make a pool
             self._code = load(image.code, (*interface.setup, *interface.steps))
-            self._fixed = fixed_buffers(interface, self._code, constants, processor.machine.threads)
+            self._fixed = fixed_buffers(interface, self._code, constants, self._threads)
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
-        arena = lay_out(self._interface, self._interface.steps)
-        return evaluate(arena.workspace_bytes, self._values(dimensions))
+        formula = workspace_bytes(self._interface, self._interface.steps, self._threads)
+        return evaluate(formula, dimensions)
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         if self._lacking:
             raise ExecutionError(
-                f"the kernel was built for {self._processor.model}, and this CPU lacks "
+                f"the kernel was built for {self._model}, and this CPU lacks "
                 f"{', '.join(self._lacking)}; export it, or build it for target='llvm'"
             )
-        interface, values = self._interface, self._values(dimensions)
+        interface, values = self._interface, {**dimensions, THREADS: self._threads}
         bound = _BoundSteps(
             interface, interface.steps, self._code, self._fixed, self._passed, values
         )
         return PreparedCall(bound.run, self.workspace_bytes(dimensions))
-
-    def _values(self, dimensions: Mapping[str, int]) -> dict[str, int]:
-        return {**dimensions, THREADS: self._processor.machine.threads}
 
 
 def load(assembly: str, steps: Sequence[Step]) -> jit.Code:
@@ -131,7 +129,7 @@ _load = functools.lru_cache(CODES_REMEMBERED)(jit.load_assembly)
 def fixed_buffers(
     interface: Interface, code: jit.Code, constants: Mapping[int, np.ndarray], threads: int
 ) -> dict[int, np.ndarray]:
-    """The constants and packed buffers that the steps read, by position. Runs the set-up."""
+    """Run the set-up steps, and return the constant and packed buffers that the steps read."""
     values = dict.fromkeys(interface.dimensions, 0) | {THREADS: threads}
     buffers = dict(constants)
     for i, buffer in enumerate(interface.buffers):

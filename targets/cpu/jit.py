@@ -31,7 +31,7 @@ class Code:
 
 
 def load_assembly(assembly: str, functions: Sequence[str]) -> Code:
-    """The code of `assembly`. Assembling is quick, so a stored kernel loads in milliseconds."""
+    """Load `assembly` into this process. Assembling is quick, so this takes milliseconds."""
     called = {arm or x86 for arm, x86 in _CALLED.findall(assembly)}
     check_calls(name for name in called if f"\n{name}:" not in assembly)
     return Code(codegen.wrap_assembly(assembly, functions), functions)

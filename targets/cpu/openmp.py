@@ -19,7 +19,7 @@ class OpenMP:
 
     @property
     def address(self) -> int | None:
-        """What the pool takes. None in the child of a fork, where OpenMP waits for lost threads."""
+        """The entry points that the pool takes; None in a fork, where OpenMP would hang."""
         return ctypes.addressof(self._entries) if os.getpid() == self._process else None
 
     @contextlib.contextmanager

@@ -28,7 +28,7 @@ _DECLARED = re.compile(r'^declare [^@\n]*@"?(?!llvm\.|TVM)([^"(\n]+)', re.MULTIL
 
 
 class PackedFunction:
-    """`function` takes the run-time dimensions, and then `buffers`."""
+    """A function compiled by TVM, which takes the run-time dimensions and then `buffers`."""
 
     def __init__(self, function: Any, buffers: Sequence[Buffer], processor: Processor) -> None:
         if lacking := lacking_here(processor.machine.architecture, processor.extensions):
@@ -46,7 +46,7 @@ class PackedFunction:
         self._entry = self.module["main"]
 
     def __call__(self, addresses: Sequence[int], dimensions: Mapping[str, int]) -> None:
-        """TVM's code crashes on arrays that are not aligned, so those pass through a copy."""
+        """Run the function. An unaligned array, on which TVM would crash, goes through a copy."""
         tensors, results = [], []
         for buffer, address in zip(self._buffers, addresses, strict=True):
             shape = [evaluate(extent, dimensions) for extent in buffer.shape]
@@ -73,15 +73,16 @@ class PackedFunction:
 
 
 def cause_of(error: BaseException) -> str:
-    """TVM puts a C++ backtrace first and the cause last."""
+    """Return the last line of an error: TVM puts a C++ backtrace first and the cause last."""
     return str(error).strip().rpartition("\n")[2]
 
 
 @functools.cache
 def _caller(process: int, threads: int, float_mode: int) -> ThreadPoolExecutor:
-    """TVM's pool belongs to the thread that calls it, whose affinity it changes, and hangs after a
-    fork. So each process makes its calls from a thread of their own. A thread inherits its
-    floating-point mode, so each mode has its own too.
+    """Return the thread from which TVM's functions are called, for this process and mode.
+
+    TVM's pool changes its caller's affinity and hangs after a fork, and a thread inherits its
+    floating-point mode.
     """
     cores = itertools.islice(itertools.cycle(map(str, usable_cores())), threads)
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")

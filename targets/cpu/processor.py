@@ -53,12 +53,12 @@ class Processor:
 
 
 def this_processor() -> Processor:
-    """The CPU that this process runs on, with the threads that it may use now."""
+    """Return the CPU that this process runs on, with the threads that it may use now."""
     return _this_processor(thread_count())
 
 
 def named_processor(options: Mapping[str, Any]) -> Processor:
-    """The CPU of a TVM target dict; this one if the dict names none."""
+    """Return the CPU of a TVM target dict; this one if the dict names none."""
     if unknown := [key for key in options if key not in _OPTIONS]:
         raise ArgumentError(
             f"target has the options {unknown}; an llvm target takes {', '.join(_OPTIONS[:5])}"
@@ -78,7 +78,7 @@ def named_processor(options: Mapping[str, Any]) -> Processor:
 
 
 def lacking_here(architecture: str, extensions: frozenset[str]) -> list[str]:
-    """What this CPU lacks to run code that was built for another. Empty if it can."""
+    """Return the extensions, or the instruction set, that this CPU lacks to run such code."""
     here = _this_processor(1)
     if architecture != here.machine.architecture:
         return [f"the {architecture} instruction set"]
@@ -152,7 +152,7 @@ def _architecture(triple: str) -> str:
 
 
 def _caches_here() -> dict[int, int]:
-    """The size in bytes of each level of data cache that Linux reports."""
+    """Return the size in bytes of each level of data cache that Linux reports."""
     return {
         int((cache / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
         for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")

@@ -17,7 +17,7 @@ _FIRST_KERNEL = 'extern "C" __global__'
 
 
 def generate(module: tvm.IRModule) -> Code:
-    """TVM's usual pipeline is left out: its simplifier is slow and not IEEE-safe."""
+    """Return `module` as CUDA. TVM's pipeline is left out: its simplifier is not IEEE-safe."""
     functions = {name.name_hint: function for name, function in module.functions.items()}
     ordered = sorted(functions, key=lambda name: (len(name), name))
     kernels = "".join(_print(name, functions[name]) for name in ordered)
@@ -25,7 +25,7 @@ def generate(module: tvm.IRModule) -> Code:
 
 
 def with_prelude(kernels: str) -> str:
-    """`kernels` after the device functions that they call."""
+    """Return `kernels` after the device functions that they call."""
     common, *sections = (
         resources.files(__package__).joinpath("prelude.h").read_text().split("//---")
     )

@@ -1,4 +1,4 @@
-"""From CUDA text to machine code or PTX, with NVRTC from PyPI or else the toolkit's nvcc."""
+"""Compile CUDA text to machine code or PTX, with NVRTC from PyPI or else the toolkit's nvcc."""
 
 import ctypes
 import functools
@@ -22,20 +22,14 @@ _USAGE = re.compile(
 
 
 @dataclass(frozen=True)
-class Usage:
-    registers: int
-    spilled_bytes: int
-
-
-@dataclass(frozen=True)
 class Binary:
     data: bytes
-    usage: dict[str, Usage]  # by kernel; empty for PTX
+    usage: dict[str, str]  # the registers and spills of each kernel; empty for PTX
 
 
 @functools.cache
 def version() -> str | None:
-    """The name and release of the compiler that is used, if there is one."""
+    """Return the name and release of the compiler that is used, if there is one."""
     if (nvrtc := _nvrtc()) is not None:
         major, minor = ctypes.c_int(), ctypes.c_int()
         nvrtc[0].nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
@@ -48,14 +42,14 @@ def version() -> str | None:
 
 
 def compile_for(source: str, architecture: str) -> Binary:
-    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
+    """Return a cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     if version() is None:
         raise ExecutionError(MISSING)
     data, log = (_with_nvrtc if _nvrtc() else _with_nvcc)(source, architecture)
     if data is None:
         raise ExecutionError(f"{version()} could not compile for {architecture}:\n{log.strip()}")
     found = _USAGE.findall(log)
-    return Binary(data, {name: Usage(int(used), int(spilled)) for name, spilled, used in found})
+    return Binary(data, {name: f"{r} registers, {s} bytes spilled" for name, s, r in found})
 
 
 def virtual(architecture: str) -> str:
@@ -73,7 +67,7 @@ def _with_nvcc(source: str, architecture: str) -> tuple[bytes | None, str]:
 
 @functools.cache
 def _nvrtc() -> tuple[ctypes.CDLL, Path] | None:
-    """The library and its headers, if the `cuda` extra is installed."""
+    """Return the library and its headers, if the `cuda` extra is installed."""
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec.submodule_search_locations or ()) if spec else ():
         library, headers = Path(folder, "cu13/lib/libnvrtc.so.13"), Path(folder, "cu13/include")

@@ -1,4 +1,4 @@
-"""What running a program needs of a GPU, real or emulated, and how a caller names one."""
+"""The interface of a GPU, real or emulated, and the stream by which a caller names one."""
 
 import contextlib
 import ctypes
@@ -11,9 +11,9 @@ from opkiln.targets.cuda.code import Code
 
 Span = tuple[int, int]  # an address on the device, and a size in bytes
 # Starts a function by name on so many blocks and threads, with buffers, dimensions and a stream.
-Module = Callable[[str, int, int, Sequence[Span], Sequence[int], int], None]
+Module = Callable[[str, int, int, list[Span], list[int], int], None]
 
-_host_device = ContextVar("host_device", default=0)
+HOST_DEVICE = ContextVar("host_device", default=0)  # the GPU for calls on host arrays
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,16 @@ class Stream:
 
 @contextlib.contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
-    """Within this, calls on host arrays copy them to that GPU, not to the first."""
-    token = _host_device.set(ordinal)
+    """Make calls on host arrays in this block copy them to that GPU, not to the first."""
+    token = HOST_DEVICE.set(ordinal)
     try:
         yield
     finally:
-        _host_device.reset(token)
-
-
-def stream_for_host_arrays() -> Stream:
-    return Stream(_host_device.get(), 0)
+        HOST_DEVICE.reset(token)
 
 
 def argument_table(spans: Sequence[Span], sizes: Sequence[int]) -> Any:
-    """A pointer to each of a kernel's arguments, which lie in the same array after the pointers."""
+    """Return a pointer to each of a kernel's arguments, which follow them in the same array."""
     values = [*(address for address, _ in spans), *sizes]
     table = (ctypes.c_void_p * (2 * len(values)))()
     first = ctypes.addressof(table) + 8 * len(values)
@@ -48,7 +44,7 @@ def argument_table(spans: Sequence[Span], sizes: Sequence[int]) -> Any:
 
 
 class Device(Protocol):
-    """All takes effect in the order of `stream`, and must be called within `current`."""
+    """A GPU. Its methods take effect in the order of `stream`, and are called within `current`."""
 
     def current(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -59,10 +55,10 @@ class Device(Protocol):
     def free(self, address: int, stream: int) -> None: ...
 
     def upload(self, span: Span, host: int, stream: int) -> None:
-        """Returns when the bytes have arrived."""
+        """Copy bytes to the device, and wait until they have arrived."""
 
     def download(self, host: int, span: Span, stream: int) -> None:
-        """Returns when the bytes have arrived."""
+        """Copy bytes to the host, and wait until they have arrived."""
 
     def synchronize(self) -> None:
-        """Waits for every stream."""
+        """Wait for every stream."""

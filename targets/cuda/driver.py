@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -46,7 +46,7 @@ _INSTEAD = 'build for target="cuda-emu" to run the same CUDA on this CPU'
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
-    """The driver, or why it cannot be used."""
+    """Return the driver's library, or the reason why it cannot be used."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
         for name, arguments in SIGNATURES.items():
@@ -72,7 +72,7 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def _get(kind: Any, name: str, *arguments: Any) -> Any:
-    """What a function of the driver writes to its first argument."""
+    """Call a function of the driver, and return what it writes to its first argument."""
     result = kind()
     _call(name, byref(result), *arguments)
     return result.value
@@ -102,7 +102,7 @@ class RealGpu:
 
     @functools.cached_property
     def _context(self) -> int:
-        """The one that PyTorch, CuPy and the CUDA runtime use."""
+        """The primary context, which PyTorch, CuPy and the CUDA runtime also use."""
         return _get(c_void_p, "cuDevicePrimaryCtxRetain", self._device)
 
     @contextlib.contextmanager
@@ -123,12 +123,7 @@ class RealGpu:
         }
 
         def launch(
-            name: str,
-            blocks: int,
-            threads: int,
-            spans: Sequence[Span],
-            sizes: Sequence[int],
-            stream: int,
+            name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
         ) -> None:
             grid, block, table = (blocks, 1, 1), (threads, 1, 1), argument_table(spans, sizes)
             _call("cuLaunchKernel", functions[name], *grid, *block, 0, stream, table, None)

@@ -5,7 +5,6 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,9 @@ from opkiln.schedules.interface.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_
 from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Buffer, Interface
 from opkiln.targets import memory
 from opkiln.targets.cuda.code import Code
-from opkiln.targets.cuda.device import Device, Module, Span, Stream, stream_for_host_arrays
+from opkiln.targets.cuda.device import HOST_DEVICE, Device, Module, Span, Stream
 from opkiln.targets.interface.image import Image, passed_buffers, size_of
 from opkiln.targets.interface.target import PreparedCall
-
-
-@dataclass(frozen=True)
-class _Resident:
-    """What stays on one device between calls."""
-
-    module: Module
-    constants: dict[int, Span]
 
 
 class Executable:
@@ -41,7 +32,7 @@ class Executable:
         self.interface, self.code = image.interface, Code.from_json(image.code)
         self.passed = passed_buffers(self.interface, constants)
         self._constants = constants
-        self._residents: dict[Device, _Resident] = {}
+        self._residents: dict[Device, tuple[Module, dict[int, Span]]] = {}
         self._lock = threading.Lock()
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
@@ -50,16 +41,17 @@ class Executable:
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         return PreparedCall(_BoundSteps(self, dimensions).run, self.workspace_bytes(dimensions))
 
-    def resident(self, device: Device, stream: int) -> _Resident:
+    def resident(self, device: Device, stream: int) -> tuple[Module, dict[int, Span]]:
+        """Return the code and the constants on `device`, where they stay between calls."""
         with self._lock:
             if device not in self._residents:
-                resident = _Resident(device.load(self.code), {})
-                weakref.finalize(self, _release, device, resident.constants).atexit = False
+                module, spans = device.load(self.code), dict[int, Span]()
+                weakref.finalize(self, _release, device, spans).atexit = False
                 for i, array in self._constants.items():
                     if array.nbytes:
-                        resident.constants[i] = device.allocate(array.nbytes, stream), array.nbytes
-                        device.upload(resident.constants[i], memory.address(array), stream)
-                self._residents[device] = resident
+                        spans[i] = device.allocate(array.nbytes, stream), array.nbytes
+                        device.upload(spans[i], memory.address(array), stream)
+                self._residents[device] = module, spans
             return self._residents[device]
 
 
@@ -98,13 +90,13 @@ class _BoundSteps:
             on_gpu(executable.device_at, queue, addresses, arrays) as (device, stream, passed),
             _allocated(device, stream, self._arena_bytes) as arena,
         ):
-            resident = executable.resident(device, stream)
+            module, constants = executable.resident(device, stream)
             starts = dict(zip(executable.passed, passed, strict=True))
             starts |= {i: arena + offset for i, offset in self._offsets.items()}
-            starts |= {i: address for i, (address, _) in resident.constants.items()}
+            starts |= {i: address for i, (address, _) in constants.items()}
             for name, blocks, launch in self._steps:
                 spans = [(starts.get(i, 0), self._bytes[i]) for i in launch.buffers]
-                resident.module(name, blocks, launch.threads, spans, self._sizes, stream)
+                module(name, blocks, launch.threads, spans, self._sizes, stream)
                 for i in launch.checks:
                     status = ctypes.c_int64()
                     device.download(ctypes.addressof(status), (starts[i], self._bytes[i]), stream)
@@ -115,7 +107,7 @@ class _BoundSteps:
 
 
 def lay_out_arena(interface: Interface) -> tuple[dict[int, Formula], Formula]:
-    """The offsets of the workspace's buffers and then the statuses, and the size of them all."""
+    """Return the offsets of the workspace's buffers and then the statuses, and the total size."""
     offsets, size = {}, interface.workspace_bytes
     for i, buffer in enumerate(interface.buffers):
         if buffer.role == "workspace":
@@ -137,7 +129,7 @@ def on_gpu(
     `arrays` has each one's buffer and size. Unless `queue` is a `Stream`, they are on the host:
     inputs are copied in first, and outputs back at the end.
     """
-    where = queue if isinstance(queue, Stream) else stream_for_host_arrays()
+    where = queue if isinstance(queue, Stream) else Stream(HOST_DEVICE.get(), 0)
     device, stream = device_at(where.device), where.handle
     with device.current(), contextlib.ExitStack() as stack:
         if where is queue:

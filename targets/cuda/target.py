@@ -44,12 +44,8 @@ class CudaTarget:
         for architecture in self.architectures if self.compiler else ():
             binary = compilers.compile_for(code.source, architecture)
             code.binaries[architecture] = binary.data
-            lines += [
-                f"{name} on {architecture}: {usage.registers} registers, "
-                f"{usage.spilled_bytes} bytes spilled"
-                for name in code.launches
-                if (usage := binary.usage.get(name))
-            ]
+            counted = [name for name in code.launches if name in binary.usage]
+            lines += [f"{name} on {architecture}: {binary.usage[name]}" for name in counted]
         if not self.compiler:
             reason = "the emulator has none" if self.is_emulated else compilers.MISSING
             lines.append(f"registers are not counted: {reason}")
@@ -81,7 +77,7 @@ class CudaTarget:
 
 
 def create(options: Mapping[str, Any]) -> CudaTarget:
-    """Of a TVM target's options only "arch" is read. Here it may also be a list."""
+    """Return the target. Of TVM's options only "arch" is read, which here may also be a list."""
     is_emulated, named = options["kind"] == "cuda-emu", options.get("arch")
     here = driver.gpu(0) if not is_emulated and driver.is_present() else None
     if named is None:

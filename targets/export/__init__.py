@@ -1,1 +1,1 @@
-"""What every exported library shares: names, header, metadata, linking and loading."""
+"""The parts that all exported libraries share: names, header, metadata, linking and loading."""

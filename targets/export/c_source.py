@@ -60,7 +60,7 @@ def checked_opening(
     ]
 
 
-def explainer(name: str, messages: Mapping[int, str]) -> list[str]:
+def error_function(name: str, messages: Mapping[int, str]) -> list[str]:
     return [
         f"OPKILN_PUBLIC const char *{name}_error(int code) {{",
         "  switch (code) {",
@@ -90,7 +90,7 @@ def array(items: Sequence[str]) -> str:
 
 
 def _string(text: str) -> str:
-    """A literal in which no character of `text` can be taken for code."""
+    """Return a literal in which no character of `text` can be taken for code."""
     data = text.encode(errors="replace")
     is_plain = (byte == 32 or (byte < 128 and chr(byte).isalnum()) for byte in data)
     parts = (chr(b) if plain else f"\\{b:03o}" for b, plain in zip(data, is_plain, strict=True))

@@ -24,7 +24,7 @@ def first_fault(interface: Interface) -> int:
 
 
 def messages(interface: Interface, needs: str) -> dict[int, str]:
-    """What each code means. `needs` says what the machine must have."""
+    """Return the meaning of each code. `needs` says what the machine must have."""
     faults = [buffer.message for buffer in interface.buffers if buffer.role == "status"]
     own = [requirement.message for requirement in interface.requirements]
     own += [message.replace("{index}", "(value not reported)") for message in faults]

@@ -55,7 +55,7 @@ def header(kernels: Sequence[tuple[str, Compiled]], *, on_gpu: bool = False) -> 
 def prototype(
     name: str, arrays: Sequence[Buffer], parameters: Sequence[str], stream: str | None = None
 ) -> str:
-    """`parameters` names the arrays and then the dimensions."""
+    """Return a kernel's C prototype. `parameters` names the arrays and then the dimensions."""
     types = [f"{'const ' * (a.role == 'input')}{_C_TYPES[a.dtype]} *" for a in arrays]
     types += ["int64_t "] * (len(parameters) - len(arrays))
     last = f", void *{stream}" if stream else ""

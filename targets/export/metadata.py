@@ -1,4 +1,4 @@
-"""What an exported library says about itself: JSON in its ELF section `.opkiln`."""
+"""The metadata of an exported library: JSON in its ELF section `.opkiln`."""
 
 import dataclasses
 import json
@@ -48,7 +48,7 @@ def dumps(kind: str, architecture: str, kernels: Sequence[tuple[str, Compiled]])
 
 
 def read(library: bytes, label: str) -> Metadata:
-    """The metadata in the bytes of a library, none of whose code is run."""
+    """Return the metadata in the bytes of a library, none of whose code is run."""
     section = _section(library, label)
     try:
         fields = json.loads(section)

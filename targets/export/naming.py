@@ -39,10 +39,6 @@ def library_path(path: Any) -> Path:
     return file
 
 
-def main_name(library: Path) -> str:
-    return library.stem.removeprefix("lib")
-
-
 def functions_of(name: str) -> tuple[str, str]:
     """Return the C functions that a kernel of this name has."""
     return name, f"{name}_error"
@@ -51,8 +47,8 @@ def functions_of(name: str) -> tuple[str, str]:
 def named_kernels(
     library: Path, main: Compiled, others: Mapping[str, Compiled]
 ) -> list[tuple[str, Compiled]]:
-    """The kernels of a library, each with the name of its C function."""
-    kernels = [(main_name(library), main), *others.items()]
+    """Return the kernels of a library, each with the name of its C function."""
+    kernels = [(library.stem.removeprefix("lib"), main), *others.items()]
     taken: set[str] = set()
     for name, _ in kernels:
         for function in (functions := functions_of(name)):
@@ -64,7 +60,7 @@ def named_kernels(
 
 
 def parameter_names(wanted: Iterable[str]) -> list[str]:
-    """Distinct C identifiers that resemble the names wanted."""
+    """Return distinct C identifiers that resemble the names wanted."""
     names: list[str] = []
     for text in wanted:
         # Lower case keeps clear of macros.

@@ -1,1 +1,1 @@
-"""What a target provides, and the compiled image that it returns."""
+"""The interface of a target, and the compiled image that it returns."""

@@ -46,7 +46,7 @@ class Image:
 
 
 def passed_buffers(interface: Interface, constants: Collection[int]) -> list[int]:
-    """The positions of the buffers that a caller brings: its inputs, then the outputs."""
+    """Return the positions of the buffers that a caller brings: its inputs, then the outputs."""
     return [
         i
         for i, buffer in enumerate(interface.buffers)

@@ -1,16 +1,20 @@
-"""What a target must provide. `opkiln.targets.registry` lists the ones that exist."""
+"""The interface of a target. `opkiln.targets.registry` lists the targets that exist."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.interface.image import Image
+
+if TYPE_CHECKING:  # the runtime imports this module, and needs none of the IR
+    from opkiln.dsl.ir.graph import Graph
 
 
 class PreparedCall(NamedTuple):
@@ -28,10 +32,10 @@ class Executable(Protocol):
     device: str  # where its arrays lie, by PyTorch's name
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
-        """All the memory that a call takes beyond its inputs and outputs."""
+        """Return the memory that a call takes beyond its inputs and outputs."""
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
-        """`dimensions` must meet the interface's requirements."""
+        """Return the call for `dimensions`, which must meet the interface's requirements."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Compiled:
 
 
 class Target(Hashable, Protocol):
-    """Equal targets make equal images of a graph."""
+    """A machine to build for. Equal targets make equal images of a graph."""
 
     def schedule(
         self, graph: Graph, fixed: frozenset[int], limits: Limits, config: str | None, strict: bool
@@ -58,7 +62,7 @@ class Target(Hashable, Protocol):
     def compile(self, program: Program) -> Image: ...
 
     def load(self, compiled: Compiled) -> Executable:
-        """Succeeds even if this machine cannot run the code; `prepare` then says why."""
+        """Load an image. If this machine cannot run it, only `prepare` raises."""
 
     def source(self, compiled: Compiled, kind: str | None) -> str: ...
 

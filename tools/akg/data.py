@@ -1,4 +1,4 @@
-"""Making and comparing arrays, under AKG's names."""
+"""Make and compare arrays, under AKG's names."""
 
 import sys
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def compare_tensor(
     atol: float = 1e-8,
     equal_nan: bool = False,
 ) -> bool:
-    """Whether the shapes are equal and each element is within atol + rtol * |expected|.
+    """Return whether the shapes are equal and each element is within atol + rtol * |expected|.
 
     A failure is described on stderr. Two lists of arrays are compared pair by pair.
     """
@@ -31,7 +31,7 @@ def compare_tensor(
         raise ArgumentError(f"rtol is {rtol!r} and atol is {atol!r}; each must be at least 0")
     if _holds_arrays(acu_output) and _holds_arrays(exp_output):
         if len(acu_output) != len(exp_output):
-            return _fail(f"there are {len(acu_output)} arrays, where {len(exp_output)} are due")
+            return _fail(f"there are {len(acu_output)} arrays, not {len(exp_output)}")
         pairs = zip(acu_output, exp_output, strict=True)
         verdicts = [compare_tensor(a, e, rtol, atol, equal_nan) for a, e in pairs]
         return all(verdicts)
@@ -75,7 +75,7 @@ def random_gaussian(
     epsilon: float = 0,
     seed: int | None = None,
 ) -> np.ndarray:
-    """A float64 normal sample in which no element is closer to zero than `epsilon`."""
+    """Return a float64 normal sample in which no element is closer to zero than `epsilon`."""
     if not sigma > 0:
         raise ArgumentError(f"sigma is {sigma!r}; it must be above 0")
     sample = np.random.default_rng(seed).normal(miu, sigma, arguments.shape("size", size))
@@ -85,7 +85,7 @@ def random_gaussian(
 def cal_pad_shapes_by_strategy(
     shape: Sequence[int], kernel: Sequence[int], stride: Sequence[int], strategy: Padding
 ) -> tuple[list[int], list[int]]:
-    """([top, bottom, left, right], [out_h, out_w]) for a pool over axes 2 and 3 of `shape`."""
+    """Return ([top, bottom, left, right], [out_h, out_w]) for a pool over axes 2 and 3."""
     (sizes,) = check_shapes([shape])
     if len(sizes) not in (4, 5):
         raise ArgumentError(f"shape is {shape!r}; it must be NCHW or NC1HWC0, of rank 4 or 5")

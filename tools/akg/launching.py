@@ -1,4 +1,4 @@
-"""Building and launching, under AKG's names."""
+"""Build and launch kernels, under AKG's names."""
 
 import math
 import re
@@ -184,7 +184,7 @@ def _space(request: Request) -> tuple[list[Config], str]:
 
 
 def _as_declared(array: np.ndarray, buffer: Buffer) -> np.ndarray:
-    """AKG passes bare memory, so scripts split or merge axes freely. The same rank must match."""
+    """Return `array` in its declared shape: AKG's scripts split and merge axes freely."""
     sizes = [size for size in buffer.shape if isinstance(size, int)]
     is_regrouped = array.ndim != len(buffer.shape) == len(sizes) and array.size == math.prod(sizes)
     return array.reshape(sizes) if is_regrouped else array
@@ -202,7 +202,7 @@ def _words(value: Any) -> Iterator[str]:
 
 
 def _tensors_of(result: Any) -> Any:
-    """An operator's result, less the dict of build options that AKG's operators add to it."""
+    """Return an operator's result, less the dict of build options that AKG's operators add."""
     if not isinstance(result, list | tuple) or not result or not isinstance(result[-1], Mapping):
         return result
     return result[0] if len(result) == 2 else result[:-1]

@@ -21,7 +21,7 @@ def save(path: Path, arrays: Sequence[np.ndarray]) -> None:
 
 
 def load(path: Path) -> list[np.ndarray]:
-    """The arrays, aligned as PyTorch aligns its own, so that every side gets the same."""
+    """Return the arrays, aligned as PyTorch aligns its own, so that every side gets the same."""
     arrays = []
     with np.load(path) as file:
         for stored in file.values():
@@ -40,15 +40,16 @@ def check(
 ) -> None:
     if len(results) != len(expected):
         raise ExecutionError(f"wrong result: {len(results)} outputs, not {len(expected)}")
-    for position, (result, due) in enumerate(zip(map(np.asarray, results), expected, strict=True)):
-        if result.shape != due.shape:
+    for position, wanted in enumerate(expected):
+        result = np.asarray(results[position])
+        if result.shape != wanted.shape:
             raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
-        if due.dtype.kind == "f":
+        if wanted.dtype.kind == "f":
             part = tolerance or _TOLERANCES[row.input_dtypes[-1]]
-            allowed = part * (np.abs(due) + np.sqrt(np.mean(np.square(due))))
-            wrong = result.size - np.count_nonzero(np.abs(result - due) <= allowed)
+            allowed = part * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted))))
+            wrong = result.size - np.count_nonzero(np.abs(result - wanted) <= allowed)
         else:
-            wrong = np.count_nonzero(result != due)
+            wrong = np.count_nonzero(result != wanted)
         if wrong > (_KINKED * result.size if row.kinks else 0):
             raise ExecutionError(
                 f"wrong result: {wrong} of {result.size} elements of output {position} differ"

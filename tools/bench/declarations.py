@@ -80,7 +80,7 @@ def grouped_conv(x: Tensor, w: Tensor, groups: int) -> Tensor:
 
 
 def transposed_conv(x: Tensor, w: Tensor) -> Tensor:
-    """Kernel 4, stride 2 and padding 1, which doubles the plane."""
+    """Return a transposed convolution of kernel 4, stride 2 and padding 1."""
     batch, channels, height, width = x.shape
     c, r, s = _axes(channels, 4, 4)
 
@@ -177,7 +177,7 @@ def volume_max_pool(x: Tensor) -> Tensor:
 
 
 def l2_pool(x: Tensor) -> Tensor:
-    """Window 5 and stride 3."""
+    """Return the L2 norm of each window of 5, at a stride of 3."""
     batch, channels, length = x.shape
     (k,) = _axes(5)
     energy = te.compute(
@@ -209,7 +209,7 @@ def embedding(indices: Tensor, table: Tensor) -> Tensor:
 
 
 def grid_sample(image: Tensor, grid: Tensor) -> Tensor:
-    """Bilinear, with zeros outside, and -1 and 1 at the centres of the corner pixels."""
+    """Sample bilinearly, with zeros outside, and -1 and 1 at the centres of the corner pixels."""
     batch, channels, height, width = image.shape
 
     def output(n: Any, c: Any, i: Any, j: Any) -> Any:
@@ -231,7 +231,7 @@ def grid_sample(image: Tensor, grid: Tensor) -> Tensor:
 
 
 def chamfer(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The squared distance from each point of one cloud to the nearest of the other."""
+    """Return the squared distance from each point of one cloud to the nearest of the other."""
     k, p, q = _axes(a.shape[1], a.shape[0], b.shape[0])
     apart = te.compute((a.shape[0], b.shape[0]), lambda i, j: te.sum(_square(a[i, k] - b[j, k]), k))
     return (
@@ -241,7 +241,7 @@ def chamfer(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def adder_conv(x: Tensor, w: Tensor) -> Tensor:
-    """A convolution with minus the absolute difference in place of the product."""
+    """Return a convolution with minus the absolute difference in place of the product."""
     padded = _pad(x, 0, 0, 1, 1)
     c, r, s = _axes(*w.shape[1:])
     return te.compute(
@@ -252,7 +252,7 @@ def adder_conv(x: Tensor, w: Tensor) -> Tensor:
 
 @op
 def quantize(x: Tensor) -> Tensor:
-    """To sixteenths from -2 to 2. Within that range the gradient passes straight through."""
+    """Round to sixteenths from -2 to 2. In that range the gradient passes straight through."""
     return te.compute(x.shape, lambda *i: te.round(te.min(te.max(x(*i), -2.0), 2.0) * 16.0) / 16.0)
 
 

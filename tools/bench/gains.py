@@ -1,4 +1,4 @@
-"""What tuning gains over the heuristic on the benchmark's rows."""
+"""Measure what tuning gains over the heuristic on the benchmark's rows."""
 
 from collections.abc import Sequence
 from pathlib import Path

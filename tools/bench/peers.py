@@ -1,4 +1,4 @@
-"""How each peer runs a row. A function here imports its peer, in that peer's own process."""
+"""Run a row on each peer. A function here imports its peer, in that peer's own process."""
 
 import functools
 import importlib.util
@@ -53,7 +53,7 @@ def _onnx_runtime(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
 
 
 def _onnx_model(row: Row, arrays: Sequence[np.ndarray], names: list[str]) -> bytes:
-    """PyTorch's form of the row, with its constants in the graph for ONNX Runtime to pack."""
+    """Return the row as an ONNX model, with its constants in the graph so that they get packed."""
     import torch
 
     from opkiln.tools.bench import torch_forms

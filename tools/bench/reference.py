@@ -14,7 +14,7 @@ from opkiln.tools.bench.rows import Row
 
 
 def arrays_of(row: Row) -> list[np.ndarray]:
-    """The inputs, then in training a head for each output."""
+    """Return the inputs, then in training a head for each output."""
     specs = zip(*subject.arguments_of(row, row.shapes), strict=True)
     rng = np.random.default_rng(zlib.crc32(row.name.encode()))
     return [
@@ -26,7 +26,7 @@ def arrays_of(row: Row) -> list[np.ndarray]:
 
 
 def expected(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """From PyTorch, which shares nothing with opkiln. Without it, from the slower evaluator."""
+    """Return the row's results from PyTorch, or without it from the slower evaluator."""
     results = _evaluated(row, arrays) if PEERS["torch"].missing else _from_torch(row, arrays)
     return [r.astype(np.float32) if r.dtype.kind == "f" else r for r in results]
 

@@ -1,4 +1,4 @@
-"""Results as tables and as a chart."""
+"""Show results as tables and as a chart."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,7 +38,7 @@ def progress_line(row: RowResult) -> str:
 
 
 def draw(results: Results, path: Path) -> None:
-    """Each row's speed-up over its fastest peer, on a logarithmic axis."""
+    """Draw each row's speed-up over its fastest peer, on a logarithmic axis."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.5 + 0.22 * len(results.rows)), layout="constrained")

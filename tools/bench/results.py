@@ -1,4 +1,4 @@
-"""What a run measures. The JSON that `opkiln bench` writes is a `Results`."""
+"""The measurements of a run. The JSON that `opkiln bench` writes is a `Results`."""
 
 import statistics
 from typing import Literal
@@ -14,7 +14,7 @@ class Roofline(BaseModel):
     bandwidths: dict[int, float]  # bytes a second, by the number of bytes touched
 
     def floor(self, size: int, operations: int) -> float:
-        """The least time in which `size` bytes can be moved and the operations done."""
+        """Return the least time in which `size` bytes can be moved and the operations done."""
         sizes, rates = zip(*self.bandwidths.items(), strict=True)
         bandwidth = float(np.interp(np.log(size), np.log(sizes), rates))
         return max(size / bandwidth, operations / self.peak_flops)

@@ -51,7 +51,7 @@ def _best(call: Callable[[], Any], seconds: float) -> float:
 
 
 def _probe(kind: str, lanes: int) -> Kernel:
-    """A kernel that is written out by hand, so that the roofline owes nothing to the rules."""
+    """Return a kernel that is written by hand, so that the roofline owes nothing to the rules."""
     shape = ("n", _TASK_FLOATS)
     buffers = (Buffer("x", "input", "float32", shape), Buffer("y", "output", "float32", shape))
     interface = Interface(("n",), buffers, (), (), (Step("probe", "n", 2**40, 0),), 0, (0, 1))

@@ -67,7 +67,7 @@ def goals() -> dict[str, Goal]:
 
 
 def select(suites: Sequence[str], groups: Sequence[str], patterns: Sequence[str]) -> list[Row]:
-    """The rows that pass every filter. An empty filter passes all."""
+    """Return the rows that pass every filter. An empty filter passes all."""
     check_choices("suite", suites, SUITES)
     rows = [step for suite in suites or SUITES for row in _read(suite).rows for step in _steps(row)]
     check_choices("group", groups, [row.group for row in rows])

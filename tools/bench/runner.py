@@ -32,7 +32,7 @@ def run(
     figures: bool | None,
     on_row: Callable[[RowResult], None],
 ) -> Results:
-    """`figures` says whether to time the variants of each row; None leaves that to the row."""
+    """Measure `rows`. `figures` says whether to time their variants; None leaves it to each."""
     processor = this_processor()
     threads = processor.machine.threads
     installed = [name for name in peers if not PEERS[name].missing]
@@ -136,7 +136,7 @@ def _noting_failure(side: Side) -> Iterator[None]:
 
 @contextlib.contextmanager
 def bench_environment(threads: int) -> Iterator[Path]:
-    """The variables that the sides' processes inherit, and a folder with an empty cache."""
+    """Set the variables that the sides' processes inherit; yield a folder with an empty cache."""
     with tempfile.TemporaryDirectory(prefix="opkiln-bench-") as folder:
         variables = {
             **dict.fromkeys(_THREAD_VARIABLES, str(threads)),

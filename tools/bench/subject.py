@@ -1,4 +1,4 @@
-"""How opkiln runs a row: as it stands, and in the variants that give the other figures."""
+"""Build a row with opkiln: as it stands, and in the variants that give the other figures."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ def forward_of(row: Row, shapes: Sequence[Any] | None = None) -> Declaration:
 
 
 def step_of(row: Row) -> Callable[..., Any]:
-    """The function of the inputs, and in training the heads, that the row times."""
+    """Return the function of the inputs, and in training the heads, that the row times."""
     wrt = floating_positions(row.input_dtypes)
     return value_and_grad(_operator(row), wrt) if row.is_training else _operator(row)
 
@@ -53,7 +53,7 @@ def arguments_of(row: Row, shapes: Sequence[Any]) -> tuple[list[Any], list[str]]
 
 
 def array_bytes(row: Row) -> int:
-    """The size of the step's inputs and outputs together."""
+    """Return the size of the step's inputs and outputs together."""
     forward = forward_of(row)
     tensors = [*forward.inputs, *forward.outputs]
     if row.is_training:  # each has a gradient or a head of its own size
@@ -62,7 +62,7 @@ def array_bytes(row: Row) -> int:
 
 
 def operations(row: Row) -> int:
-    """Two for each term of each reduction, and as many again for each of at most two gradients."""
+    """Count two operations for each term of a reduction, and as many for up to two gradients."""
     terms = row.terms or sum(
         volume([*stage.axes, *Reduction.of(stage.values[0]).axes])
         for stage in read_graph(forward_of(row)).stages
@@ -74,7 +74,7 @@ def operations(row: Row) -> int:
 
 
 def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
-    """`variant` is "fixed", "batch" or "image" (which axes are run-time ones), or "larger"."""
+    """Build a `variant`: "fixed", "batch" or "image" (its run-time axes), or "larger"."""
     shapes: list[list[Any]] = [list(shape) for shape in row.shapes]
     if variant in ("batch", "larger"):
         for position in row.batched:
@@ -95,14 +95,14 @@ def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
 
 
 def grown(array: np.ndarray) -> np.ndarray:
-    """`array` repeated along its first axis."""
+    """Return `array` repeated along its first axis."""
     larger = aligned_empty((GROWTH, *array.shape), array.dtype)
     larger[...] = array
     return larger.reshape(-1, *array.shape[1:])
 
 
 def tiny_call() -> Callable[[], Any]:
-    """A call that is nearly all overhead."""
+    """Return a call that is nearly all overhead."""
     kernel = build(lambda a, b: te.compute(a.shape, lambda i: a[i] + b[i]), [(8,), (8,)])
     return functools.partial(kernel, np.ones(8, np.float32), np.ones(8, np.float32))
 

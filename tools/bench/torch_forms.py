@@ -23,7 +23,7 @@ def step(forward: Callable[..., Any], tensors: Sequence[Tensor], count: int) -> 
 
 
 def _in_layout(layout: str, x: Tensor, nchw: Callable[[Tensor], Tensor]) -> Tensor:
-    """`nchw` on a view of `x`. For channels-last data PyTorch answers in kind, so nothing moves."""
+    """Apply `nchw` to a view of `x`. PyTorch keeps channels-last data so, and nothing moves."""
     if layout == "NC1HWC0":
         return _in_layout("NHWC", x.flatten(0, 1), nchw).unflatten(0, x.shape[:2])
     return nchw(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) if layout == "NHWC" else nchw(x)
@@ -158,7 +158,7 @@ def chamfer(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chamfer_reference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """`chamfer` in little memory."""
+    """Return `chamfer`, computed in little memory."""
 
     def one_way(points: Tensor, cloud: Tensor) -> Tensor:
         with torch.no_grad():

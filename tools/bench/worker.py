@@ -1,4 +1,4 @@
-"""What runs in the process of one side: preparing a row, checking it, and timing it."""
+"""The jobs of one side's process: preparing a row, checking it, and timing it."""
 
 import statistics
 from collections.abc import Callable
@@ -58,14 +58,14 @@ def prepare_opkiln(variant: str, row: Row, folder: Path, threads: int) -> dict[s
 
 
 def call_overhead() -> float:
-    """Being the first build, this also loads the compiler before any row's build is timed."""
+    """Return the time of a tiny call. As the first build, it also loads the compiler."""
     from opkiln.tools.bench import subject
 
     return statistics.median(call_times(subject.tiny_call(), _TIMING_SECONDS))
 
 
 def time_round(name: str) -> float:
-    """The median time of a call, in seconds."""
+    """Return the median time of a call, in seconds."""
     times = call_times(_calls[name], _WARMING_SECONDS)
     if times[0] <= 5 * _TIMING_SECONDS:  # else too long a call for warming to matter
         times = call_times(_calls[name], _TIMING_SECONDS)
@@ -80,16 +80,16 @@ def forget() -> None:
 def _shrunk(
     row: Row, results: list[np.ndarray], expected: list[np.ndarray], growth: int
 ) -> list[np.ndarray]:
-    """The results of a repeated batch as those of its last repetition.
+    """Return the results of a repeated batch as those of its last repetition.
 
     The gradient of an input that all repetitions share is their sum.
     """
     gradients = sum(np.dtype(dtype).kind == "f" for dtype in row.input_dtypes) * row.is_training
     first_gradient = len(results) - gradients
     shrunk = []
-    for position, (result, due) in enumerate(zip(results, expected, strict=True)):
-        if result.shape != due.shape:
-            shrunk.append(result[-len(due) :])
+    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        if result.shape != wanted.shape:
+            shrunk.append(result[-len(wanted) :])
         else:
             shrunk.append(result / growth if position >= first_gradient else result)
     return shrunk

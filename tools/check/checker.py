@@ -10,12 +10,12 @@ from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
 from opkiln.dsl.evaluator.values import distance, rounding_error
-from opkiln.dsl.te.trace import Declaration, Shape, check_dtypes, check_shapes, name_of, trace
+from opkiln.dsl.te.trace import Shape, check_dtypes, check_shapes, name_of, trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
+from opkiln.tools.check.gradient_formulas import check_formulas
 from opkiln.tools.check.reference import call_reference, typical_error
 from opkiln.tools.check.report import Finding, Report
-from opkiln.tools.check.slopes import check_slopes
 from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 from opkiln.tools.jit.backward import floating_positions, with_heads
@@ -54,18 +54,19 @@ def check(
         shapes = [array.shape for array in arrays] if shapes is None else shapes
     checked = check_shapes(shapes)
     with sizes_at_hand(checked, concrete(checked) if arrays is None else [a.shape for a in arrays]):
-        subject = _Subject(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
-        values, gradients = subject.check(arrays, wrt, reference)
+        checker = _Checker(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
+        values, gradients = checker.check(arrays, wrt, reference)
 
     words = [name_of(fn), repr(list(checked))]
-    words.append(repr(_common(subject.dtypes)) if inputs is None else "inputs=inputs")
+    common = checker.dtypes[0] if len(set(checker.dtypes)) == 1 else checker.dtypes
+    words.append(repr(common) if inputs is None else "inputs=inputs")
     words += [f"{name}={value!r}" for name, value in given.items() if value is not None]
     words += [f"reference={name_of(reference)}"] if reference else []
     replay = f"opkiln.check({', '.join(words)})"
-    return Report(subject.title, (*values, *gradients), replay, outputs=len(values))
+    return Report(checker.title, (*values, *gradients), replay, outputs=len(values))
 
 
-class _Subject:
+class _Checker:
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -105,15 +106,15 @@ class _Subject:
 
         estimates = evaluator.estimates(arrays, spread=spread_of(kernel)) if evaluator else None
         if reference is not None:
-            due = call_reference(reference, arrays, self.attrs, len(outputs))
+            expected = call_reference(reference, arrays, self.attrs, len(outputs))
             estimates = [
                 estimates[i]._replace(values=values)
                 if estimates and estimates[i].values.shape == values.shape
                 else Estimate(values, typical_error(values, str(outputs[i].dtype)))
-                for i, values in enumerate(due)
+                for i, values in enumerate(expected)
             ]
-        subjects = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
-        findings = list(map(functools.partial(_judge, kernel), subjects, results, estimates or ()))
+        labels = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
+        findings = list(map(functools.partial(_judge, kernel), labels, results, estimates or ()))
         if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
             return findings, []
         if evaluator is None:
@@ -129,14 +130,15 @@ class _Subject:
         ]
         gradient = grad(self.fn, wrt)
         with sizes_at_hand(shapes, [array.shape for array in (*arrays, *heads)]):
-            backward = _evaluator_of(trace(gradient, shapes, dtypes, self.attrs))
+            declared = trace(gradient, shapes, dtypes, self.attrs)
+            backward = Evaluator(declared.inputs, declared.outputs)
             kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
 
-        subjects = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
+        labels = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
         estimates = backward.estimates([*arrays, *heads], spread=spread_of(kernel))
         gradients = as_tuple(kernel(*arrays, *heads))
-        kernels = map(functools.partial(_judge, kernel), subjects, gradients, estimates)
-        formulas = check_slopes(self.declaration, backward, wrt, arrays, heads, self.rng)
+        kernels = map(functools.partial(_judge, kernel), labels, gradients, estimates)
+        formulas = check_formulas(self.declaration, backward, wrt, arrays, heads, self.rng)
         return [finding for pair in zip(formulas, kernels, strict=True) for finding in pair]
 
     def _positions(self, wrt: Any) -> tuple[int, ...]:
@@ -149,28 +151,24 @@ class _Subject:
         return positions
 
 
-def _evaluator_of(declaration: Declaration) -> Evaluator:
-    return Evaluator(declaration.inputs, declaration.outputs)
-
-
-def _judge(kernel: Any, subject: str, actual: np.ndarray, estimate: Estimate) -> Finding:
+def _judge(kernel: Any, label: str, actual: np.ndarray, estimate: Estimate) -> Finding:
     allowed = derived_tolerance(estimate, actual.dtype.name)
     if uses_winograd(kernel):  # the evaluator does not see every sum of products that a plan does
         allowed = np.maximum(allowed, winograd_error(estimate.values))
     comparison = compare(actual, estimate.values, allowed)
     if not comparison.ok:
-        return Finding(subject, "WRONG", comparison.message)
+        return Finding(label, "WRONG", comparison.message)
     is_open = allowed >= np.float64(ANY_FINITE)
     undecided = np.count_nonzero(is_open & ~_is_stepwise(actual, estimate))
     if undecided and undecided == actual.size:
-        return Finding(subject, "unchecked", "rounding or overflow could give any result")
+        return Finding(label, "unchecked", "rounding or overflow could give any result")
     detail = f"error {comparison.error:.2g}, allowed {comparison.allowed:.2g}"
     detail = detail if comparison.error else "exact"
     if confirmed := np.count_nonzero(is_open) - undecided:
         detail += f"; {confirmed:,} ill-conditioned elements match a step-by-step evaluation"
     if undecided:
         detail += f"; {undecided:,} of {actual.size:,} elements are too ill-conditioned to tell"
-    return Finding(subject, "ok", detail)
+    return Finding(label, "ok", detail)
 
 
 def _is_stepwise(actual: np.ndarray, estimate: Estimate) -> Any:
@@ -190,14 +188,10 @@ def _as_arrays(inputs: Any, dtypes: Any) -> list[np.ndarray]:
 
 
 def _as_array(value: Any, dtype: str) -> np.ndarray:
-    """`value` in NumPy. Only a plain number or list takes `dtype`."""
+    """Return `value` as a NumPy array. Only a plain number or list takes `dtype`."""
     if is_torch(value):
         # NumPy cannot take bfloat16 from PyTorch, and float64 holds every floating type.
         plain = value.detach().cpu()
         wide = plain.double() if plain.is_floating_point() else plain
         return wide.numpy().astype(numpy_dtype(dtype_name(value)))
     return np.asarray(value, None if hasattr(value, "dtype") else numpy_dtype(dtype))
-
-
-def _common(dtypes: Sequence[str]) -> str | list[str]:
-    return dtypes[0] if len(set(dtypes)) == 1 else list(dtypes)

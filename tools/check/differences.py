@@ -46,7 +46,7 @@ class Loss:
 
     @functools.cached_property
     def noise(self) -> float:
-        """How far rounding may move the loss. Where terms cancel, it follows their size."""
+        """The rounding error of the loss. Where terms cancel, it follows their size."""
         total = 0.0
         for (y, error, _), head in zip(self.outputs, self.heads, strict=True):
             total += float(np.linalg.norm(_bounded(head * (_NOISE * np.abs(y) + error))))
@@ -56,7 +56,7 @@ class Loss:
 def compare_with_differences(
     loss: Loss, position: int, gradient: Estimate, rng: np.random.Generator
 ) -> Differences:
-    """Whether `gradient` is the slope of `loss` in its input at `position`."""
+    """Compare `gradient` with the finite differences of `loss` in its input at `position`."""
     prober = _Prober(loss, position, gradient, rng)
     pending, cleared, suspect = [prober.elements], 0, ""
     for _ in range(_PROBES):
@@ -101,7 +101,7 @@ class _Prober:
         self.elements = np.flatnonzero(usable)
 
     def probe(self, elements: np.ndarray) -> tuple[_Verdict, float]:
-        """The verdict on a move of `elements`, and the change in the loss that it makes."""
+        """Move `elements`, and return the verdict and the change in the loss."""
         with np.errstate(all="ignore"):
             up, down = (self._change(elements, s) for s in (1, -1))
             parts = self._gradient[elements] * self.steps[elements]

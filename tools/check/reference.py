@@ -20,7 +20,7 @@ def call_reference(
     attrs: Mapping[str, Any],
     count: int,
 ) -> list[np.ndarray]:
-    """The `count` results of `reference`, given copies of `arrays` with floats in float64."""
+    """Return the `count` results of `reference` on copies of `arrays`, with floats in float64."""
     with np.errstate(all="ignore"):
         results = as_tuple(reference(*(a.astype(held_as(a.dtype.name)) for a in arrays), **attrs))
     if len(results) != count or any(result is None for result in results):
@@ -32,7 +32,7 @@ def call_reference(
 
 
 def typical_error(expected: np.ndarray, dtype: str) -> np.ndarray:
-    """The error to allow where the evaluator cannot follow the arithmetic."""
+    """Return the error to allow where the evaluator cannot follow the arithmetic."""
     if dtype not in FLOATS:
         return np.zeros(expected.shape)
     return rounding_error(

@@ -1,4 +1,4 @@
-"""What `check` found."""
+"""The findings of `check`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +25,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """The report's last word. It is INCONCLUSIVE if no output could be checked."""
+        """The overall result. It is INCONCLUSIVE if no output could be checked."""
         statuses = [finding.status for finding in self.findings]
         if "WRONG" in statuses:
             return "FAILED"

@@ -1,4 +1,4 @@
-"""The one plan that may be less exact than the formula that it computes."""
+"""Tolerances for Winograd, the one plan that may be less exact than its formula."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def spread_of(kernel: Any) -> float:
 
 
 def winograd_error(expected: np.ndarray) -> float:
-    """Its error follows the largest values in a tile, not each element's own."""
+    """Return the error to allow. It follows a tile's largest values, not each element's own."""
     if expected.dtype.kind in "iub":
         return 0.0
     size = np.abs(expected.astype(np.float64))

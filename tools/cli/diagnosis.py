@@ -1,4 +1,4 @@
-"""What `opkiln doctor` looks for."""
+"""The checks of `opkiln doctor`."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""How the command line spells an operator's shapes, dtypes and attributes."""
+"""The options that commands share, and the parsing of shapes, dtypes and attributes."""
 
 import ast
 import importlib.util
@@ -50,7 +50,7 @@ def build_named(
 
 
 def check_destinations(json: Path | None, chart: Path | None) -> None:
-    """Before the run, which takes minutes."""
+    """Refuse output files that cannot be written, before a run that takes minutes."""
     for path in (json, chart):
         if path is not None and not path.parent.is_dir():
             raise ArgumentError(f"cannot write {path}: there is no folder {path.parent}")

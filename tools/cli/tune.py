@@ -40,7 +40,7 @@ def tune(
     check_destinations(json, plot)
 
     from opkiln.targets.registry import resolve
-    from opkiln.tools.harness.workload import Subject
+    from opkiln.tools.harness.workload import Workload
     from opkiln.tools.tuning.report import Report
     from opkiln.tools.tuning.tune import budget_of, tune_on_arrays
 
@@ -49,8 +49,9 @@ def tune(
     report, has_failed = Report(seconds, json), False
     for case in chosen:
         try:
-            subject = Subject(case)
-            declared = subject.fn, subject.build_shapes, subject.inputs(subject.passes[0], seed=0)
+            workload = Workload(case)
+            arrays = workload.inputs(workload.data_kinds[0], seed=0)
+            declared = workload.fn, workload.build_shapes, arrays
             _, outcome = tune_on_arrays(*declared, case.attrs, case.constants, seconds, parsed, rpc)
             print(report.add(case.name, outcome), flush=True)
         except Error as error:

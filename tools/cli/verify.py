@@ -28,7 +28,7 @@ def verify(
     timeout: Annotated[float, Option(min=0, max=86400, help="Seconds allowed to a case.")] = 600,
 ) -> None:
     """Build, launch and compare cases. Exits with 1 if any does not pass."""
-    from opkiln.tools.harness import cases, cutting, display, isolation, results
+    from opkiln.tools.harness import cases, display, isolation, results
 
     chosen = cases.select(files or [], name or [], level)
     if target != "llvm":  # the default needs no check, and so no TVM in this process
@@ -36,7 +36,7 @@ def verify(
 
         resolve(parse_target(target))
     if target == "cuda-emu":
-        chosen = [cutting.cut_down(case) for case in chosen]
+        chosen = [cases.cut_down(case) for case in chosen]
     for path in filter(None, (junit, json)):
         path.parent.mkdir(parents=True, exist_ok=True)
     options = results.Options(target, seed, save, timeout)

@@ -17,7 +17,7 @@ from opkiln.tools.runtime.shapes import match
 def snapshot_constants(
     constants: Any, declaration: Declaration, shapes: Sequence[Shape]
 ) -> dict[int, np.ndarray]:
-    """Dense copies of the constants, so that a later change to an array changes no kernel."""
+    """Return dense copies of the constants, so that changing an array later changes no kernel."""
     if not isinstance(constants, Mapping | None):
         raise ArgumentTypeError(
             f"constants is a {type(constants).__name__}; it must be a dict from positions to arrays"

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import math
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,8 @@ from opkiln.dsl.errors import ArgumentError
 FORMAT = 1
 MAX_FILE_BYTES = 16 * 2**20
 SHIPPED = Path(__file__).parent / "shipped"
+CUT_REMARK = " (batch cut to 1)"
+_MOST_ELEMENTS = 1 << 20  # of a case for the emulator or a bundle
 
 Data = Literal["gaussian", "relu", "integers", "nan"]
 Step = Literal["forward", "train"]
@@ -26,7 +29,7 @@ def _lower(value: Any) -> Any:
 
 
 def _words(value: Any) -> Any:
-    """One word stands for a list of one."""
+    """Return `value` as a list of lower-case words. One word stands for a list of one."""
     return [_lower(word) for word in (value if isinstance(value, list) else [value])]
 
 
@@ -79,7 +82,7 @@ class Case(_Table):
         return self._file
 
     def tolerance(self, dtype: str) -> tuple[float, float] | None:
-        """The user's own (rtol, atol) for a result of `dtype`."""
+        """Return the user's own (rtol, atol) for a result of `dtype`."""
         if self.rtol is not None or self.atol is not None:
             return self.rtol or 0.0, self.atol or 0.0
         rows = {row.dtype: (row.rtol, row.atol) for row in self._tolerances}
@@ -93,7 +96,7 @@ class _File(_Table):
 
 
 def load(path: Path) -> list[Case]:
-    """The cases of one file."""
+    """Return the cases of one file."""
     document = _read(path)
     version = document.get("format")
     if isinstance(version, int) and version != FORMAT:
@@ -122,7 +125,7 @@ def load(path: Path) -> list[Case]:
 
 
 def select(paths: Sequence[Path], patterns: Sequence[str], level: int | None) -> list[Case]:
-    """The cases of `paths`, or the shipped ones, that match a pattern and are within `level`."""
+    """Return the cases of `paths`, or the shipped ones, that match a pattern and `level`."""
     cases = [case for path in paths or sorted(SHIPPED.glob("*.toml")) for case in load(path)]
     names = [case.name for case in cases]
     wanted: set[str] = set() if patterns else set(names)
@@ -138,8 +141,18 @@ def select(paths: Sequence[Path], patterns: Sequence[str], level: int | None) ->
     return chosen
 
 
+def cut_down(case: Case) -> Case:
+    """Return a large shipped case with a batch of one, under a name that says so; others as is."""
+    batches = {shape[0] if shape else None for shape in case.shapes}
+    is_large = sum(map(math.prod, case.shapes)) > _MOST_ELEMENTS
+    if case.file.parent != SHIPPED or not is_large or len(batches) > 1 or case.build_shapes:
+        return case
+    shapes = [[1, *shape[1:]] for shape in case.shapes]
+    return case.model_copy(update={"name": f"{case.name}{CUT_REMARK}", "shapes": shapes})
+
+
 def nearest(word: str, legal: Iterable[str]) -> str:
-    """The end of a message about a misspelt `word`."""
+    """Return the end of a message about a misspelt `word`."""
     options = list(legal)
     if close := difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.5):
         return f"; did you mean {close[0]!r}?"

@@ -15,7 +15,7 @@ _NAN_SHARE = 0.02
 def make_input(
     label: str, spec: Any, shape: tuple[int, ...], dtype: str, data: Data, rng: np.random.Generator
 ) -> np.ndarray:
-    """An array as `spec` says: "random", "arange", a range {low, high}, or the values."""
+    """Return the array that `spec` asks for: "random", "arange", {low, high}, or its values."""
     if isinstance(spec, str):
         if spec.lower() == "random":
             return random_array(shape, dtype, data, rng)
@@ -49,7 +49,7 @@ def random_array(
 
 
 def literal(label: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Values written in a case file: nested as `shape` is, flat, or one number for all."""
+    """Return values from a case file: nested as `shape` is, flat, or one number for all."""
     try:
         values = np.asarray(value)
     except ValueError:

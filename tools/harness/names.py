@@ -30,7 +30,7 @@ def find_operator(name: str, folder: Path, attributes: Iterable[str]) -> Callabl
 
 
 def find_function(key: str, name: str, folder: Path) -> Callable[..., Any]:
-    """`module:function`, where the module may lie in `folder` or the working directory."""
+    """Import `module:function`, where the module may lie in `folder` or the working directory."""
     process.import_from([str(folder.resolve()), str(Path.cwd())])
     module_name, _, attribute = name.partition(":")
     if not module_name or not attribute:

@@ -41,7 +41,7 @@ class _Windows:
             self._overhang.append((0, max(0, (count - 1) * step - room)))
 
     def pad(self, image: Array, fill: float, beyond: float | None = None) -> Array:
-        """`image` padded with `fill`, and with `beyond` under windows that overhang."""
+        """Return `image` padded with `fill`, and with `beyond` under windows that overhang."""
         lead = [(0, 0)] * (image.ndim - 2)
         padded = np.pad(image, lead + self.pads, constant_values=fill)
         if not np.any(self._overhang):
@@ -55,7 +55,7 @@ class _Windows:
         return padded[..., top : top + self.size[0], left : left + self.size[1]]
 
     def taps(self) -> Iterator[tuple[Any, ...]]:
-        """For each tap in row-major order, the slice of a padded image that it reads."""
+        """Yield, for each tap in row-major order, the slice of a padded image that it reads."""
         along = [
             [slice(k * gap, k * gap + (count - 1) * step + 1, step) for k in range(taps)]
             for taps, gap, step, count in zip(
@@ -71,7 +71,7 @@ def _pair(value: Any) -> tuple[Any, ...]:
 
 
 def _to_planes(image: Array, layout: str) -> Array:
-    """A view with height and width last."""
+    """Return a view with height and width last."""
     return image if layout == "NCHW" else np.moveaxis(image, -1, -3)
 
 
@@ -80,7 +80,7 @@ def _from_planes(image: Array, layout: str) -> Array:
 
 
 def _maxima(planes: Array, windows: _Windows, tie: str) -> tuple[Array, Array]:
-    """Each window's maximum, and the tap that gives it."""
+    """Return each window's maximum, and the tap that gives it."""
     padded, real = windows.pad(planes, -np.inf), windows.pad(np.ones(planes.shape[-2:], bool), 0)
     taps = list(enumerate(windows.taps()))
     peak = padded[taps[0][1]].copy(order="K")
@@ -92,19 +92,8 @@ def _maxima(planes: Array, windows: _Windows, tie: str) -> tuple[Array, Array]:
     return peak, winner
 
 
-def max_pool2d(
-    x: Array,
-    dy: Array | None = None,
-    *,
-    kernel: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    layout: str = "NCHW",
-) -> Any:
-    geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-    y, _, *dx = max_pool2d_with_index(x, dy, **geometry, ceil_mode=ceil_mode, layout=layout)
+def max_pool2d(x: Array, dy: Array | None = None, **geometry: Any) -> Any:
+    y, _, *dx = max_pool2d_with_index(x, dy, **geometry)
     return (y, *dx) if dx else y
 
 
@@ -167,7 +156,7 @@ def avg_pool2d(
 
 
 def pooled_for_grad(x: Array, *, kernel: Any, stride: Any, pad: Any, behaviour: int = 0) -> Array:
-    """The `y` that `maxpool_grad` takes."""
+    """Return the `y` that `maxpool_grad` takes."""
     planes = _to_planes(x.astype(np.float32 if x.itemsize < 4 else x.dtype), "NC1HWC0")
     windows = _Windows(planes.shape, kernel, stride, _sides(pad), 1, False)
     padded = windows.pad(planes, -np.inf)

@@ -1,4 +1,4 @@
-"""How cases are to be run, what came of each, and the files that record it."""
+"""The options and results of a run of cases, and the files that record it."""
 
 import dataclasses
 import json
@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
-from opkiln.tools.harness.cases import SHIPPED, Case
-from opkiln.tools.harness.cutting import REMARK
+from opkiln.tools.harness.cases import CUT_REMARK, SHIPPED, Case
 from opkiln.tools.text import printable
 
 FORMAT = 1
@@ -43,7 +42,7 @@ class Result:
     @classmethod
     def of(cls, case: Case, options: Options, status: Status, **fields: Any) -> "Result":
         words = ["opkiln", "verify", *([] if case.file.parent == SHIPPED else [str(case.file)])]
-        words.append(f"--name={case.name.removesuffix(REMARK)}")
+        words.append(f"--name={case.name.removesuffix(CUT_REMARK)}")
         words += ["--seed", str(options.seed), "--target", options.target]
         return cls(str(case.file), case.name, status, shlex.join(words), **fields)
 

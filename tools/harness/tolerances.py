@@ -30,7 +30,7 @@ _FLOAT64_SCALE = 2.0**-26
 
 
 def lookup(operator: str, dtype: str) -> tuple[float, float] | None:
-    """(rtol, atol) for a built-in operator's result of `dtype`, if the table has a row for it."""
+    """Return (rtol, atol) for a built-in operator's result of `dtype`, if the table has it."""
     for rank in ("1d", "2d", "3d"):
         operator = operator.replace(rank, "")
     row = next((row for row in TABLE if operator in row.operators), None)

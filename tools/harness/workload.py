@@ -1,4 +1,4 @@
-"""A case made concrete: the function to build, its inputs, and what is due from it."""
+"""A case workload concrete: the function to build, its inputs, and its expected results."""
 
 import functools
 import zlib
@@ -29,7 +29,7 @@ from opkiln.tools.measure.comparison import (
 _EXACT_LIMIT = 2**20
 
 
-class Subject:
+class Workload:
     def __init__(self, case: Case) -> None:
         self.case, count = case, len(case.shapes)
         self.fn = find_operator(case.op, case.file.parent, case.attrs)
@@ -66,7 +66,7 @@ class Subject:
             return None
 
     @property
-    def passes(self) -> Sequence[Data]:
+    def data_kinds(self) -> Sequence[Data]:
         """The kinds of data to run on."""
         if self.case.data:
             return self.case.data
@@ -76,7 +76,7 @@ class Subject:
         return [kind for kind in get_args(Data) if kind != "nan" or self.case.step == "forward"]
 
     def inputs(self, data: Data, seed: int) -> list[np.ndarray]:
-        """The inputs, then the heads. They depend on nothing but the seed and the case."""
+        """Return the inputs, then the heads. They depend on nothing but the seed and the case."""
         rng = np.random.default_rng([seed, zlib.crc32(f"{self.case.name}/{data}".encode())])
         # Only the first input has zeros or NaNs: in a weight or a head they would hide faults.
         others: Data = "integers" if data == "integers" else "gaussian"
@@ -92,8 +92,8 @@ class Subject:
         heads = list(zip(self.shapes, self.dtypes, strict=True))[len(arrays) :]
         return arrays + [random_array(shape, dtype, others, rng) for shape, dtype in heads]
 
-    def due(self, arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, Any]]:
-        """For each output, the expected values and the error allowed."""
+    def expectations(self, arrays: Sequence[np.ndarray]) -> list[tuple[np.ndarray, Any]]:
+        """Return each output's expected values and the error allowed."""
         estimates = functools.cache(lambda: self.evaluator and self.evaluator.estimates(arrays))
         if self.reference is not None:
             expected = call_reference(self.reference, arrays, self.case.attrs, len(self.outputs))
@@ -106,17 +106,17 @@ class Subject:
             and self.evaluator.keeps_whole_numbers
             and all(map(_is_small_and_whole, [*arrays, *expected]))
         )
-        due: list[tuple[np.ndarray, Any]] = []
+        expectations: list[tuple[np.ndarray, Any]] = []
         for position, values in enumerate(expected):
             shape, dtype = self.outputs[position]
             if values.shape != shape:
-                due.append((values, 0.0))
+                expectations.append((values, 0.0))
             elif dtype.name in FLOATS and (own := self.case.tolerance(dtype.name)):
-                due.append((values, fixed_tolerance(values, *own)))
+                expectations.append((values, fixed_tolerance(values, *own)))
             elif is_exact:
-                due.append((values.astype(dtype), 0.0))
+                expectations.append((values.astype(dtype), 0.0))
             elif self.reference and (row := tolerances.lookup(self.case.op, dtype.name)):
-                due.append((values, _from_table(values, *self._widened(row, position))))
+                expectations.append((values, _from_table(values, *self._widened(row, position))))
             else:
                 found = estimates()
                 estimate = (
@@ -124,11 +124,11 @@ class Subject:
                     if found
                     else Estimate(values, typical_error(values, dtype.name))
                 )
-                due.append((values, derived_tolerance(estimate, dtype.name)))
-        return due
+                expectations.append((values, derived_tolerance(estimate, dtype.name)))
+        return expectations
 
     def _widened(self, row: tuple[float, float], position: int) -> tuple[float, float]:
-        """A gradient adds up windows, even where the forward step only selects."""
+        """Return `row`, widened for a gradient: it sums windows where the forward step selects."""
         if position < len(self.forward.outputs):
             return row
         return max(row, tolerances.lookup("maxpool_grad", self.outputs[position][1].name) or row)

@@ -89,7 +89,7 @@ def _differentiate(
 def _declare(
     fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]
 ) -> tuple[list[te.Tensor], tuple[te.Tensor, ...], Sequence[te.Tensor]]:
-    """The inputs, outputs and heads of a call. Only `fn` can tell where its inputs end."""
+    """Return the inputs, outputs and heads of a call. Only `fn` can tell where its inputs end."""
     failure: Error | None = None
     for end in reversed(range(len(args))):
         if not isinstance(args[end], te.Tensor):
@@ -127,7 +127,7 @@ def _floating(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
 
 
 def _independent(tensors: list[te.Tensor]) -> list[te.Tensor]:
-    """Copies of `tensors` where one may be or depend on another, to keep derivatives partial."""
+    """Return `tensors`, copied if one may depend on another, to keep derivatives partial."""
     operations = {tensor.op for tensor in tensors}
     if len(operations) == len(tensors) and all(isinstance(o, te.PlaceholderOp) for o in operations):
         return tensors
@@ -135,7 +135,7 @@ def _independent(tensors: list[te.Tensor]) -> list[te.Tensor]:
 
 
 def _fitted(head: te.Tensor, output: te.Tensor) -> te.Tensor:
-    """`head` with the very extents of `output`, which it may be known to have only at run time."""
+    """Return `head` with the extents of `output`, checked at run time if they may differ."""
     requirements = Requirements()
     requirements.add_shape("the head", head, shape_of(output), "as the output is")
     if all(map(_is_same, shape_of(head), shape_of(output))):

@@ -18,7 +18,7 @@ from opkiln.tools.jit.specializer import Dynamic, Specializer
 from opkiln.tools.jit.template import (
     Scalar,
     Template,
-    exactly,
+    exact_key,
     freeze_call,
     part_at,
     paths_to_objects,
@@ -67,7 +67,7 @@ class Function(HeldById):
         return outputs[0] if single else tuple(outputs)
 
     def _specialize(self, template: Template, *keys: Any) -> Specializer:
-        """`keys` only tell apart templates that Python holds equal."""
+        """Return a new specializer. `keys` only tell apart templates that Python holds equal."""
 
         def of_tensors(*tensors: te.Tensor) -> Any:
             return self._declare(*thaw(template, iter(tensors)))
@@ -81,7 +81,7 @@ class Function(HeldById):
 
 
 def specializer(op: Function, template: Template) -> Specializer:
-    """The kernels of `op` for calls that differ from this one only in their tensors."""
+    """Return the kernels of `op` for calls that differ from this one only in their tensors."""
     try:
         found = op._specializers(template)
     except TypeError:  # an attribute such as a set; `build` still knows the declaration again
@@ -90,20 +90,20 @@ def specializer(op: Function, template: Template) -> Specializer:
         if part_at(template, path) is not first:
             # `==` may not tell it from the one that those kernels were declared with.
             return op._specializers(
-                template, *[exactly(part_at(template, p)) for p, _ in found.objects]
+                template, *[exact_key(part_at(template, p)) for p, _ in found.objects]
             )
     return found
 
 
 def describe(arrays: Sequence[Any]) -> tuple[Any, Any]:
-    """The shapes and the dtypes of `arrays`."""
+    """Return the shapes and the dtypes of `arrays`."""
     return tuple([array.shape for array in arrays]), tuple([dtype_name(a) for a in arrays])
 
 
 def scalar_slots(
     op: Function, args: Sequence[Any], kwargs: Mapping[str, Any], may_trace: bool = True
 ) -> tuple[Slot, ...]:
-    """Which arguments of this call are numbers that stand for inputs of shape ()."""
+    """Return the arguments of this call that are numbers standing for inputs of shape ()."""
     numbers = [(slot, type(v).__name__) for slot, v in enumerate(args) if is_number(v)]
     named = (
         [(slot, type(v).__name__) for slot, v in kwargs.items() if is_number(v)] if kwargs else []
@@ -114,7 +114,7 @@ def scalar_slots(
         return declared
     key = (len(args), *numbers, *named)
     if key not in op._scalar_slots and may_trace:
-        for slots in scalars.readings(op._fn, dict([*enumerate(args), *kwargs.items()])):
+        for slots in scalars.candidates(op._fn, dict([*enumerate(args), *kwargs.items()])):
             template, tensors = split(args, kwargs, slots, scalars.as_array)
             try:
                 trace(op._specialize(template).fn, *describe(tensors))
@@ -131,7 +131,7 @@ def split(
     slots: Sequence[Slot],
     as_tensor: Callable[[Any, Sequence[Any]], Any],
 ) -> tuple[Template, list[Any]]:
-    """A call's template and tensors, with the numbers in `slots` made tensors by `as_tensor`."""
+    """Return a call's template and tensors. `as_tensor` converts the numbers in `slots`."""
     others = tensors_in((args, kwargs)) if slots else []
 
     def scalar(number: Any) -> Any:
@@ -172,7 +172,7 @@ def _bind(fn: Callable[..., Any], args: Any, kwargs: Any) -> inspect.BoundArgume
 
 
 def _tensor_names(fn: Callable[..., Any], template: Template) -> list[str]:
-    """For each tensor of a call, the parameter that holds it, numbered if that holds several."""
+    """Return the parameter that holds each tensor of a call, numbered if it holds several."""
     places = (np.array(position) for position in itertools.count())
     names: dict[int, str] = {}
     for parameter, value in _bind(fn, *thaw(template, places)).arguments.items():
@@ -188,7 +188,7 @@ def _tensor_names(fn: Callable[..., Any], template: Template) -> list[str]:
 def _attributes(
     fn: Callable[..., Any], vjp: Callable[..., Any], args: Any, kwargs: Any
 ) -> dict[str, Any]:
-    """By name, the attributes that a call gave, and the defaults of those that `vjp` can take."""
+    """Return the attributes that a call gave, and the defaults of those that `vjp` can take."""
     bound = _bind(fn, args, kwargs)
     given = set(bound.arguments)
     taken = inspect.signature(vjp).parameters

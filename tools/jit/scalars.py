@@ -17,8 +17,8 @@ from opkiln.tools.runtime.arrays import as_numpy, dtype_name, is_number
 Slot = int | str  # the position or keyword of an argument
 
 
-def readings(fn: Callable[..., Any], arguments: Mapping[Slot, Any]) -> list[tuple[Slot, ...]]:
-    """The sets of arguments that might be the scalars, likeliest first."""
+def candidates(fn: Callable[..., Any], arguments: Mapping[Slot, Any]) -> list[tuple[Slot, ...]]:
+    """Return the sets of arguments that might be the scalars, likeliest first."""
     parameters = inspect.signature(fn).parameters.values()
     optional: set[Slot] = set()
     for position, parameter in enumerate(parameters):
@@ -28,12 +28,12 @@ def readings(fn: Callable[..., Any], arguments: Mapping[Slot, Any]) -> list[tupl
                 optional.add(position)
     numbers = {s: v for s, v in arguments.items() if is_number(v) and s not in optional}
     kinds = (np.floating, (), (float, np.floating), object)
-    candidates = (tuple(s for s, v in numbers.items() if isinstance(v, kind)) for kind in kinds)
-    return list(dict.fromkeys(candidates))
+    slots = (tuple(s for s, v in numbers.items() if isinstance(v, kind)) for kind in kinds)
+    return list(dict.fromkeys(slots))
 
 
 def declared_dtype(number: Any, tensors: Sequence[Any]) -> str:
-    """As in NumPy and PyTorch, a float takes the type of the arrays that it meets."""
+    """Return a number's dtype. As in NumPy, a float takes that of the arrays that it meets."""
     if isinstance(number, (bool, np.bool_)):
         return "bool"
     if isinstance(number, (int, np.integer)):
@@ -43,7 +43,7 @@ def declared_dtype(number: Any, tensors: Sequence[Any]) -> str:
 
 
 def scalar_dtype(number: Any, tensors: Sequence[Any]) -> str:
-    """The type that carries it to the kernel: the widest that any of the arrays is computed in."""
+    """Return the dtype that carries a number to the kernel: the widest that it computes in."""
     if (declared := declared_dtype(number, tensors)) not in FLOATS:
         return declared
     return "float64" if "float64" in [dtype_name(tensor) for tensor in tensors] else "float32"

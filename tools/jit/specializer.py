@@ -44,7 +44,7 @@ class Specializer:
         self._forget()
 
     def kernel(self, shapes: Shapes, dtypes: tuple[str, ...], target: str = "llvm") -> Kernel:
-        """The kernel for such inputs, and for what the function would read if it ran now."""
+        """Return the kernel for such inputs, and for what the function would read if it ran now."""
         self.refresh()
         key = shapes, dtypes, target
         return self._kernels.get(key) or self._choose(*key)
@@ -57,7 +57,7 @@ class Specializer:
             self._forget()
 
     def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Any) -> bool:
-        """Whether the function still computes what it did when `declarations` was `before`."""
+        """Return whether the function computes what it did when `declarations` was `before`."""
         self.refresh()
         if before is self.declarations or (shapes, dtypes) not in before:
             return True
@@ -92,8 +92,9 @@ class Specializer:
 
 
 class _Chooser:
-    """The first shape gets a kernel of its own. An axis that later has another size becomes a
-    run-time dimension, shared with the axes that have always had the same size as it.
+    """Chooses kernels for one target. The first shape gets a kernel of its own.
+
+    An axis that changes size becomes a run-time dimension, shared with those that have matched it.
     """
 
     def __init__(self, fn: Callable[..., Any], dynamic: Dynamic, target: str) -> None:
@@ -119,7 +120,7 @@ class _Chooser:
         return kernel or self._serving(shapes, shapes, dtypes)
 
     def _serving(self, pattern: Sequence[Shape], shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
-        """A kernel for `pattern` whose guards `shapes` pass."""
+        """Return a kernel for `pattern` whose guards `shapes` pass."""
         for key, kernel in self._built:
             if key == (pattern, dtypes):
                 with contextlib.suppress(ArgumentError):
@@ -143,7 +144,7 @@ class _Chooser:
     def _declarable(
         self, shapes: Shapes, dtypes: tuple[str, ...], axes: dict[Axis, str]
     ) -> dict[Axis, str]:
-        """`axes` without the dimensions that the declaration needs as numbers."""
+        """Return `axes` without the dimensions that the declaration needs as numbers."""
 
         def traces(trial: dict[Axis, str]) -> bool:
             try:
@@ -163,7 +164,7 @@ class _Chooser:
     def _general(
         self, shapes: Shapes, dtypes: tuple[str, ...], axes: dict[Axis, str], expected: Any
     ) -> Kernel | None:
-        """The kernel with these run-time axes, if there is one and it serves `shapes`."""
+        """Return the kernel with these run-time axes, if there is one and it serves `shapes`."""
         try:
             kernel = self._serving(_pattern(shapes, axes), shapes, dtypes)
             return kernel if results_of(kernel, shapes) == expected else None
@@ -183,7 +184,7 @@ class _Chooser:
 
 
 class _History:
-    """What the calls so far, all of the same ranks and dtypes, tell of each axis."""
+    """The sizes that each axis has had, over calls of the same ranks and dtypes."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._first = _sizes(shapes)

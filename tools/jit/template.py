@@ -30,7 +30,7 @@ class Scalar:
 
 
 def freeze(value: Any, tensors: list[Any]) -> Template:
-    """The template of `value`. The tensors in it, at any depth, are appended to `tensors`."""
+    """Return the template of `value`. Its tensors, at any depth, are appended to `tensors`."""
     kind = type(value)
     if kind is tuple or kind is list:
         return ("tuple" if kind is tuple else "list", *[freeze(item, tensors) for item in value])
@@ -47,7 +47,7 @@ def freeze(value: Any, tensors: list[Any]) -> Template:
 
 
 def freeze_call(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any]) -> Template:
-    """`freeze((args, kwargs), tensors)`, in fewer steps for the usual call."""
+    """Return `freeze((args, kwargs), tensors)`, in fewer steps for the usual call."""
     positional: list[Any] = ["tuple"]
     for value in args:
         if type(value) is np.ndarray:
@@ -59,7 +59,7 @@ def freeze_call(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[An
 
 
 def paths_to_objects(template: Template) -> list[tuple[int, ...]]:
-    """Where it holds a value that `==` may not tell from one that declares something else."""
+    """Return the paths to values that `==` may confuse with ones that declare something else."""
     kind, *parts = template
     if kind == "value":
         is_exact = type(parts[0]) in _PLAIN or _equals_only_itself(parts[0])
@@ -83,8 +83,8 @@ def part_at(template: Any, path: Sequence[int]) -> Any:
     return template
 
 
-def exactly(value: Any, depth: int = _DEEPEST_FIELD) -> Any:
-    """A key that is equal only for values whose parts have the same types and digits."""
+def exact_key(value: Any, depth: int = _DEEPEST_FIELD) -> Any:
+    """Return a key that is equal only for values whose parts have the same types and digits."""
     kind = type(value)
     if kind is str or kind is int or value is None:
         return value
@@ -96,11 +96,11 @@ def exactly(value: Any, depth: int = _DEEPEST_FIELD) -> Any:
         return id(value)
     else:
         parts = value.items() if isinstance(value, dict) else fields_of(value).values()
-    return kind, *[exactly(part, depth - 1) for part in parts]
+    return kind, *[exact_key(part, depth - 1) for part in parts]
 
 
 def thaw(template: Template, tensors: Iterator[Any]) -> Any:
-    """The value that `template` was made of, with the next of `tensors` in each place for one."""
+    """Undo `freeze`, with the next of `tensors` in each place for a tensor."""
     kind, *parts = template
     if kind == "tensor":
         return next(tensors)

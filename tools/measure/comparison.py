@@ -1,4 +1,4 @@
-"""Compare an array with what is due, and say how many elements differ, by how much and where."""
+"""Compare an array with the expected one, and say how many elements differ, how far and where."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,14 +33,14 @@ class Comparison:
 
 
 def fixed_tolerance(expected: np.ndarray, rtol: float, atol: float) -> np.ndarray:
-    """atol + rtol * |expected|. A NaN or an infinity is matched only by itself."""
+    """Return atol + rtol * |expected|. A NaN or an infinity is matched only by itself."""
     size = np.abs(np.asarray(expected, np.float64))
     with np.errstate(invalid="ignore"):
         return np.where(np.isfinite(size), atol + rtol * size, 0.0)
 
 
 def derived_tolerance(estimate: Estimate, dtype: str) -> np.ndarray:
-    """The error of the arithmetic, and of rounding the result to `dtype`."""
+    """Return the error of the arithmetic, and of rounding the result to `dtype`."""
     if dtype not in FLOATS:
         return estimate.error
     with np.errstate(over="ignore", invalid="ignore"):
@@ -52,10 +52,10 @@ def derived_tolerance(estimate: Estimate, dtype: str) -> np.ndarray:
 
 
 def compare(actual: Any, expected: Any, allowed: Any, *, equal_nan: bool = True) -> Comparison:
-    """Whether each element of `actual` is within `allowed` of `expected`."""
+    """Compare `actual` with `expected`: each element must be within `allowed`."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
-        message = f"the shape is {actual.shape}, where {expected.shape} is due"
+        message = f"the shape is {actual.shape}, where {expected.shape} is expected"
         return Comparison(False, float("inf"), 0.0, message)
     if actual.size == 0:
         return Comparison(True, 0.0, 0.0)
@@ -78,19 +78,19 @@ def compare(actual: Any, expected: Any, allowed: Any, *, equal_nan: bool = True)
     if np.isinf(used[index]):
         largest = np.argmax(np.where(np.isinf(used), error, 0.0))
         index = tuple(map(int, np.unravel_index(largest, error.shape)))
-    due = f"{_show(expected[index])} is due (off by {error[index]:.3g}, "
-    due += f"allowed {allowed[index]:.3g})"
+    wanted = f"{_show(expected[index])} is expected (off by {error[index]:.3g}, "
+    wanted += f"allowed {allowed[index]:.3g})"
     if is_open[index]:
-        due = "the declaration is finite in its own dtype"
+        wanted = "the declaration is finite in its own dtype"
     message = (
         f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements differ, {locate(wrong)}. "
-        f"The worst is at {list(index)}: {_show(actual[index])}, where {due}"
+        f"The worst is at {list(index)}: {_show(actual[index])}, where {wanted}"
     )
     return Comparison(False, float(error[index]), float(allowed[index]), message)
 
 
 def locate(wrong: np.ndarray) -> str:
-    """The pattern that the marked elements make: a border, a tail, one channel."""
+    """Describe the pattern that the marked elements make: a border, a tail, one channel."""
     if wrong.all():
         return "everywhere"
     places = []
@@ -133,18 +133,18 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def typical_size(values: np.ndarray) -> float:
-    """The root mean square of the finite elements."""
+    """Return the root mean square of the finite elements."""
     finite = values[np.isfinite(values)].astype(np.float64, copy=False)
     return float(np.linalg.norm(finite) / np.sqrt(max(finite.size, 1)))
 
 
 def disagreement(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str:
-    """The first difference, or "" if there is none."""
-    for position, (result, due) in enumerate(zip(actual, expected, strict=True)):
-        if result.tobytes() == due.tobytes():
+    """Describe how two kernels' results differ beyond the order of their sums, or return ""."""
+    for position, (result, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if result.tobytes() == wanted.tobytes():
             continue
-        part = _REORDERING.get(due.dtype.name, 0.0)
-        comparison = compare(result, due, fixed_tolerance(due, part, part * typical_size(due)))
-        if not comparison.ok:
+        part = _REORDERING.get(wanted.dtype.name, 0.0)
+        allowed = fixed_tolerance(wanted, part, part * typical_size(wanted))
+        if not (comparison := compare(result, wanted, allowed)).ok:
             return f"in output {position}, {comparison.message}"
     return ""

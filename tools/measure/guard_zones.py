@@ -1,4 +1,4 @@
-"""GuardedRun a kernel on buffers between guard zones, and see what it did besides its result."""
+"""Run a kernel on buffers between guard zones, which show any write outside its outputs."""
 
 import math
 import time

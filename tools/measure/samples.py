@@ -16,7 +16,7 @@ _SIZES = (13, 11, 9, 7, 5, 3)
 
 
 def concrete(shapes: Sequence[Shape]) -> list[tuple[int, ...]]:
-    """`shapes`, with a size in place of each run-time dimension."""
+    """Return `shapes`, with a size in place of each run-time dimension."""
     names = dict.fromkeys(e for shape in shapes for e in shape if isinstance(e, str))
     sizes = {name: _SIZES[i % len(_SIZES)] for i, name in enumerate(names)}
     return [tuple(sizes[e] if isinstance(e, str) else e for e in shape) for shape in shapes]
@@ -28,7 +28,7 @@ def sample_inputs(
     dtypes: Sequence[str],
     rng: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Inputs on which as many outputs as possible are finite."""
+    """Return inputs on which as many outputs as possible are finite."""
     # An integer is likely an index, and one below every leading extent is likely valid.
     extents = [
         e for s, d in zip(shapes, dtypes, strict=True) if d in FLOATS for e in s[:2] if e > 1

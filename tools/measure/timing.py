@@ -1,4 +1,4 @@
-"""How long calls take."""
+"""Time calls."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ _LEAST_ROUNDS = 3
 
 
 def take_turns(calls: Sequence[Callable[[], Any]], seconds: float) -> list[list[float]]:
-    """For each call its time in each round. Whatever else slows the machine meets them alike."""
+    """Return each call's time in each round. They alternate, so noise meets them alike."""
     times: list[list[float]] = [[] for _ in calls]
     turns, end = list(zip(calls, times, strict=True)), time.perf_counter() + seconds
     while len(times[0]) < _LEAST_ROUNDS or time.perf_counter() < end:
@@ -31,7 +31,7 @@ def call_times(call: Callable[[], Any], seconds: float) -> list[float]:
 
 
 def wait_until_idle() -> None:
-    """Until this process's threads stop spinning, or they would slow whatever is timed next."""
+    """Wait until this process's threads stop spinning, or they would slow the next timing."""
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)

@@ -129,7 +129,7 @@ def _serve(connection: Connection, start: Start, parent: int, cores: set[int]) -
 def share_out(
     workers: Sequence[Worker], jobs: Iterable[Any], seconds: float, deadline: float
 ) -> Iterator[tuple[Worker, Any, Any]]:
-    """Each job's worker, the job and its outcome, as they finish. Each may take `seconds`.
+    """Run `jobs`, and yield each one's worker, the job and its outcome. Each may take `seconds`.
 
     No job starts after `deadline`, and one that is cut short by it has no outcome.
     """

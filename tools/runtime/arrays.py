@@ -1,4 +1,4 @@
-"""What a kernel needs of an array library, and how NumPy provides it."""
+"""The interface between a kernel and an array library, and NumPy's implementation of it."""
 
 import contextlib
 import functools
@@ -23,13 +23,13 @@ _OVERLAP_WORK = 100_000
 class Library(Protocol):
     @property
     def queue(self) -> Any:
-        """Where the library does its own work; see `PreparedCall`."""
+        """The threads or the stream on which the library works; see `PreparedCall`."""
 
     def intercepts(self, values: Iterable[Any]) -> bool:
         """Say whether the library must see a call: it is tracing, or a value wraps others."""
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> Any:
-        """The input `value` as an aligned row-major array: itself if it is one, else a copy."""
+        """Return the input `value` as an aligned row-major array, copied only if need be."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
 
@@ -121,7 +121,7 @@ def _numpy_name(dtype: np.dtype) -> str:
 
 
 def as_numpy(value: Any, name: str, dtype: str) -> np.ndarray:
-    """An array of any library as NumPy sees it, or a number as an array of shape ()."""
+    """Return an array of any library as a NumPy array, or a number as one of shape ()."""
     if is_number(value):
         return _scalar(value, name, dtype)
     if isinstance(value, np.ma.MaskedArray):

@@ -77,7 +77,7 @@ class Caller(HeldById):
         inputs: Sequence[Any],
         results: Sequence[tuple[tuple[int, ...], str]],
     ) -> list[Any]:
-        """Where to write each output: the array given for it if that is dense, else a new one."""
+        """Return the array to write each output to: the given one if dense, else a new one."""
         if len(given) != len(results):
             raise ArgumentError(f"out has {len(given)} arrays; the kernel returns {len(results)}")
         others = [(buffer.name, array) for buffer, array in zip(self._inputs, inputs, strict=True)]
@@ -101,7 +101,7 @@ def call_directly(kernel: Caller, arrays: Sequence[Any]) -> Any:
 
 
 def results_of(kernel: Caller, input_shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:
-    """The shape and dtype of each output. Raises what a call on such inputs would."""
+    """Return the shape and dtype of each output, or raise what a call on such inputs would."""
     return kernel._prepare(input_shapes)[1]
 
 

@@ -19,7 +19,7 @@ from opkiln.tools.runtime.arrays import (
 
 
 class CuPy:
-    """For one call, on one GPU and its current stream. Other libraries come in by DLPack."""
+    """CuPy, for one call on one GPU and its current stream. Other libraries come in by DLPack."""
 
     def __init__(self, ordinal: int) -> None:
         self._device = cupy.cuda.Device(ordinal)

@@ -1,4 +1,4 @@
-"""A built operator."""
+"""`Kernel`: a built operator."""
 
 import operator
 import os
@@ -39,14 +39,14 @@ class Kernel(Caller):
         executable: Executable,
         origin: tuple[Target, Compiled] | None,
     ) -> None:
-        """`origin` is None for a kernel that was loaded from a library."""
+        """Wrap an executable. `origin` is None for a kernel that was loaded from a library."""
         super().__init__(image.interface, constants, single, executable)
         self._image, self._origin = image, origin
         self.config = Config(image.config)
         self.trials: list[tuple[Config, float]] = []  # what this build measured, in seconds
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        """The outputs for these inputs: one array or a tuple, of the inputs' library.
+        """Return the outputs for these inputs: one array or a tuple, of the inputs' library.
 
         Constants are left out of the call. `out` is an array, or one per output, to write into.
         """
@@ -95,11 +95,11 @@ class Kernel(Caller):
         return self._image.reproducible
 
     def explain(self) -> str:
-        """The plan: what is fused and stored, and the rule and config of each group of stages."""
+        """Return the plan: what is fused and stored, and each group's rule and config."""
         return self._image.explanation
 
     def source(self, kind: str | None = None) -> str:
-        """The generated code. For a CPU, `kind` is "ll" (the default), "asm" or "tir".
+        """Return the generated code. For a CPU, `kind` is "ll" (the default), "asm" or "tir".
 
         For CUDA it is "cu" (the default), "ptx" or "tir".
         """
@@ -132,7 +132,7 @@ class Kernel(Caller):
         return f"<opkiln.Kernel ({inputs}) -> {', '.join(b.dtype for b in self._outputs)}>"
 
     def __copy__(self) -> Self:
-        """Like a function, it is shared by the copies of a model that holds it."""
+        """Return this kernel: like a function, it is shared by the copies of a model."""
         return self
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -157,5 +157,5 @@ def kernel_of(target: Target, compiled: Compiled) -> Kernel:
 
 
 def program_of(kernel: Kernel) -> Program:
-    """The plan that `kernel` was compiled from, with the space of its config."""
+    """Return the plan that `kernel` was compiled from, with the space of its config."""
     return kernel._built("show its plan")[1].program()

@@ -11,7 +11,7 @@ from opkiln.tools.runtime.arrays import NUMPY, Library, is_on_gpu, is_torch
 
 
 def library_of(values: Iterable[Any]) -> Library:
-    """That of the first array on a GPU; else PyTorch's if any is a torch tensor; else NumPy's."""
+    """Return the library of the first GPU array; else PyTorch if any is its tensor; else NumPy."""
     library: Library = NUMPY
     for value in values:
         if type(value) is np.ndarray:

@@ -1,24 +1,20 @@
 """`opkiln.load`: an exported library as a kernel."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.targets.cpu.export.loaded import LoadedExecutable
 from opkiln.targets.cuda.export.loaded import LoadedCudaExecutable
 from opkiln.targets.export import metadata
-from opkiln.targets.interface.target import Executable
 from opkiln.tools.runtime.kernel import Kernel
 
-_LOADERS: dict[str, Callable[..., Executable]] = {
-    "llvm": LoadedExecutable,
-    "cuda": LoadedCudaExecutable,
-}
+_LOADERS: dict[str, Any] = {"llvm": LoadedExecutable, "cuda": LoadedCudaExecutable}
 
 
 def load(path: str | os.PathLike[str], name: str | None = None) -> Kernel:
-    """The kernel that `Kernel.export` wrote to `path`, or the one called `name` among several.
+    """Return the kernel that `Kernel.export` wrote to `path`. `name` picks one of several.
 
     A library is native code, and loading runs it: load only files that you trust.
     """

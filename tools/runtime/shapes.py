@@ -1,4 +1,4 @@
-"""From the shapes of a call's inputs to its run-time dimensions and the shapes of its outputs."""
+"""Derive a call's run-time dimensions and output shapes from the shapes of its inputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from opkiln.schedules.interface.program import Buffer, Requirement
 def match(
     inputs: Sequence[tuple[str, Sequence[Formula | None]]], shapes: Sequence[Sequence[int]]
 ) -> dict[str, int]:
-    """The size of each dimension that the named patterns mention. None matches any extent."""
+    """Return the size of each dimension in the named patterns. None matches any extent."""
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
     for (name, pattern), shape in zip(inputs, shapes, strict=True):

@@ -91,7 +91,7 @@ TORCH = Torch()
 
 
 class TorchOnGpu(Torch):
-    """For one call, on one GPU and its current stream."""
+    """PyTorch, for one call on one GPU and its current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -122,7 +122,7 @@ class TorchOnGpu(Torch):
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A tensor in the memory of a dense array. PyTorch does not know NumPy's bfloat16."""
+    """Return a tensor that shares a dense array's memory. PyTorch lacks NumPy's bfloat16."""
     if dtype_name(array) == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -16,12 +16,12 @@ _LABEL_WIDTH = 48  # characters; a wider legend leaves the axes no room
 
 class Report:
     def __init__(self, seconds: float, path: Path | None) -> None:
-        """`path` is written anew after each search, so that an interruption loses none."""
+        """Start a report. `path` is written after each search, so an interruption loses none."""
         self._seconds, self._path = seconds, path
         self._outcomes: list[tuple[str, Outcome]] = []
 
     def add(self, name: str, outcome: Outcome) -> str:
-        """Returns a line on the search."""
+        """Add a search, and return a line that describes it."""
         self._outcomes.append((name, outcome))
         if self._path is not None:
             self._path.write_text(self._to_json() + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Which config to try next: a descent from the best so far, likeliest moves first."""
+"""Choose the next config to try: a descent from the best so far, likeliest moves first."""
 
 import itertools
 import math
@@ -41,7 +41,7 @@ class Proposal(NamedTuple):
 
 class Search:
     def __init__(self, heuristic: Point, known: Iterable[str]) -> None:
-        """`known` are configs that need no trial."""
+        """Start from the heuristic. `known` are configs that need no trial."""
         self.points = [heuristic]  # the best first
         self.seen = {heuristic.config, *known}
         self._heuristic = parse(heuristic.config)
@@ -49,11 +49,11 @@ class Search:
         self._tries = Counter[str]()
 
     def propose(self, count: int) -> list[Proposal]:
-        """At most `count`, and none once every neighbour of every point has been tried."""
+        """Return at most `count` proposals; none once every point's neighbours have been tried."""
         return list(itertools.islice(self._proposals(), count))
 
     def report(self, proposal: Proposal, point: Point | None) -> None:
-        """`point` is None for a proposal that failed."""
+        """Record a proposal's result. `point` is None if it failed."""
         if point is not None:
             self.points = sorted([*self.points, point], key=lambda known: known.ratio)
         loss = math.log(point.ratio / proposal.origin_ratio) if point else _LOSS_OF_A_FAILURE
@@ -81,7 +81,7 @@ class Search:
                     yield Proposal(dump(moved(own, move)), move, origin.ratio)
 
     def _expected_loss(self, move: Move, taken: Settings, space: Settings) -> float:
-        """What the same move cost before, or else what stopping part of the way did."""
+        """Return the loss that this move had before, or else an estimate from shorter moves."""
         if move in self._losses:
             return self._losses[move]
         if len(move) > 1:
@@ -111,7 +111,7 @@ def single_moves(taken: Settings, space: Settings) -> Iterator[Move]:
 
 
 def _trades(taken: Settings, space: Settings) -> Iterator[Move]:
-    """Two sizes of one decision, changed so that their product stays: the same room, reshaped."""
+    """Yield the moves that change two sizes of one decision and keep their product."""
     for decision, fields in taken.items():
         sizes = [field for field, value in fields.items() if type(value) is int and value > 0]
         for f, g in itertools.combinations(sizes, 2):

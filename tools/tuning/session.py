@@ -66,7 +66,7 @@ class _Built(NamedTuple):
 
 
 def search(request: Request, experiment: Experiment, budget: Budget, runners: Runners) -> Outcome:
-    """Each trial is stored as soon as it is made, and the winner at the end."""
+    """Search within `budget`. Each trial is stored at once, and the winner at the end."""
     with contextlib.ExitStack() as stack:
         for worker in runners.workers:
             stack.enter_context(worker)
@@ -119,7 +119,7 @@ class _Session:
         self.is_record_untried = self.record is not None and self.record.config != self.heuristic
 
     def try_some(self) -> bool:
-        """Whether there was time for, and something left to make, another round of candidates."""
+        """Try a round of candidates. Return False if no time or no candidate was left."""
         room = min(2 * max(len(self.builders), len(self.runners.workers)), self.allowed)
         if time.monotonic() >= self.deadline or not self.runners.workers:
             return False
@@ -145,7 +145,7 @@ class _Session:
         return bool(proposals)
 
     def finish(self) -> Outcome:
-        """The leaders race the heuristic again: the best of many noisy trials flatters itself."""
+        """Store the winner of a final race, as the best of many noisy trials looks too fast."""
         outcome, finalists = self.outcome, [c for c in self.images if c != self.heuristic]
         outcome.seconds = outcome.heuristic_seconds = self.pace
         race = Race([self.images[config] for config in finalists], self.final_seconds)
@@ -170,7 +170,7 @@ class _Session:
         return outcome
 
     def _time_heuristic(self) -> float:
-        """On every runner, which also gets each ready."""
+        """Return the heuristic's time. It is measured on every runner, which readies each."""
         races = [Race([], _RACE_SECONDS) for _ in self.runners.workers]
         patience = max(_STARTING_SECONDS, self.budget.seconds)
         outcomes = [times for _, times in self.runners.run(races, patience, float("inf"))]
@@ -182,7 +182,7 @@ class _Session:
         return paces[0]
 
     def _build(self, proposals: Sequence[Proposal]) -> dict[str, tuple[Proposal, _Built]]:
-        """By config, the candidates that are new. Two proposals may come to one config."""
+        """Compile proposals, and return the new candidates by config. Two may come to one."""
         # What is built too late to be timed is built in vain.
         deadline = self.deadline - min(len(proposals) * self.race_cost, self.budget.seconds / 4)
         built = {}
@@ -222,7 +222,7 @@ class _Session:
 def _build(
     request: Request, sizes: dict[str, int], heuristic_cycles: int, proposal: Proposal
 ) -> _Built | None:
-    """None for a candidate that the cost function rules out."""
+    """Compile a candidate, or return None if the cost function rules it out."""
     program = request.schedule(proposal.config, strict=False)
     if proposal.move and _cycles(program, sizes) > _HOPELESS * heuristic_cycles:
         return None

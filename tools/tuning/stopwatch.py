@@ -22,7 +22,7 @@ from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
 @dataclass(frozen=True)
 class Experiment:
-    """All that the machine which measures must know."""
+    """The kernel and the data that a runner needs in order to measure candidates."""
 
     target: Target
     heuristic: Image
@@ -36,14 +36,14 @@ class Experiment:
 
 
 class Race(NamedTuple):
-    """Its outcome has, for the heuristic and then for each image, the time in each round."""
+    """Candidates to time. The outcome is each round's time: the heuristic's, then each image's."""
 
     images: Sequence[Image]
     seconds: float  # to spend on timing
 
 
 def stopwatch_worker(experiment: Experiment) -> Worker:
-    """A worker whose jobs are races."""
+    """Return a worker whose jobs are races."""
     is_on_host = experiment.kernel(experiment.heuristic)._device == "cpu"
     return Worker(functools.partial(Stopwatch, experiment), fresh=not is_on_host)
 

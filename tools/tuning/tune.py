@@ -36,7 +36,7 @@ def tune(
     inputs: Sequence[Any] | None = None,
     rpc: str | None = None,
 ) -> Kernel:
-    """The fastest kernel that a search of `seconds` finds. Later builds take it from its record.
+    """Return the fastest kernel found in `seconds`. Later builds take it from its record.
 
     Candidates keep to the limits of `policy`. They run on random arrays, or on `inputs`, those of
     a call, where values must be valid or run-time dimensions typical. `rpc` is "HOST:PORT/KEY":

@@ -17,7 +17,7 @@ from opkiln.tools.via_tvm.parts import (
 )
 
 
-def chained_kernel(request: Request, config: str | None) -> Kernel:
+def kernel_with_externs(request: Request, config: str | None) -> Kernel:
     feature = f"the te.extern stage {request.externs[0].name}"
     processor = processor_of(request, feature, config)
     with BUILDING:
@@ -29,7 +29,7 @@ def chained_kernel(request: Request, config: str | None) -> Kernel:
 
 
 def _part(extern: Extern, processor: Processor) -> Part:
-    """The extern alone in a function: it declares no reads, so TVM could misplace a producer."""
+    """Compile an extern alone: it declares no reads, so TVM could misplace a producer."""
     given = extern.operation
     inputs = [te.placeholder(tensor.shape, tensor.dtype, tensor.op.name) for tensor in given.inputs]
     buffers = given.input_placeholders, given.output_placeholders

@@ -33,7 +33,7 @@ class Part:
 
 
 def processor_of(request: Request, feature: str, config: str | None) -> Processor:
-    """The CPU to compile for, once the rest of `request` is known to allow `feature`."""
+    """Return the CPU to compile for, or refuse a `request` that does not allow `feature`."""
     if not isinstance(request.target, CpuTarget):
         raise UnsupportedError(f"{feature} needs the target 'llvm'")
     if request.limits.workspace_bytes is not None:
@@ -44,7 +44,7 @@ def processor_of(request: Request, feature: str, config: str | None) -> Processo
 
 
 def part_by_rules(request: Request, graph: Graph) -> Part:
-    """`graph` begins with the inputs of `request`."""
+    """Compile `graph`, which begins with the inputs of `request`, by the rules."""
     target, compiled = request.target, replace(request, graph=graph, pieces=[graph]).compile(None)
     executable = target.load(compiled)
     inputs = [tensor for i, tensor in enumerate(graph.inputs) if i not in request.constants]
@@ -92,7 +92,7 @@ def kernel_in_parts(request: Request, graph: Graph, parts: Sequence[Part], featu
     interface = Interface(graph.dimensions, buffers, requirements, (), (), 0, ())
     explanation = "\n".join(f"part {i}: {part.explanation}" for i, part in enumerate(parts))
     image = Image(interface, "", dump({}), explanation, reproducible=True)
-    origin = _Origin(request.target.processor, tuple(parts), feature)  # type: ignore[attr-defined]
+    origin = _PartsTarget(request.target.processor, tuple(parts), feature)  # type: ignore[attr-defined]
     compiled = Compiled(image, request.constants, request.single, origin.refuse)
     executable = _Executable(request, parts)
     return Kernel(image, request.constants, request.single, executable, (origin, compiled))
@@ -101,7 +101,7 @@ def kernel_in_parts(request: Request, graph: Graph, parts: Sequence[Part], featu
 def rules_of(kernel: Kernel) -> frozenset[str]:
     """Return the rules that planned `kernel`, or any of its parts."""
     target, _ = kernel._built("show its plan")
-    if isinstance(target, _Origin):
+    if isinstance(target, _PartsTarget):
         return frozenset().union(*(part.rules() for part in target.parts))
     return program_of(kernel).rules
 
@@ -141,8 +141,8 @@ class _Executable:
 
 
 @dataclass(frozen=True)
-class _Origin(CpuTarget):
-    """What a kernel asks for its source, and to be exported."""
+class _PartsTarget(CpuTarget):
+    """The target of a kernel in parts, which shows their source and refuses to export them."""
 
     parts: tuple[Part, ...] = field(compare=False)
     feature: str

@@ -21,8 +21,8 @@ from opkiln.schedules.lowering.tir import fenced, may_be_fused
 _DIVISIONS = (Op.FLOORDIV, Op.FLOORMOD, Op.TRUNCDIV, Op.TRUNCMOD)
 
 
-def restate(graph: Graph) -> tuple[Any, tuple[tuple[Expr, str], ...]]:
-    """The function of the dimensions, inputs and outputs, and what it requires of the first."""
+def to_prim_func(graph: Graph) -> tuple[Any, tuple[tuple[Expr, str], ...]]:
+    """Return a function of the dimensions, inputs and outputs, and its conditions on the first."""
     stages = needed_stages(graph.stages, graph.outputs)
     _refuse_traps(graph, stages)
     variables = {name: te.var(name, "int64") for name in graph.dimensions}
@@ -55,7 +55,7 @@ def _reduction_axes(stage: Stage) -> Sequence[Expr]:
 
 
 def _unconditional(stage: Stage) -> Stage:
-    """TVM drops a reduction's `where`, so a term that it leaves out becomes the identity."""
+    """Return `stage` with the identity in place of left-out terms, as TVM drops `where`."""
     if stage.values[0].op is not Op.RESULT:
         return stage
     reduction = Reduction.of(stage.values[0])

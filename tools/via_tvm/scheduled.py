@@ -26,13 +26,8 @@ from opkiln.tools.compile.request import BUILDING, Request
 from opkiln.tools.measure.comparison import as_tuple, disagreement
 from opkiln.tools.measure.samples import concrete, sample_inputs
 from opkiln.tools.runtime.kernel import Kernel
-from opkiln.tools.via_tvm.parts import (
-    kernel_in_parts,
-    part_by_rules,
-    part_by_tvm,
-    processor_of,
-)
-from opkiln.tools.via_tvm.prim_func import restate
+from opkiln.tools.via_tvm.parts import kernel_in_parts, part_by_rules, part_by_tvm, processor_of
+from opkiln.tools.via_tvm.prim_func import to_prim_func
 
 _FEATURE = "schedule="
 
@@ -43,7 +38,7 @@ def scheduled_kernel(request: Request, schedule: Any, config: str | None) -> Ker
     request.refuse_externs("take a schedule")
     processor, graph = processor_of(request, _FEATURE, config), request.graph
     with BUILDING, room_to_recurse():
-        declared, needs = restate(graph)
+        declared, needs = to_prim_func(graph)
         function = _apply(schedule, declared)
         parts = []
         if graph.statuses:  # TVM's code checks no index, so the rules' code does so first
@@ -77,7 +72,7 @@ def _apply(schedule: Callable[[Any], Any], function: Any) -> Any:
 
 
 def _allocations(function: Any) -> list[Any]:
-    """The buffers that the scheduled function allocates, each at its size after compaction."""
+    """Return the buffers that the scheduled function allocates, at their sizes after compaction."""
     passes = s_tir.transform
     module = s_tir.Schedule(function).mod
     for lower in (
@@ -107,7 +102,7 @@ def _allocated_bytes(buffers: list[Any], dimensions: Mapping[str, int]) -> int:
 
 
 def _compare_with_rules(request: Request, kernel: Kernel, schedule: Any) -> None:
-    """TVM trusts some steps of a schedule, and simplifies as if all numbers were finite."""
+    """Refuse a result unlike the rules': TVM trusts a schedule, and assumes finite numbers."""
     plain = replace(request, limits=replace(request.limits, winograd=False))
     trusted = plain.kernel(None)
     dtypes, rng = [tensor.dtype for tensor in request.graph.inputs], np.random.default_rng(0)

@@ -48,11 +48,11 @@ def _write_kernels(
             for position, array in _fixed_buffers(compiled, processor).items()
         }
         sources.lines += source.function(name, compiled, table, fixed)
-        sources.lines += c_source.explainer(name, codes.messages(interface, needs))
+        sources.lines += c_source.error_function(name, codes.messages(interface, needs))
 
 
 def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.ndarray]:
-    """Packing runs here. For a CPU that this one cannot imitate, it is compiled a second time."""
+    """Pack the constants on this CPU. If it cannot run the set-up steps, compile them again."""
     interface, assembly, here = compiled.image.interface, compiled.image.code, this_processor()
     if lacking_here(processor.machine.architecture, processor.extensions):
         setup = executable.functions_of(interface.setup)

@@ -4,8 +4,8 @@ import platform
 from collections.abc import Mapping
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.schedules.interface.footprint import workspace_bytes
 from opkiln.schedules.interface.formula import evaluate
-from opkiln.targets.cpu.arena import THREADS, lay_out
 from opkiln.targets.cpu.cores import thread_count
 from opkiln.targets.export.loaded import LoadedFunction
 from opkiln.targets.export.metadata import Metadata
@@ -23,8 +23,8 @@ class LoadedExecutable(LoadedFunction):
         super().__init__(contents, metadata, name, label)
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
-        arena = lay_out(self.interface, self.interface.steps)
-        return evaluate(arena.workspace_bytes, {**dimensions, THREADS: self._threads})
+        formula = workspace_bytes(self.interface, self.interface.steps, self._threads)
+        return evaluate(formula, dimensions)
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
         function, sizes = self.call, [dimensions[name] for name in self.interface.dimensions]

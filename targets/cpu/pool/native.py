@@ -21,7 +21,8 @@ from opkiln.targets.cpu.pool.translator import (
     stack,
 )
 
-# export/runtime.h mirrors these two. `claim` is the most tasks that a thread takes at once.
+# The translator finds a field by its name alone, so no two records may share one.
+# ../export/runtime.h mirrors the first two. `claim` is the most tasks that a thread takes at once.
 Step = record("function tasks threads claim")
 Plan = record("steps step_count dimensions status_count scratch_offset scratch_bytes")
 Job = record("step plan buffers arena shares openmp watch caller_mode")

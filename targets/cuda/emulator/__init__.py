@@ -1,1 +1,1 @@
-"""Runs CUDA text on the CPU, a fiber for each thread, and checks every access."""
+"""Run CUDA text on the CPU, with a fiber for each thread, and check every access."""

@@ -64,7 +64,7 @@ class Emulator:
         ctypes.memmove(host, *span)
 
     def synchronize(self) -> None:
-        """A launch has ended by the time that it returns."""
+        """Do nothing: a launch has ended by the time that it returns."""
 
 
 EMULATOR = Emulator()
@@ -72,7 +72,7 @@ EMULATOR = Emulator()
 
 @functools.lru_cache(_MODULES_REMEMBERED)
 def load(source: str, names: tuple[str, ...]) -> Module:
-    """The kernels `names` of the CUDA text `source`."""
+    """Compile the CUDA text `source`, and return a function that launches its kernels `names`."""
     with _RUNNING:
         runtime = _runtime()
     entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
@@ -83,12 +83,7 @@ def load(source: str, names: tuple[str, ...]) -> Module:
     shared = _shared_arrays(library, symbols, names)
 
     def launch(
-        name: str,
-        blocks: int,
-        threads: int,
-        spans: Sequence[Span],
-        sizes: Sequence[int],
-        stream: int,
+        name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
     ) -> None:
         numbers = [number for span in (*shared[name], *spans) for number in span]
         with _RUNNING:
@@ -110,7 +105,7 @@ def load(source: str, names: tuple[str, ...]) -> Module:
 def _shared_arrays(
     library: ctypes.CDLL, symbols: str, names: Sequence[str]
 ) -> dict[str, list[Span]]:
-    """Each `__shared__` array has become a static variable of its kernel."""
+    """Return each kernel's `__shared__` arrays, which have become its static variables."""
     arrays: dict[str, list[Span]] = {name: [] for name in names}
     for offset, size, length, rest in _SHARED_SYMBOL.findall(symbols):
         name = rest[: int(length)]

@@ -52,12 +52,13 @@ def _write_kernels(
             offsets[position] = len(constants)
             constants += array.tobytes() + bytes(-array.nbytes % ALIGNMENT)
         symbol = sources.embed(f"opkiln_constants_{number}", bytes(constants))
+        messages = codes.messages(compiled.image.interface, "") | own_messages
         sources.lines += [
             f"static const char *const opkiln_images_{number}[] = {{{', '.join(images)}, 0}};",
             f"static struct opkiln_kernel opkiln_kernel_{number} = "
             f"{{opkiln_images_{number}, {symbol}, {len(constants)}}};",
             *_function(name, f"opkiln_kernel_{number}", compiled, code, offsets),
-            *c_source.explainer(name, codes.messages(compiled.image.interface, "") | own_messages),
+            *c_source.error_function(name, messages),
         ]
 
 

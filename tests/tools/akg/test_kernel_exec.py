@@ -145,7 +145,7 @@ def test_compare_tensor_reports_on_stderr(capsys):
     out, err = capsys.readouterr()
     assert not out
     assert "2 of 4 elements differ" in err
-    assert "[1, 0]: 9, where 3 is due" in err
+    assert "[1, 0]: 9, where 3 is expected" in err
 
 
 def test_random_gaussian():

@@ -13,9 +13,8 @@ import numpy as np
 from opkiln.tools.bench import subject
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.build import build
-from opkiln.tools.harness.cases import Case
-from opkiln.tools.harness.cutting import cut_down
-from opkiln.tools.harness.workload import Subject
+from opkiln.tools.harness.cases import Case, cut_down
+from opkiln.tools.harness.workload import Workload
 from opkiln.tools.runtime.caller import Shapes, results_of
 from opkiln.tools.runtime.kernel import Kernel, program_of
 from opkiln.tools.runtime.shapes import match
@@ -51,23 +50,22 @@ class _Contents:
         self.kernels: dict[str, Kernel] = {}
 
     def case(self, case: Case) -> dict[str, Any]:
-        """With its first kind of data, the results that are due, and the errors allowed."""
-        made = Subject(case)
-        arrays = made.inputs(made.passes[0], seed=0)
-        kernel = build(
-            made.fn, made.build_shapes, made.dtypes, attrs=case.attrs, target=self.target
-        )
-        entry = self._add(case.name, kernel, tuple(made.shapes), made.dtypes)
+        """Add a case, with inputs of its first kind of data, expected values and tolerances."""
+        workload = Workload(case)
+        arrays = workload.inputs(workload.data_kinds[0], seed=0)
+        fn, shapes = workload.fn, workload.build_shapes
+        kernel = build(fn, shapes, workload.dtypes, attrs=case.attrs, target=self.target)
+        entry = self._add(case.name, kernel, tuple(workload.shapes), workload.dtypes)
         stored: dict[str, Any] = {
             f"input{i}": np.frombuffer(array.tobytes(), np.uint8) for i, array in enumerate(arrays)
         }
-        for i, (expected, allowed) in enumerate(made.due(arrays)):
+        for i, (expected, allowed) in enumerate(workload.expectations(arrays)):
             stored |= {f"expected{i}": expected.astype(np.float64), f"allowed{i}": allowed}
         np.savez(self.folder / f"{entry['function']}.npz", **stored)
         return entry
 
     def row(self, row: Row, scale: int) -> dict[str, Any]:
-        """The runner makes its inputs, and checks it against PyTorch."""
+        """Add a row. The runner makes its inputs, and checks it against PyTorch."""
         shapes = [
             (shape[0] * scale, *shape[1:]) if i in row.batched else shape
             for i, shape in enumerate(row.shapes)

@@ -29,7 +29,7 @@ _ROUNDS = 5
 
 
 class Runner:
-    """Everything runs on the default stream, PyTorch's work too."""
+    """Runs a bundle's entries on the default stream, which PyTorch's work also uses."""
 
     def __init__(self, archive: zipfile.ZipFile, options: argparse.Namespace) -> None:
         self.archive, self.options, self.device = archive, options, options.device
@@ -66,10 +66,10 @@ class Runner:
         ]
         wrong = 0
         for i, output in enumerate(self.kernel(case, inputs)()):
-            actual, due = output.cpu().double().numpy(), stored[f"expected{i}"]
+            actual, expected = output.cpu().double().numpy(), stored[f"expected{i}"]
             with np.errstate(invalid="ignore"):
-                is_close = np.abs(actual - due) <= stored[f"allowed{i}"]
-            is_same = (actual == due) | (np.isnan(actual) & np.isnan(due))
+                is_close = np.abs(actual - expected) <= stored[f"allowed{i}"]
+            is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
             wrong += int(np.count_nonzero(~(is_close | is_same)))
         return {"status": "failed" if wrong else "passed", "wrong_elements": wrong}
 
@@ -93,8 +93,8 @@ class Runner:
         def check() -> None:
             exact = getattr(forms, f"{row['op']}_reference", None) or getattr(forms, row["op"])
             wide = [t.double() if t.is_floating_point() else t for t in inputs]
-            due = forms.step(functools.partial(exact, **row["attrs"]), wide, count)()
-            agree = all(_agrees(row, *pair) for pair in zip(outputs, due, strict=True))
+            expected = forms.step(functools.partial(exact, **row["attrs"]), wide, count)()
+            agree = all(_agrees(row, *pair) for pair in zip(outputs, expected, strict=True))
             result["status"] = "passed" if agree else "failed"
 
         def eager() -> None:
@@ -118,7 +118,7 @@ class Runner:
         return (values.uniform_(*limits) if limits else values.normal_()).to(getattr(torch, dtype))
 
     def _seconds(self, call: Callable[[], Any]) -> float:
-        """The median over some rounds of the time of one call, between two CUDA events."""
+        """Return the median time of one call, measured between two CUDA events."""
         start, end, milliseconds, times = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float(), []
         call()
         for event in (start, end):
@@ -140,10 +140,11 @@ class Runner:
             raise RuntimeError(f"{name} returned {code}")
 
 
-def _agrees(row: Entry, actual: torch.Tensor, due: torch.Tensor) -> bool:
-    part, due = _TOLERANCES.get(actual.dtype, 0.0), due.double()
-    is_close = (actual - due).abs() <= part * (due.abs() + due.square().mean().sqrt())
-    return int((~is_close).sum()) <= (_KINKED * due.numel() if row["kinks"] else 0)
+def _agrees(row: Entry, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    part, expected = _TOLERANCES.get(actual.dtype, 0.0), expected.double()
+    size = expected.abs() + expected.square().mean().sqrt()
+    is_close = (actual - expected).abs() <= part * size
+    return int((~is_close).sum()) <= (_KINKED * expected.numel() if row["kinks"] else 0)
 
 
 def main() -> int:

@@ -44,7 +44,7 @@ def compare(row: Row, seconds: float, rival_seconds: float, batch: int) -> dict[
         return functools.partial(_time_round, functools.partial(kernel, *arrays))
 
     def start_theirs(module: Any) -> Callable[[Any], float]:
-        outputs = [tvm.runtime.tensor(np.full_like(due, np.nan)) for due in expected]
+        outputs = [tvm.runtime.tensor(np.full_like(wanted, np.nan)) for wanted in expected]
         tensors = [*map(tvm.runtime.tensor, arrays), *outputs]
         call = functools.partial(tvm.tirx.build(module, target)["main"], *tensors)
         call()

@@ -33,8 +33,9 @@ def convolution_with_gradients(x: te.Tensor, w: te.Tensor, dy: te.Tensor) -> lis
 
 
 def max_pool_with_gradient(x: te.Tensor, dy: te.Tensor) -> list[te.Tensor]:
-    """A 3x3 window of stride 2, padded by 1. Every maximum of a window takes its gradient, which
-    is cheaper than finding the first, and the same on data without ties.
+    """Return a 3x3 max pool of stride 2 and padding 1, and its gradient.
+
+    Every maximum of a window takes its gradient, which is the same as the first alone without ties.
     """
     y = topi.nn.pool2d(x, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), "max")
 

@@ -28,14 +28,14 @@ class Found(NamedTuple):
 
 
 def search(function: Any, target: tvm.target.Target, seconds: float, batch: int) -> Found:
-    """The batch of trials that is under way at the end of `seconds` still counts."""
+    """Search for `seconds`. The batch of trials that is under way at the end still counts."""
     _load_intrinsics()
     threads, start, trials = int(target.attrs["num-cores"]), time.monotonic(), 0
     is_over = False
 
     @derived_object
     class ForkingBuilder(ms.builder.PyBuilder):
-        """TVM's own starts new interpreters for each batch, which costs more than its builds."""
+        """A builder that forks. TVM's own spends more on new interpreters than on its builds."""
 
         def build(self, inputs: Any) -> list[Any]:
             def build_one(i: int) -> str:
@@ -43,15 +43,11 @@ def search(function: Any, target: tvm.target.Target, seconds: float, batch: int)
 
             workers = [Worker(lambda: build_one) for _ in range(threads)]
             done = share_out(workers, range(len(inputs)), _BUILD_SECONDS, float("inf"))
-            paths = {i: path for _, i, path in done}
+            paths = [path for _, _, path in sorted(done, key=lambda finished: finished[1])]
             for worker in workers:
                 worker.close()
-            return [
-                ms.builder.BuilderResult(
-                    *((None, p.cause) if isinstance(p, Failure) else (p, None))
-                )
-                for _, p in sorted(paths.items())
-            ]
+            results = [(None, p.cause) if isinstance(p, Failure) else (p, None) for p in paths]
+            return [ms.builder.BuilderResult(*result) for result in results]
 
     @derived_object
     class Clock(ms.measure_callback.PyMeasureCallback):
@@ -90,7 +86,7 @@ def search(function: Any, target: tvm.target.Target, seconds: float, batch: int)
 
 
 def _load_intrinsics() -> None:
-    """This CPU's alone. MetaSchedule would import those of every GPU, which takes a minute."""
+    """Import this CPU's intrinsics alone. MetaSchedule would take a minute over every GPU's."""
     package = "tvm.s_tir.tensor_intrin"
     if package not in sys.modules and (spec := importlib.util.find_spec(package)):
         sys.modules[package] = importlib.util.module_from_spec(spec)

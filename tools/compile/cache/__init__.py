@@ -1,1 +1,1 @@
-"""What outlives a process: compiled kernels, and tuning records. docs/tuning.md has the formats."""
+"""The stored kernels and tuning records. docs/tuning.md has the formats."""

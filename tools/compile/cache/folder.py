@@ -1,4 +1,4 @@
-"""Where the cache lies, and how its troubles are told."""
+"""The cache's folder, and the warning when it cannot be used."""
 
 import os
 import warnings
@@ -10,7 +10,7 @@ _troubled: set[Path] = set()
 
 
 def cache_folder() -> Path:
-    """`OPKILN_CACHE_DIR`, or else opkiln's place in the user's cache. It need not exist."""
+    """Return `OPKILN_CACHE_DIR`, or else opkiln's folder in the user's cache, existing or not."""
     given = os.environ.get("OPKILN_CACHE_DIR")
     return Path(os.path.expanduser(given or platformdirs.user_cache_dir("opkiln"))).absolute()
 
@@ -20,7 +20,7 @@ def create(folder: Path) -> None:
 
 
 def warn_once(folder: Path, trouble: str) -> None:
-    """No build fails for the cache's sake, and a full disk is not news a second time."""
+    """Warn of the first trouble with a folder. No build fails because of the cache."""
     if folder not in _troubled:
         _troubled.add(folder)
         warnings.warn(f"opkiln's cache: {trouble}", RuntimeWarning, stacklevel=2)

@@ -36,7 +36,7 @@ def read(folder: Path, key: str) -> "Image | None":
 
 
 def write(folder: Path, key: str, image: "Image") -> None:
-    """Readers see the whole file or none. The files used longest ago make room for it."""
+    """Store an image atomically. The least recently used files make room for it."""
     path, share = _path(folder, key), limit_bytes() // len(_SHARDS)
     contents = gzip.compress(image.to_json().encode(), compresslevel=1)
     if len(contents) > share:
@@ -58,7 +58,7 @@ def write(folder: Path, key: str, image: "Image") -> None:
 
 
 def sizes(folder: Path) -> list[int]:
-    """Of each stored kernel, in bytes."""
+    """Return the size in bytes of each stored kernel."""
     return [size for shard in _SHARDS for _, size, _ in _files(folder / "kernels" / shard)]
 
 
@@ -79,7 +79,7 @@ def _path(folder: Path, key: str) -> Path:
 
 
 def _files(shard: Path) -> list[tuple[float, int, str]]:
-    """The time of last use, size and path of each, the drafts of killed writers included."""
+    """Return the time of last use, size and path of each file, unfinished ones included."""
     found = []
     for entry in os.scandir(shard) if shard.is_dir() else ():
         if entry.name.endswith((".json.gz", ".part")):

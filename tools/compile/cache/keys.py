@@ -21,14 +21,14 @@ _UNKEYED_EXTENSIONS = frozenset({"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16"
 
 
 def digest(*parts: Any) -> str:
-    """Of plain values, and of sets and dataclasses of them."""
+    """Return a digest of plain values, and of sets and dataclasses of them."""
     text = json.dumps(parts, default=_plain, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @functools.cache
 def compiler_digest() -> str:
-    """Of the code that makes an image. A version number stays the same between commits."""
+    """Return a digest of the compiler's source, as its version stays the same between commits."""
     sources = hashlib.sha256()
     for package in _COMPILER:
         for folder, subfolders, files in os.walk(os.path.join(_ROOT, package)):

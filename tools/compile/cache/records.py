@@ -40,7 +40,7 @@ class Record(NamedTuple):
 
 
 class Records:
-    """The database in a cache folder. If `tolerant`, trouble is a warning and it seems empty."""
+    """The database in a cache folder. If `tolerant`, a failure warns and reads as no records."""
 
     def __init__(self, folder: Path, *, tolerant: bool = True) -> None:
         self._folder, self._path, self._tolerant = folder, folder / FILE, tolerant
@@ -65,7 +65,7 @@ class Records:
         )
 
     def trials(self, key: str, compiler: str) -> dict[str, float | None]:
-        """By config, its time over the heuristic's, or None if it failed."""
+        """Return each config's time over the heuristic's, or None for one that failed."""
         query = "SELECT config, ratio FROM trials WHERE key = ? AND compiler = ?"
         return dict(self._read(query, key, compiler))
 
@@ -97,7 +97,7 @@ class Records:
         return sqlite3.connect(self._path, timeout=_LOCK_SECONDS, isolation_level="IMMEDIATE")
 
     def _version(self, database: sqlite3.Connection) -> int:
-        """0 for a database that has no tables yet."""
+        """Return the database's format, or 0 if it has no tables yet."""
         query = "SELECT user_version, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version"
         version, tables = database.execute(query).fetchone()
         if version != FORMAT and (version or tables):

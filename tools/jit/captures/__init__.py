@@ -1,1 +1,1 @@
-"""What a declaration reads from outside itself, which its kernels have built in."""
+"""Track the values that a declaration reads from outside, which its kernels have built in."""

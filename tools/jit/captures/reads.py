@@ -1,4 +1,4 @@
-"""Which Python code runs while a declaration is traced, and the names that it reads."""
+"""Record which Python code runs while a declaration is traced, and the names that it reads."""
 
 import contextlib
 import dis
@@ -21,7 +21,7 @@ _READS_ANY_FIELD = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "mod
 
 @dataclass
 class Names:
-    """What some code loads."""
+    """The names that a piece of code loads."""
 
     variables: set[str] = field(default_factory=set)  # globals
     attributes: set[str] = field(default_factory=set)
@@ -67,7 +67,7 @@ class Reads:
             self.own[_key(frame)] = code, frame.f_globals
 
     def _is_importing(self, frame: FrameType | None) -> bool:
-        """Whether the declaration is importing a module, whose code will never run again."""
+        """Return whether the declaration is importing a module, whose code will never run again."""
         while frame and frame.f_globals.get("__name__") != "opkiln.dsl.te.trace":
             if frame.f_code.co_name == "<module>":
                 return True
@@ -121,7 +121,7 @@ def names_of(code: CodeType) -> Names:
 
 
 def _literal(instructions: Sequence[dis.Instruction]) -> str | None:
-    """The second argument of the call that begins here, if it is plainly a string."""
+    """Return the second argument of the call that begins here, if it is plainly a string."""
     arguments = list(itertools.takewhile(lambda i: "CALL" not in i.opname, instructions))
     loads = [i for i in arguments if i.opname != "LOAD_ATTR"]
     if len(loads) < 2 or not all(i.opname.startswith("LOAD_") for i in loads):

@@ -34,7 +34,7 @@ Read = Callable[[], Any]
 
 
 class Captures:
-    """All that the code in `reads` can have reached from `root` and its globals, as it is now."""
+    """A snapshot of the values that the code in `reads` can reach from `root` and its globals."""
 
     def __init__(self, root: Any, reads: Reads) -> None:
         search = _Search(reads)
@@ -182,7 +182,7 @@ class _Search:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """An object's attributes, in its `__dict__` or its slots."""
+    """Return an object's attributes, in its `__dict__` or its slots."""
     fields, slots = getattr(value, "__dict__", {}), _slots(value.__class__)
     return {name: getattr(value, name, None) for name in slots} | fields if slots else fields
 
@@ -194,7 +194,7 @@ def _slots(kind: Any) -> Sequence[str]:
 
 
 def _imported(name: str, scope: dict[str, Any]) -> tuple[Any, ...]:
-    """The modules that an `import` inside a function may have meant, absolute or relative."""
+    """Return the modules that an `import` in a function may have meant, absolute or relative."""
     package = str(scope.get("__package__") or "").split(".")
     prefixes = [package[:length] for length in range(len(package) + 1)]
     names = [".".join(filter(None, [*prefix, name])) for prefix in prefixes]

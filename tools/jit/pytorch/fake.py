@@ -59,7 +59,7 @@ def _outputs(
 
 
 def _holds(formula: Formula, symbols: Mapping[str, Any]) -> Any:
-    """A formula of symbolic sizes. Each comparison in it is decided, and gives 1 or 0."""
+    """Evaluate a formula of symbolic sizes. Each comparison in it is decided, as 1 or 0."""
     if isinstance(formula, int | str):
         return symbols.get(formula, formula)  # type: ignore[arg-type]
     value = OPERATORS[formula[0]](*(_holds(operand, symbols) for operand in formula[1:]))

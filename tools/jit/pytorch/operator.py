@@ -39,7 +39,7 @@ _Positions = tuple[int, ...]
 
 @dataclass
 class _Record:
-    """What the bridge knows of a `Specializer`."""
+    """The bridge's state for one `Specializer`."""
 
     key: str
     single: bool = False  # known once the function has run or been traced
@@ -58,7 +58,7 @@ def call(
     template: Template,
     given: list[Any],
 ) -> Any:
-    """`op(*args, **kwargs)`, where some of the tensors `given` is torch's.
+    """Return `op(*args, **kwargs)`, where some of the tensors `given` is torch's.
 
     torch.compile traces this.
     """
@@ -107,7 +107,7 @@ def _operands(given: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _call_eagerly(tensors: Sequence[torch.Tensor], key: str) -> Sequence[torch.Tensor]:
-    """What the operator's autograd kernel does, less its costly handling of lists of tensors."""
+    """Call the operator as its autograd kernel would, less the costly handling of lists."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         if torch._C._are_functorch_transforms_active():
             raise UnsupportedError(
@@ -142,7 +142,7 @@ def _record(function: Specializer) -> _Record:
 
 
 def _gradient(function: Specializer, wrt: _Positions, used: _Positions, count: int) -> Specializer:
-    """The gradients `wrt`, from the inputs and the heads of the outputs `used`: `count` in all."""
+    """Return the backward pass for `wrt`, of `count` tensors: inputs, then heads of `used`."""
     gradients = _record(function).gradients
     if (wrt, used) not in gradients:
         template = freeze((tuple(np.empty(0) for _ in range(count)), {}), [])
@@ -208,7 +208,7 @@ def _from_array(array: Any) -> torch.Tensor:
 
 
 def _promoted(tensors: Sequence[torch.Tensor], device: str) -> list[torch.Tensor]:
-    """Autocast mixes half and single precision; as for PyTorch's own ops, the widest wins."""
+    """Return `tensors` in the widest type that autocast has mixed, as PyTorch's ops do."""
     lowered = torch.get_autocast_dtype(device)
     if not any(t.dtype == torch.float32 and t.dim() > 0 for t in tensors):
         return list(tensors)

@@ -1,1 +1,1 @@
-"""Measuring on other machines, through TVM's RPC tracker and servers."""
+"""Measure on other machines, through TVM's RPC tracker and servers."""

@@ -23,10 +23,10 @@ _NETWORK_SECONDS = 5  # on top of a race's own patience, which the server enforc
 
 
 class Servers(Runners):
-    """Every call that can block is made in a worker. A worker that fails has lost its server."""
+    """Remote runners. Each blocking call is made in a worker, which fails if its server is lost."""
 
     def __init__(self, address: Any, like: Target) -> None:
-        """`target` is that of the servers, which must be of the same kind as `like`."""
+        """Find the servers. `self.target` is theirs, and must be of the same kind as `like`."""
         tracker, _, self._key = str(address).partition("/")
         if not self._key:
             raise ArgumentError(f"rpc is {address!r}; it must be HOST:PORT/KEY")
@@ -50,7 +50,7 @@ class Servers(Runners):
     def run(
         self, races: Sequence[Race], seconds: float, deadline: float
     ) -> Iterator[tuple[Race, Any]]:
-        """A lost server's race goes to another."""
+        """Run the races on the servers. A lost server's race goes to another."""
         waiting = [(race, seconds) for race in races]
         while waiting and self.workers and time.monotonic() < deadline:
             jobs, waiting = waiting[: len(self.workers)], waiting[len(self.workers) :]
@@ -66,7 +66,7 @@ class Servers(Runners):
                     yield job[0], Failure(**reply) if isinstance(reply, dict) else reply
 
     def _survey(self, _: None) -> tuple[int, str]:
-        """How many servers to use, and the description of one."""
+        """Return how many servers to use, and the description of one."""
         socket.create_connection(self._tracker).close()  # TVM would try again for a minute
         tracker, end = rpc.connect_tracker(*self._tracker), time.monotonic() + _SETTLING_SECONDS
         while True:

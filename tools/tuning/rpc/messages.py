@@ -1,4 +1,4 @@
-"""What passes between a search and a server: JSON, and the bytes of arrays."""
+"""The messages between a search and a server: JSON, and the bytes of arrays."""
 
 import json
 from collections.abc import Sequence

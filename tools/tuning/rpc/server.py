@@ -39,7 +39,7 @@ def run_tracker(host: str, port: int) -> None:
 
 
 def run_server(host: str, port: int, tracker: tuple[str, int], key: str, target: Any) -> NoReturn:
-    """Listens on the first free port from `port`."""
+    """Serve for ever, on the first free port from `port`."""
     advertised = advertised_address(host, tracker[0])
     process.die_on_ctrl_c()
     multiprocessing.set_start_method("fork")  # each session inherits the functions below
@@ -87,7 +87,7 @@ def _resolve(host: str, option: str) -> ipaddress.IPv4Address | ipaddress.IPv6Ad
 
 
 class _Session:
-    """Each client has a copy, in a process of its own. Candidates run in a child of that."""
+    """One client's state, in a process of its own. Candidates run in a child of that process."""
 
     def __init__(self, target: Any) -> None:
         self._target = target

@@ -17,7 +17,7 @@ from opkiln.tools.measure.comparison import typical_size
 _JITTER = 1e-3
 
 
-def check_slopes(
+def check_formulas(
     forward: Declaration,
     backward: Evaluator,
     wrt: Sequence[int],
@@ -25,7 +25,7 @@ def check_slopes(
     heads: Sequence[np.ndarray],
     rng: np.random.Generator,
 ) -> list[Finding]:
-    """A finding for each of `wrt`, whose gradients `backward` gives from `arrays` and `heads`."""
+    """Return a finding on the gradient that `backward` gives for each input of `wrt`."""
     outputs = [output for output in forward.outputs if str(output.dtype) in FLOATS]
     evaluator = Evaluator(forward.inputs, outputs)
     point = _off_ties(evaluator, arrays, wrt, rng)
@@ -40,27 +40,27 @@ def check_slopes(
     stopped = _marked(evaluator, marks.STOP_GRADIENT)
     findings = []
     for position, gradient in zip(wrt, gradients, strict=True):
-        subject = f"d/d{forward.inputs[position].op.name} formula"
+        label = f"d/d{forward.inputs[position].op.name} formula"
         found = compare_with_differences(loss, position, gradient, rng)
         if not found.mismatch:
-            findings.append(_agreement(subject, found, gradient.values.size))
+            findings.append(_agreement(label, found, gradient.values.size))
         elif np.isnan(gradient.values).any() and (
             name := _infinite_stage(forward, evaluator, point)
         ):
             detail = f"stage {name} holds an infinity, so the chain rule meets 0 * inf"
-            findings.append(Finding(subject, "unchecked", detail))
+            findings.append(Finding(label, "unchecked", detail))
         elif _marked(evaluator, marks.CUSTOM_GRADIENT):
-            findings.append(Finding(subject, "overridden", f"by defvjp: {found.mismatch}"))
+            findings.append(Finding(label, "overridden", f"by defvjp: {found.mismatch}"))
         elif stopped:
             held = Evaluator(forward.inputs, stopped).values(point, rounding=False)
             frozen = Loss(Evaluator([*forward.inputs, *stopped], outputs), [*point, *held], heads)
             if mismatch := compare_with_differences(frozen, position, gradient, rng).mismatch:
-                findings.append(Finding(subject, "WRONG", mismatch))
+                findings.append(Finding(label, "WRONG", mismatch))
             else:
                 detail = "by stop_gradient; the rest agrees with finite differences"
-                findings.append(Finding(subject, "overridden", detail))
+                findings.append(Finding(label, "overridden", detail))
         else:
-            findings.append(Finding(subject, "WRONG", found.mismatch))
+            findings.append(Finding(label, "WRONG", found.mismatch))
     return findings
 
 
@@ -77,7 +77,7 @@ def _marked(evaluator: Evaluator, mark: str) -> list[te.Tensor]:
 def _off_ties(
     evaluator: Evaluator, arrays: Sequence[np.ndarray], wrt: Sequence[int], rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """A point close to `arrays`, off the ties and whole numbers that rounded data is full of."""
+    """Return a point near `arrays`, off the ties and whole numbers that rounded data holds."""
     moved = list(arrays)
     for position in wrt:
         x = arrays[position].astype(np.float64)
@@ -93,10 +93,10 @@ def _off_ties(
     return moved
 
 
-def _agreement(subject: str, found: Differences, size: int) -> Finding:
+def _agreement(label: str, found: Differences, size: int) -> Finding:
     if found.cleared == size:
-        return Finding(subject, "ok", "agrees with finite differences")
+        return Finding(label, "ok", "agrees with finite differences")
     if found.cleared == 0:
-        return Finding(subject, "unchecked", "every element lies on a kink or is not finite")
+        return Finding(label, "unchecked", "every element lies on a kink or is not finite")
     detail = f"agrees with finite differences on the {found.cleared:,} of {size:,} clear of kinks"
-    return Finding(subject, "ok", detail)
+    return Finding(label, "ok", detail)
