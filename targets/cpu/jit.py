@@ -16,7 +16,7 @@ define i32 @__tvm_ffi_table(ptr %self, ptr %arguments, i32 %count, ptr %result) 
   ret i32 0
 }}
 """
-_CALLED = re.compile(r"^\t(?:bl|b)\t([A-Za-z_]\w*)$|(\w+)@(?:PLT|GOTPCREL)", re.MULTILINE)
+_CALLED = re.compile(r"\tbl?\t([A-Za-z_]\w*)$|[\t *](\w+)@(?:PLT|GOTPCREL)", re.MULTILINE)
 _PROCESS = ctypes.CDLL(None)
 
 

@@ -18,7 +18,7 @@ def snapshot_constants(
     constants: Any, declaration: Declaration, shapes: Sequence[Shape]
 ) -> dict[int, np.ndarray]:
     """Return dense copies of the constants, so that changing an array later changes no kernel."""
-    if not isinstance(constants, Mapping | None):
+    if constants is not None and not isinstance(constants, Mapping):
         raise ArgumentTypeError(
             f"constants is a {type(constants).__name__}; it must be a dict from positions to arrays"
         )
