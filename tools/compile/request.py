@@ -84,13 +84,14 @@ class Request:
                 f"{purpose}; build the stages before and after that one as operators of their own"
             )
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
         """The key of the tuning record: a digest of what is computed, and for which target."""
-        positions, target = frozenset(self.constants), self.target
-        with BUILDING:
-            fingerprint = self.graph.fingerprint()
-        return digest(fingerprint, positions, type(target).__name__, target, self.limits)
+        with BUILDING:  # on Python 3.11, cached_property's own lock would deadlock with this one
+            if "_key" not in vars(self):
+                where = type(self.target).__name__, self.target, self.limits
+                vars(self)["_key"] = digest(self.graph.fingerprint(), set(self.constants), *where)
+        return vars(self)["_key"]
 
     def schedule(self, config: str | None, *, strict: bool = True) -> Program:
         with BUILDING:
