@@ -58,6 +58,8 @@ QUESTIONS = {
     "range": lambda n: sum(range(n)),
     "list": lambda n: len([0] * n) + [1, 2, 3][n % 3],
     "rounding": lambda n: int(n * 0.7) + round(n / 4) + abs(6 - n) + divmod(n, 4)[1],
+    "its type": lambda n: 2 if isinstance(n, int | tirx.IntImm) and n % 2 == 0 else 3,
+    "its value": lambda n: getattr(n, "value", n if isinstance(n, int) else 1),
     "a loop": lambda n: next(k for k in range(99) if 2**k >= n),
 }
 

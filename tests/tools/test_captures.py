@@ -1,12 +1,16 @@
 """An op follows every change to what its declaration reads."""
 
 import collections
+import concurrent.futures
+import contextvars
 import cProfile
 import dataclasses
 import functools
 import os
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -129,6 +133,17 @@ CHANGES = [
         "s.norm.eps",
         "s.norm.eps = 3.0",
     ),
+    ("s = {'k': 2.0, 'n': 0}", "s.update(n=s['n'] + 1) or s['k']", "s['k'] = 3.0"),
+    ("s = [2.0]", "s.append(0) or s[0]", "s[0] = 3.0"),
+    ("s = lib.Base(); s.own = {'k': [2.0]}", "s.own['k'][0]", "s.own = {'k': [3.0]}"),
+    ("s = [0, 0]", "len(s)", "s.append(0)"),
+    ("d = {'k': 2.0}; s = types.MappingProxyType(d)", "s['k']", "d['k'] = 3.0"),
+    ("d = {'k': 2.0}; s = d.get", "s('k')", "d['k'] = 3.0"),
+    ("d = {'k': 2.0}; s = d.values()", "sum(s)", "d['k'] = 3.0"),
+    ("s = contextvars.ContextVar('s', default=2.0)", "s.get()", "s.set(3.0)"),
+    ("k = lib.Base(); s = weakref.ref(k)", "s().own", "k.own = 3.0"),
+    ("s = lib.Base()", "float('{0.own}'.format(s))", "s.own = 3.0"),
+    ("s = functools.cache(lib.read); s()", "s()", "lib.VALUE = 3.0; s.cache_clear()"),
     ("s = 'OPKILN_TEST_VALUE'", "float(os.getenv(s, 2))", "os.environ[s] = '3'"),
 ]
 WAYS_IN = {
@@ -145,7 +160,18 @@ def test_every_change_is_seen(way, monkeypatch):
         lib = types.ModuleType("lib")
         monkeypatch.setitem(sys.modules, "lib", lib)
         exec(LIBRARY, vars(lib))
-        modules = [collections, dataclasses, functools, opkiln, os, torch, types, lib]
+        modules = [
+            collections,
+            contextvars,
+            weakref,
+            dataclasses,
+            functools,
+            opkiln,
+            os,
+            torch,
+            types,
+            lib,
+        ]
         scope = {"__name__": "user", "X": X, "np": np} | {m.__name__: m for m in modules}
         exec(f"{setup}; {WAYS_IN[way].format(reading)}", scope)
         before = scope["call"]()[0]
@@ -167,6 +193,27 @@ def test_a_module_imported_by_the_declaration(tmp_path, monkeypatch):
     sys.modules["settings_of_a_test"].VALUE = 3.0
     assert op(X)[0] == 3
     del sys.modules["settings_of_a_test"]
+
+
+def test_each_thread_reads_its_own_local():
+    local = threading.local()
+    op = opkiln.op(lambda x: x * local.scale)
+
+    def scaled_by(value):
+        local.scale = value
+        return op(X)[0]
+
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        assert [scaled_by(2.0), other.submit(scaled_by, 3.0).result()] == [2, 3]
+
+
+def test_of_a_table_only_the_entries_that_are_read_are_watched(traces):
+    table, weights = dict.fromkeys(range(9), 2.0), np.ones(9)
+    op = opkiln.op(lambda x: x * table[2] * float(weights[0]) * len(weights))
+    for table[5] in (1.0, 2.0):
+        weights[1] += 1
+        assert op(X)[0] == 18
+    assert len(traces) == 1
 
 
 def test_changes_are_seen_under_a_profiler(monkeypatch):

@@ -93,7 +93,7 @@ def test_axes_that_were_equal_by_chance_come_apart(builds):
     assert len(builds) == 3
 
 
-def test_an_axis_of_size_one_still_broadcasts():
+def test_an_axis_of_size_one_still_broadcasts(builds):
     @opkiln.op
     def add(a, b):
         is_single = isinstance(b.shape[0], tirx.IntImm) and int(b.shape[0]) == 1
@@ -101,6 +101,9 @@ def test_an_axis_of_size_one_still_broadcasts():
 
     for n, m in [(3, 3), (4, 4), (5, 1), (6, 6)]:
         assert np.array_equal(add(ramp(n), ramp(m) + 1), ramp(n) + ramp(m) + 1)
+    assert len(builds) == 4
+    add(ramp(7), ramp(7))
+    assert len(builds) == 4
 
 
 def test_dynamic_says_it_up_front(builds):

@@ -61,8 +61,7 @@ class Specializer:
         self.refresh()
         if before is self.declarations or (shapes, dtypes) not in before:
             return True
-        both = before[shapes, dtypes], trace(self.fn, shapes, dtypes)
-        return len({read_pieces(declaration)[0].fingerprint() for declaration in both}) == 1
+        return _fingerprint(before[shapes, dtypes]) == _fingerprint(trace(self.fn, shapes, dtypes))
 
     def _forget(self) -> None:
         self.declarations: Declarations = {}
@@ -81,7 +80,7 @@ class Specializer:
                 declaration = trace(self.fn, sizes, dtypes)
             self._captures = captures = Captures(self.fn, self._reads)
             try:
-                kernel = chooser.choose(declaration, sizes, dtypes)
+                kernel = chooser.choose(declaration, sizes, dtypes, self._reads)
             finally:
                 captures.forget_changed()
             if len(kernels) >= SHAPES_REMEMBERED:
@@ -106,14 +105,17 @@ class _Chooser:
         self._histories: dict[Any, _History] = {}
         self._warned = False
 
-    def choose(self, declaration: Declaration, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
+    def choose(
+        self, declaration: Declaration, shapes: Shapes, dtypes: tuple[str, ...], reads: Reads
+    ) -> Kernel:
         names = [tensor.op.name for tensor in declaration.inputs]
         expected = [(tuple(map(int, t.shape)), str(t.dtype)) for t in declaration.outputs]
         declared = self._declared_axes(names, shapes)
         history = self._histories.setdefault((dtypes, *map(len, shapes)), _History(shapes))
         axes = history.varying(shapes, names, declared) | declared
         with sizes_at_hand(_pattern(shapes, axes), shapes):
-            possible = self._declarable(shapes, dtypes, axes)
+            exact = declaration if axes and reads.asks_if_sizes_are_fixed else None
+            possible = self._declarable(shapes, dtypes, axes, exact)
             kernel = self._general(shapes, dtypes, possible, expected) if possible else None
         if axes and (kernel is None or possible != axes):
             self._warn_of_many_builds()
@@ -142,16 +144,24 @@ class _Chooser:
         return {(i, j): name for i, pattern in patterns for j, name in enumerate(pattern) if name}
 
     def _declarable(
-        self, shapes: Shapes, dtypes: tuple[str, ...], axes: dict[Axis, str]
+        self,
+        shapes: Shapes,
+        dtypes: tuple[str, ...],
+        axes: dict[Axis, str],
+        exact: Declaration | None,
     ) -> dict[Axis, str]:
-        """Return `axes` without the dimensions that the declaration needs as numbers."""
+        """Return `axes` without the dimensions that the declaration needs as numbers.
+
+        If `exact` is given, the declaration must also compute just what that does, at `shapes`.
+        """
 
         def traces(trial: dict[Axis, str]) -> bool:
             try:
-                trace(self.fn, _pattern(shapes, trial), dtypes)
+                general = trace(self.fn, _pattern(shapes, trial), dtypes)
+                sizes = {name: shapes[i][j] for (i, j), name in trial.items()}
+                return exact is None or _fingerprint(general, sizes) == _fingerprint(exact)
             except Error:
                 return False
-            return True
 
         if not axes or traces(axes):
             return axes
@@ -210,6 +220,10 @@ class _History:
             # A declaration may broadcast along an axis of size 1, and along no other.
             if axis in self._varied and sizes[axis] != 1
         }
+
+
+def _fingerprint(declaration: Declaration, sizes: Mapping[str, int] | None = None) -> str:
+    return read_pieces(declaration, sizes)[0].fingerprint()
 
 
 def _sizes(shapes: Shapes) -> dict[Axis, int]:

@@ -1,13 +1,13 @@
 """From a traced declaration to its checked stage graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension, integer
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.show import show, show_shape
@@ -28,8 +28,13 @@ def read_graph(declaration: Declaration) -> Graph:
 
 
 @room_to_recurse()
-def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
-    """Return the whole graph, with gaps for `te.extern` stages, and the pieces to run in turn."""
+def read_pieces(
+    declaration: Declaration, sizes: Mapping[str, int] | None = None
+) -> tuple[Graph, list[Graph | Extern]]:
+    """Return the whole graph, with gaps for `te.extern` stages, and the pieces to run in turn.
+
+    `sizes` fixes all of the run-time dimensions.
+    """
     names = {var: name for name, var in declaration.dimensions.items()}
 
     def dimension_of(var: Any) -> Expr:
@@ -39,7 +44,7 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
                 "uses it and no dimension of an input; list a reduction axis in axis=, name a "
                 "run-time dimension by a string in shapes, or pass a scalar as an input of shape ()"
             )
-        return dimension(names[var])
+        return dimension(names[var]) if sizes is None else integer(sizes[names[var]])
 
     has_float64 = any(str(tensor.dtype) == "float64" for tensor in declaration.inputs)
     reader = StageReader(dimension_of, has_float64=has_float64)
@@ -67,14 +72,14 @@ def read_pieces(declaration: Declaration) -> tuple[Graph, list[Graph | Extern]]:
     graph = Graph(
         inputs,
         tuple(copy.outputs[0] for copy in copies),
-        tuple(declaration.dimensions),
+        tuple(declaration.dimensions if sizes is None else ()),
         (
             *(_noted(stage, reader) for stage in reader.stages),
             *(stage for stage, _ in checks),
             *feeds,
             *copies,
         ),
-        _requirements(reader, declaration.guards),
+        _requirements(reader, declaration.guards if sizes is None else ()),
         {stage.outputs[0]: message for stage, message in checks},
     )
     stages, used = needed(graph, externs)

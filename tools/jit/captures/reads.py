@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import itertools
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,10 @@ _COMPILER = ("opkiln", "tvm", "tvm_ffi")
 # Their own variables stay as they are. Not `os`, which holds the environment.
 _LIBRARIES = sys.stdlib_module_names - {"os"} | {"numpy", "torch", "ml_dtypes"}
 _LIBRARY_FILES = ("<frozen", sysconfig.get_path("stdlib"))
+_FORMATTED_FIELD = re.compile(r"\.(\w+)(?=[\w.]*[}:!])")
 _METADATA = ("shape", "ndim", "dtype")
 _READS_ANY_FIELD = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "model_dump"}
+_READS_ANY_FIELD |= {"globals", "eval"}
 
 
 @dataclass
@@ -27,8 +30,9 @@ class Names:
     attributes: set[str] = field(default_factory=set)
     # Attributes that it asks for by a string, and that may be missing.
     optional: set[str] = field(default_factory=set)
-    # Variables and attributes of which it uses more than a shape or a dtype.
+    # Variables and attributes of which it uses more than a length, a shape, a dtype or `items`.
     used_whole: set[str] = field(default_factory=set)
+    items: set[tuple[str, Any]] = field(default_factory=set)  # each a name and a constant key
     imports: set[str] = field(default_factory=set)
     reads_any_field: bool = False
 
@@ -42,6 +46,14 @@ class Reads:
 
     def has_run(self, function: Any) -> bool:
         return (id(function.__code__), id(function.__globals__)) in self.own
+
+    @property
+    def asks_if_sizes_are_fixed(self) -> bool:
+        """Whether the code may tell a fixed size from a run-time one by its type, with no guard."""
+        named = [names_of(code) for code, _ in self.own.values()]
+        used = set[str]().union(*(names.variables | names.attributes for names in named))
+        has_value = any("value" in names.optional for names in named)
+        return has_value or "IntImm" in used or {"get_const_tuple", "isinstance"} <= used
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -107,9 +119,20 @@ def names_of(code: CodeType) -> Names:
         elif operation == "IMPORT_NAME":
             names.imports.add(name)
         elif operation != "LOAD_DEREF":
+            if isinstance(name, str):  # as in "{0.scale}".format(config)
+                for kind in (names.attributes, names.used_whole):
+                    kind.update(_FORMATTED_FIELD.findall(name))
             names.reads_any_field |= operation == "MATCH_CLASS"
             continue
-        if following.opname != "LOAD_ATTR" or following.argval not in _METADATA:
+        is_length = instructions[position - 1].argval == "len" and "CALL" in following.opname
+        if (
+            following.opname == "LOAD_CONST"
+            and instructions[position + 2].opname == "BINARY_SUBSCR"
+        ):
+            names.items.add((name, following.argval))
+        elif not is_length and (
+            following.opname != "LOAD_ATTR" or following.argval not in _METADATA
+        ):
             names.used_whole.add(name)
         if name in ("getattr", "hasattr") and (asked := _literal(instructions[position + 1 :])):
             for kind in (names.optional, names.attributes, names.used_whole):

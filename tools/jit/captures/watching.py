@@ -1,12 +1,23 @@
 """The values that a declaration has read, and a quick test of whether any has changed."""
 
 import array
-import collections
+import collections.abc
+import contextvars
 import functools
 import operator
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -17,11 +28,13 @@ from opkiln.tools.runtime.arrays import is_torch
 _UNBOUND = object()
 _ATOMS = (int, float, complex, str, bytes, bool, type(None), object)
 _LARGEST_COMPARED_TENSOR = 64  # elements
-_CONTAINERS = (list, set, dict, collections.deque)
+_MAPPINGS = (dict, MappingProxyType)
+_CONTAINERS = (list, set, collections.deque, collections.abc.MappingView, *_MAPPINGS)
 _BUFFERS = (np.ndarray, bytearray, array.array, memoryview)
 # The fields through which a callable calls another, whatever the declaration's code names.
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
@@ -61,7 +74,15 @@ class Captures:
         pairs = zip(self._reads, self._values, strict=True)
         kept = [(read, value) for read, value in pairs if _is_same(read(), value)]
         self._reads, self._values = [read for read, _ in kept], [value for _, value in kept]
-        self._contents = [(read, held) for read, held in self._contents if _is_same(read(), held)]
+        contents, self._contents = self._contents, []
+        for read, held in contents:
+            if _is_same(read(), held):
+                self._contents.append((read, held))
+            elif read.func is _items:  # its other entries are still watched
+                for key, value in _entries_of(container := read.args[0], held):
+                    if _is_same(_item(container, key), value):
+                        self._reads.append(functools.partial(_item, container, key))
+                        self._values.append(value)
 
 
 class _Search:
@@ -70,13 +91,16 @@ class _Search:
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
         self.places: list[Read] = []  # each gives the same object until it is assigned another
-        self.contents: list[Read] = []  # each gives a new copy of what a container holds
+        self.contents: list[
+            functools.partial[Any]
+        ] = []  # each gives a new copy of what a container holds
         codes = [*(code for code, _ in reads.own.values()), *reads.called.values()]
         named = [names_of(code) for code in codes]
         self.reads_any_field = any(names.reads_any_field for names in named)
         self.attributes = set[str]().union(*(names.attributes for names in named))
         self.optional = set[str]().union(*(names.optional for names in named))
         self.used_whole = set[str]().union(*(names.used_whole for names in named))
+        self.items = set[tuple[str, Any]]().union(*(names.items for names in named))
         self._pending: list[Any] = []
         self._seen: dict[int, Any] = {}
         self._watched: set[tuple[int, str]] = set()
@@ -97,7 +121,16 @@ class _Search:
     def _follow(self, value: Any) -> None:
         if _is_buffer(value):
             self.contents.append(functools.partial(_elements, value))
+            self._pending += (
+                list(value.flat) if getattr(value, "dtype", None) == np.dtype(object) else []
+            )
             return
+        if isinstance(value, contextvars.ContextVar):
+            self._place(functools.partial(value.get, _UNBOUND))
+        elif isinstance(value, weakref.ref):
+            self._place(value)
+        elif hasattr(type(value), "cache_info"):  # what it holds is unseen, but not its clearing
+            self.contents.append(functools.partial(_is_empty, value))
         if isinstance(value, _CONTAINERS):
             self.contents.append(functools.partial(_items, value))
         if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
@@ -118,12 +151,14 @@ class _Search:
         cells = function.__closure__ or ()
         if is_compiler(function.__globals__.get("__name__")):
             self._pending += map(_cell_contents, cells)  # `grad` holds the user's function in one
+        elif hasattr(function, "registry"):  # of `functools.singledispatch`
+            self._pending.append(function.registry)
         elif self.reads.has_run(function):
             for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
                 self._place(functools.partial(_cell_contents, cell), name)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
-                    self._place(functools.partial(getattr, function, name), name)
+                    self._place(functools.partial(getattr, function, name))
 
     def _class(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -146,6 +181,9 @@ class _Search:
         shadowing = (
             [] if is_library(kind.__module__) else [n for n in self.attributes if hasattr(kind, n)]
         )
+        if isinstance(value, threading.local):  # its `__dict__` is another on each thread
+            for name in self._names_in(fields):
+                self._place(functools.partial(getattr, value, name, _UNBOUND), name)
         self._entries(fields, [*self._names_in(fields), *shadowing])
         for name in _slots(kind):
             if name in self.attributes or self.reads_any_field:
@@ -169,16 +207,22 @@ class _Search:
                 self._watched.add(key)
                 self._place(functools.partial(table.get, name, _UNBOUND), name)
 
-    def _place(self, read: Read, name: str) -> None:
+    def _place(self, read: Read, name: str | None = None) -> None:
         value = read()
         if isinstance(value, ModuleType) and is_library(value.__name__):
             return
-        if _is_buffer(value) and name not in self.used_whole and not self.reads_any_field:
-            # A model's weights change at every step, and their shape does not.
-            self.contents.append(functools.partial(_metadata, read))
-        else:
+        is_table = _is_buffer(value) or type(value) in (list, dict)
+        if not is_table or name is None or name in self.used_whole or self.reads_any_field:
             self.places.append(read)
             self._pending.append(value)
+            return
+        # A table may be large, and a model's weights change at every step while their shape stays.
+        self.contents.append(functools.partial(_metadata, read))
+        for key in (key for own, key in self.items if own == name):
+            if _is_buffer(value):
+                self.contents.append(functools.partial(_elements_at, read, key))
+            else:
+                self._place(functools.partial(_item_of, read, key))
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -209,7 +253,36 @@ def _cell_contents(cell: CellType) -> Any:
 
 
 def _items(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+    return (
+        (*container, *container.values()) if isinstance(container, _MAPPINGS) else tuple(container)
+    )
+
+
+def _entries_of(container: Any, items: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values that `container` had when `_items` gave `items`."""
+    if isinstance(container, _MAPPINGS):
+        return zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True)
+    return enumerate(items) if isinstance(container, list) else ()
+
+
+def _item(container: Any, key: Any) -> Any:
+    try:  # `get` adds nothing to a defaultdict
+        return container.get(key, _UNBOUND) if isinstance(container, _MAPPINGS) else container[key]
+    except (LookupError, TypeError):
+        return _UNBOUND
+
+
+def _item_of(read: Read, key: Any) -> Any:
+    return _item(read(), key)
+
+
+def _elements_at(read: Read, key: Any) -> Any:
+    part = _item_of(read, key)
+    return part if part is _UNBOUND else _elements(part)
+
+
+def _is_empty(cached: Any) -> bool:
+    return not cached.cache_info().currsize
 
 
 def _is_buffer(value: Any) -> bool:
@@ -218,7 +291,8 @@ def _is_buffer(value: Any) -> bool:
 
 def _metadata(read: Read) -> tuple[Any, ...]:
     value = read()
-    return tuple(getattr(value, "shape", ())), getattr(value, "dtype", None)
+    shape = value.shape if hasattr(value, "shape") else [operator.length_hint(value)]
+    return type(value), tuple(shape), getattr(value, "dtype", None)
 
 
 def _elements(value: Any) -> tuple[Any, ...]:
