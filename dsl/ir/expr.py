@@ -6,6 +6,7 @@ constructors of the sibling modules, which keep them canonical.
 
 import functools
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
@@ -94,8 +95,11 @@ class Expr:
         return variable.data in self.free
 
 
+# Python 3.11 is slow to look up an enum's member, and the functions below run most of all.
+_VAR, _SYMBOL, _CONST, _SUM, _REDUCE = Op.VAR, Op.SYMBOL, Op.CONST, Op.SUM, Op.REDUCE
 _NOTHING: frozenset[Any] = frozenset()
 _nodes: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+_serial_of = operator.attrgetter("serial")
 _lock = threading.RLock()
 
 
@@ -119,11 +123,11 @@ def _create(op: Op, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
         if not arg.free <= free:
             free = free | arg.free if free else arg.free
         # A variable only stands for a position, even where its extent comes from data.
-        if op is not Op.VAR and not arg.reads <= reads:
+        if op is not _VAR and not arg.reads <= reads:
             reads = reads | arg.reads if reads else arg.reads
-    if op in (Op.VAR, Op.SYMBOL):
+    if op in (_VAR, _SYMBOL):
         free = free | {data}
-    elif op is Op.REDUCE:
+    elif op is _REDUCE:
         axes = args[1 + data.arity :]
         free = free - {axis.data for axis in axes}
         reads = reads.union(*(axis.extent.reads for axis in axes))
@@ -140,11 +144,11 @@ def integer(value: "Expr | int") -> Expr:
 
 @functools.lru_cache(4096)
 def _integer(value: int) -> Expr:
-    return node(Op.CONST, INDEX, (), value)
+    return node(_CONST, INDEX, (), value)
 
 
 ZERO, ONE = integer(0), integer(1)
-TRUE, FALSE = node(Op.CONST, "bool", (), True), node(Op.CONST, "bool", (), False)
+TRUE, FALSE = node(_CONST, "bool", (), True), node(_CONST, "bool", (), False)
 
 
 def dimension(name: str) -> Expr:
@@ -153,11 +157,11 @@ def dimension(name: str) -> Expr:
 
 def variable(name: str, extent: Expr | int) -> Expr:
     """Return a new variable over [0, extent)."""
-    return node(Op.VAR, INDEX, (integer(extent),), Token(name))
+    return node(_VAR, INDEX, (integer(extent),), Token(name))
 
 
 def symbol(name: str, dtype: str) -> Expr:
-    return node(Op.SYMBOL, dtype, (), Token(name))
+    return node(_SYMBOL, dtype, (), Token(name))
 
 
 def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
@@ -166,24 +170,24 @@ def tokens(variables: Iterable[Expr]) -> frozenset[Token]:
 
 def constant_of(e: Expr) -> Any:
     """Return the value of `e` if it is a constant, else None."""
-    return e.data if e.op is Op.CONST else None
+    return e.data if e.op is _CONST else None
 
 
 def terms(e: Expr) -> tuple[dict[Expr, int], int]:
     """Return an index expression as coefficients by atom, and a constant."""
-    if e.op is Op.SUM:
+    if e.op is _SUM:
         return dict(zip(e.args, e.data[0], strict=True)), e.data[1]
-    return ({}, e.data) if e.op is Op.CONST else ({e: 1}, 0)
+    return ({}, e.data) if e.op is _CONST else ({e: 1}, 0)
 
 
 def from_terms(coefficients: dict[Expr, int], constant: int) -> Expr:
     """Return the index expression that has these coefficients and this constant."""
-    atoms = sorted((a for a, c in coefficients.items() if c), key=lambda atom: atom.serial)
+    atoms = sorted([a for a, c in coefficients.items() if c], key=_serial_of)
     if not atoms:
         return integer(constant)
     if len(atoms) == 1 and constant == 0 and coefficients[atoms[0]] == 1:
         return atoms[0]
-    return node(Op.SUM, INDEX, tuple(atoms), (tuple([coefficients[a] for a in atoms]), constant))
+    return node(_SUM, INDEX, tuple(atoms), (tuple([coefficients[a] for a in atoms]), constant))
 
 
 def walk(*roots: Expr, skip: tuple[Op, ...] = ()) -> Iterator[Expr]:
@@ -194,7 +198,7 @@ def walk(*roots: Expr, skip: tuple[Op, ...] = ()) -> Iterator[Expr]:
         for e in stack[-1][1]:
             if e not in seen:
                 seen.add(e)
-                if e.args and e.op is not Op.VAR and e.op not in skip:
+                if e.args and e.op is not _VAR and e.op not in skip:
                     stack.append((e, iter(e.args)))
                     break
                 yield e

@@ -27,7 +27,8 @@ def linear(pairs: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
 
 
 def add(a: Index, b: Index) -> Expr:
-    return linear([(integer(a), 1), (integer(b), 1)])
+    a, b = integer(a), integer(b)
+    return a if b is ZERO else b if a is ZERO else linear([(a, 1), (b, 1)])
 
 
 def subtract(a: Index, b: Index) -> Expr:
@@ -36,6 +37,9 @@ def subtract(a: Index, b: Index) -> Expr:
 
 def multiply(a: Index, b: Index) -> Expr:
     (left, left_constant), (right, right_constant) = terms(integer(a)), terms(integer(b))
+    if not (left and right):
+        scale, scaled = (right_constant, left) if left else (left_constant, right)
+        return from_terms({x: c * scale for x, c in scaled.items()}, left_constant * right_constant)
     pairs = [(atom, c * right_constant) for atom, c in left.items()]
     pairs += [(atom, c * left_constant) for atom, c in right.items()]
     pairs += [

@@ -61,6 +61,8 @@ def apply(op: Op, *operands: Expr | float) -> Expr:
         return _INDEX_OPERATIONS[op](*args)
     result_dtype = "bool" if op.row.dtypes is Dtypes.COMPARE else dtype
     known = [constant_of(arg) for arg in args]
+    if known.count(None) == len(known):
+        return node(op, result_dtype, args)
     if op in _FOLDED and None not in known:
         return const(_FOLDED[op](*known), result_dtype)
     if op in (Op.MUL, Op.DIV) and known[1] == 1:
