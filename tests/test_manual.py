@@ -20,7 +20,7 @@ def test_a_first_example_checks_and_exports(page, library, tmp_path, monkeypatch
     assert {path.name for path in tmp_path.iterdir()} == {f"{library}.so", f"{library}.h"}
 
 
-@pytest.mark.parametrize("page", ["harness.md", "operators.md", "irregular.md"])
+@pytest.mark.parametrize("page", ["harness.md", "operators.md", "irregular.md", "architecture.md"])
 def test_a_pages_own_assertions_hold(page):
     assert "opkiln" in run_python(page)
 
@@ -30,6 +30,14 @@ def test_every_link_leads_to_a_file():
         prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
         for target in re.findall(r"\]\(([^)#:]+)[#)]", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_path_in_the_manual_exists():
+    for page in DOCS.glob("*.md"):
+        for path in re.findall(
+            r"`((?:dsl|schedules|targets|tools|tests)/[\w/.]*)`", page.read_text()
+        ):
+            assert (DOCS.parent / path).exists(), f"{page.name} names {path}"
 
 
 def test_every_public_name_and_command_is_documented():

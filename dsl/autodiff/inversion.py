@@ -13,15 +13,13 @@ from dataclasses import dataclass
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import FALSE, ONE, ZERO, Expr, Token, find, terms, tokens, variable, walk
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace, substitute_all
 
 _MOST_CASE_SPLITS = 6
 # A gather that tries this many times more terms than there are is given up for a scatter.
 _MOST_WASTE = 4
-# Run-time dimensions are taken to be longer than any window.
-_LARGE = 4096
 
 
 @dataclass(frozen=True)
@@ -208,7 +206,7 @@ class _System:
         equation = self.equations[0]
         factors = self._solvable(equation)
         # The longest axis goes, so that the short ones are summed over.
-        unknown = max(factors, key=lambda u: (abs(factors[u]) == 1, typical(u.extent, _LARGE)))
+        unknown = max(factors, key=lambda u: (abs(factors[u]) == 1, typical(u.extent, Assume.LONG)))
         factor, step = factors[unknown], abs(factors[unknown])
         rest = equation - unknown * factor
         partner = next((u for u in factors if math.gcd(factors[u], step) == 1), None)
@@ -245,7 +243,7 @@ class _System:
         ready = [u for u in self.unknowns if not self._unknowns_in(u.extent)]
         unknown, (count, origin, direction) = min(
             ((u, self._shortest_range(u)) for u in ready),
-            key=lambda pair: typical(pair[1][0], _LARGE),
+            key=lambda pair: typical(pair[1][0], Assume.LONG),
         )
         axis = variable(unknown.data.name, index.maximum(count, 0))
         self._assign(unknown, origin if count is ONE else origin + axis * direction)
@@ -278,4 +276,4 @@ class _System:
                 )
             if count is not None:
                 ranges.append((count, last, -1) if low.free or low.reads else (count, first, 1))
-        return min(ranges, key=lambda option: typical(option[0], _LARGE))
+        return min(ranges, key=lambda option: typical(option[0], Assume.LONG))

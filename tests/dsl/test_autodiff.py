@@ -14,9 +14,9 @@ from opkiln.dsl.te.trace import trace
 from tests.target import assert_checks, run
 
 STEPS = ("floor", "ceil", "trunc", "round")
-TWO_OPERANDS = {"pow": te.power, "atan2": tirx.atan2, "hypot": tirx.hypot, "fmod": te.fmod}
-TWO_OPERANDS |= {"copysign": tirx.copysign, "nextafter": tirx.nextafter}
-TWO_OPERANDS |= {"fma": lambda a, b: tirx.op.fma(a, b, a)}
+CALLS = {"pow": te.power, "atan2": tirx.atan2, "hypot": tirx.hypot, "fmod": te.fmod}
+CALLS |= {"copysign": tirx.copysign, "nextafter": tirx.nextafter}
+CALLS |= {"fma": lambda a, b: tirx.op.fma(a, b, a)}
 
 
 def axes(*extents):
@@ -31,8 +31,8 @@ def test_every_intrinsic_has_a_rule():
 def test_the_derivative_of_every_intrinsic(dtype):
     def everything(x, y):
         def of(name):
-            if name in TWO_OPERANDS:
-                return lambda i: TWO_OPERANDS[name](x[i], y[i])
+            if name in CALLS:
+                return lambda i: CALLS[name](x[i], y[i])
             function = te.abs if name == "fabs" else getattr(tirx, name)
             return lambda i: function(x[i] + 1 if name == "acosh" else x[i])
 
