@@ -94,6 +94,11 @@ def save(folder, scratch):
     pickled |= {"softmax": ops.softmax, "max_pool2d": ops.max_pool2d}
     (folder / "ops.pickle").write_bytes(pickle.dumps(pickled, protocol=0))
 
+    config = opkiln.build(ops.matmul, subjects.MATMUL_SHAPES, target=subjects.TARGET).config
+    policy = opkiln.Policy(opkiln.Strategy.REPRODUCIBLE, workspace_limit=1 << 20)
+    values = {"config": config, "policy": policy}
+    (folder / "values.pickle").write_bytes(pickle.dumps(values, protocol=0))
+
     subjects.export(scratch / "libscores.so")
     shutil.copy(scratch / "libscores.h", folder)
     section = metadata._section((scratch / "libscores.so").read_bytes(), "the library")

@@ -128,6 +128,13 @@ def test_pickled_ops(release):
     assert loaded["max_pool2d"](x.reshape(1, 1, 2, 2), 2).item() == 3
 
 
+def test_a_pickled_config_and_policy(release):
+    loaded = pickle.loads((release / "values.pickle").read_bytes())
+    assert loaded["policy"] == opkiln.Policy(opkiln.Strategy.REPRODUCIBLE, workspace_limit=1 << 20)
+    kernel = opkiln.build(ops.matmul, subjects.MATMUL_SHAPES, target=subjects.TARGET, **loaded)
+    assert kernel.config == loaded["config"]
+
+
 def test_an_exported_library(release, tmp_path):
     """Today's code stands in for the release's, behind the release's metadata and header."""
     library = tmp_path / "libscores.so"
