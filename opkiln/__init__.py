@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opkiln.targets import process as _process  # noqa: F401  (it must see any later fork)
+from opkiln.dsl import process as _process  # noqa: F401  (it must see any later fork)
 
 if TYPE_CHECKING:
     from opkiln import kernel_exec, ops

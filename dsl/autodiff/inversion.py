@@ -71,7 +71,7 @@ def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]
         )
         piece = _System(case, placements).solve()
         if not piece.unsolved and piece.work > _MOST_WASTE * (volume(case.axes) + piece.size):
-            piece = _System(case, placements, is_timid=True).solve()
+            piece = _System(case, placements, only_plain_axes=True).solve()
         if piece.where is not FALSE:
             yield piece
 
@@ -124,9 +124,13 @@ class _System:
     """Equations over unknown axes. An unknown that is solved for leaves its range as conditions."""
 
     def __init__(
-        self, case: Contribution, placements: tuple[Placement, ...], *, is_timid: bool = False
+        self,
+        case: Contribution,
+        placements: tuple[Placement, ...],
+        *,
+        only_plain_axes: bool = False,
     ) -> None:
-        self.is_timid = is_timid  # only an index that is a plain axis is solved
+        self.only_plain_axes = only_plain_axes  # no other index is solved
         self.placements, self.where, self.value = placements, case.where, case.value
         self.unknowns = list(case.axes)
         self.equations = [
@@ -144,7 +148,7 @@ class _System:
                 unsolved += [equation] if self._unknowns_in(equation) else []
                 self._require(logic.is_zero(equation))
         # A condition such as `k == argmax[i]` fixes an axis just as an index does.
-        for _ in range(0 if self.is_timid else len(self.unknowns)):
+        for _ in range(0 if self.only_plain_axes else len(self.unknowns)):
             self.equations = [c.args[0] for c in logic.conjuncts(self.where) if c.op is Op.EQ0]
             self.equations = [e for e in self.equations if self._solvable(e)][:1]
             if self.equations:
@@ -173,7 +177,7 @@ class _System:
         """Make progress on the first equation, if any can be made."""
         equation = self.equations[0]
         factors = self._solvable(equation)
-        if self.is_timid and (len(self._unknowns_in(equation)) > 1 or not factors):
+        if self.only_plain_axes and (len(self._unknowns_in(equation)) > 1 or not factors):
             return False
         quotients = {
             atom: c

@@ -15,12 +15,12 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
 from opkiln.dsl.ir.values import cast, is_nan, load, select, working_dtype
+from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.reader.stages import StageReader
 from opkiln.dsl.te.trace import declaring
 from opkiln.dsl.te.tracing.state import TRACE

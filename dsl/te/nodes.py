@@ -9,7 +9,10 @@ from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import NO_SCAN, UnsupportedError
-from opkiln.dsl.ir.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
+
+MAX_DEPTH = 1000  # of one stage's expression
+MAX_OPERATIONS = 50_000  # in one stage's expression
+MAX_STAGES = 10_000
 
 _COMPUTE_OP = te._ffi_api.ComputeOp
 (_BODY,) = te.ComputeOp.__tvm_ffi_type_info__.fields

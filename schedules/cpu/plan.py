@@ -3,8 +3,8 @@
 import functools
 
 from opkiln.dsl.ir.graph import Graph, Stage
-from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
+from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scatters import has_scatter

@@ -3,8 +3,8 @@
 import functools
 
 from opkiln.dsl.ir.graph import Graph
-from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
+from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of

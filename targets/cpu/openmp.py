@@ -5,7 +5,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from opkiln.targets.process import is_forked
+from opkiln.dsl.process import is_forked
 
 
 class OpenMP:

@@ -6,9 +6,9 @@ from importlib import resources
 import tvm
 import tvm_ffi
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.grid import Launch
-from opkiln.targets import process
 from opkiln.targets.cuda.code import Code
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.

@@ -45,16 +45,17 @@ _INSTEAD = 'build for target="cuda-emu" to run the same CUDA on this CPU'
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | str:
+def _library() -> ctypes.CDLL | ExecutionError:
     """Return the driver's library, or the reason why it cannot be used."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
         for name, arguments in SIGNATURES.items():
             getattr(library, name).argtypes = arguments
     except (OSError, AttributeError) as error:
-        return f"there is no usable CUDA driver ({error})"
-    code = library.cuInit(0)
-    return f"the CUDA driver finds no usable GPU ({_meaning(library, code)})" if code else library
+        return ExecutionError(f"there is no usable CUDA driver ({error})")
+    if code := library.cuInit(0):
+        return ExecutionError(f"the CUDA driver finds no usable GPU ({_meaning(library, code)})")
+    return library
 
 
 def _meaning(library: ctypes.CDLL, code: int) -> str:
@@ -64,7 +65,7 @@ def _meaning(library: ctypes.CDLL, code: int) -> str:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if isinstance(library := _library(), str):
+    if isinstance(library := _library(), ExecutionError):
         raise ExecutionError(f"{library}; {_INSTEAD}")
     if code := getattr(library, name)(*arguments):
         kind = AllocationError if code == CONSTANTS["CUDA_ERROR_OUT_OF_MEMORY"] else ExecutionError
@@ -79,7 +80,7 @@ def _get(kind: Any, name: str, *arguments: Any) -> Any:
 
 
 def is_present() -> bool:
-    return not isinstance(_library(), str)
+    return not isinstance(_library(), ExecutionError)
 
 
 @functools.cache

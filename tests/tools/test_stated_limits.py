@@ -9,7 +9,7 @@ import pytest
 from tvm import te
 
 import opkiln
-from opkiln.dsl.ir.limits import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
+from opkiln.dsl.te.nodes import MAX_DEPTH, MAX_OPERATIONS, MAX_STAGES
 from opkiln.dsl.te.trace import MAX_RANK
 from opkiln.tools.harness import cases
 

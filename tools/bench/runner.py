@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.dsl.process import environment
 from opkiln.targets.cpu.processor import this_processor
-from opkiln.targets.process import environment
 from opkiln.tools.bench import data, reference, roofline, subject, worker
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.results import Results, Roofline, RowResult, Side, summarize

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
-from opkiln.targets import process
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row

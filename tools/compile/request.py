@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.te.reader import Extern, read_pieces
 from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
-from opkiln.targets import process
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled, Target
 from opkiln.targets.registry import resolve

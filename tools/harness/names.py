@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from opkiln import ops
+from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.te.trace import name_of
-from opkiln.targets import process
 from opkiln.tools.harness.cases import nearest
 
 

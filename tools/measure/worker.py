@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, Self
 
-from opkiln.targets import process
+from opkiln.dsl import process
 from opkiln.targets.cpu.cores import usable_cores
 
 Start = Callable[[], Callable[[Any], Any]]
@@ -85,7 +86,8 @@ class Worker:
         self._connection, theirs = Pipe()
         setup = self._start, os.getpid(), usable_cores()
         if self._fresh:
-            command = [sys.executable, "-c", _FRESH, *map(str, sys.path)]
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            command = [sys.executable, *flags, "-c", _FRESH, *map(str, sys.path)]
             files: Any = [
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), _CHILD_END),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

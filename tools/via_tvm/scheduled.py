@@ -20,7 +20,7 @@ from opkiln.dsl.errors import (
     OutOfRangeError,
 )
 from opkiln.dsl.ir.graph import needed_stages
-from opkiln.dsl.ir.limits import room_to_recurse
+from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.trace import name_of
 from opkiln.tools.compile.request import BUILDING, Request
 from opkiln.tools.measure.comparison import as_tuple, disagreement

@@ -9,9 +9,9 @@ from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension, integer
 from opkiln.dsl.ir.graph import Graph, Stage
-from opkiln.dsl.ir.limits import room_to_recurse
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.verify import verified
+from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.reader.externs import Extern, cut, needed
 from opkiln.dsl.te.reader.ranges import checks_of

@@ -7,8 +7,6 @@ users of TVM in the process see no change.
 import contextlib
 import functools
 import operator
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +16,9 @@ from tvm.ir.expr import ExprOperand, ExprWithOp
 from tvm.ir.prim import _ffi_api as prim
 from tvm.runtime import _ffi_node_api as node_api
 
-from opkiln.dsl.ir.limits import MAX_STAGES
+from opkiln.dsl.process import fork_safe_lock
 from opkiln.dsl.te import nodes
+from opkiln.dsl.te.nodes import MAX_STAGES
 from opkiln.dsl.te.tracing import arithmetic, questions, shapes
 from opkiln.dsl.te.tracing.state import DECLARING, current
 
@@ -99,11 +98,8 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (te._ffi_api, "ComputeOp"): _plain(lambda *args: _counted(nodes.compute_op(*args))),
 }
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _users = 0
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable
 
-from opkiln.targets import process
+from opkiln.dsl import process
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
 from opkiln.targets.cpu.pool import native

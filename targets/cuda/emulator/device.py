@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
-from opkiln.targets import memory, process
+from opkiln.targets import memory
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
 

@@ -66,8 +66,10 @@ def test_ceil_mode_agrees_with_pytorch_on_every_small_geometry():
         for padding, (fn, oracle, options) in itertools.product(range(kernel // 2 + 1), pools):
             if size + 2 * padding >= kernel:
                 attrs = {"kernel": kernel, "stride": stride, "padding": padding, **options}
-                due = oracle(torch.tensor(x), **attrs, ceil_mode=True).numpy()
-                assert_allclose(formula(fn, x, **attrs, ceil_mode=True)[0], due, 1e-14, strict=True)
+                expected = oracle(torch.tensor(x), **attrs, ceil_mode=True).numpy()
+                assert_allclose(
+                    formula(fn, x, **attrs, ceil_mode=True)[0], expected, 1e-14, strict=True
+                )
 
 
 def test_a_pool_is_refused_exactly_when_a_window_has_no_real_cell():
@@ -118,9 +120,9 @@ def test_same_padding_depends_on_the_stride():
     for size, kernel, stride, dilation in itertools.product(*[range(1, 5)] * 3, (1, 2)):
         x, w = np.arange(1.0, size + 1)[None, None], 10.0 ** np.arange(kernel)[None, None]
         attrs = {"stride": stride, "dilation": dilation, "padding": "Same"}
-        due = oracles.conv(torch.tensor(x), torch.tensor(w), **attrs).numpy()
-        assert due.shape[2] == -(-size // stride)
-        assert_array_equal(formula(ops.conv1d, x, w, **attrs)[0], due, strict=True)
+        expected = oracles.conv(torch.tensor(x), torch.tensor(w), **attrs).numpy()
+        assert expected.shape[2] == -(-size // stride)
+        assert_array_equal(formula(ops.conv1d, x, w, **attrs)[0], expected, strict=True)
 
 
 def test_convolution_padding_may_exceed_the_kernel():

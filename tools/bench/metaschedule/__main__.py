@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import Error
-from opkiln.targets import process
 from opkiln.targets.cpu.processor import this_processor
 from opkiln.tools.bench import rows
 from opkiln.tools.bench.metaschedule.declarations import BY_ROW

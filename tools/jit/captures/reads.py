@@ -7,10 +7,12 @@ import itertools
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
+
+from opkiln.dsl.process import reporting_calls
 
 _COMPILER = ("opkiln", "tvm", "tvm_ffi")
 # Their own variables stay as they are. Not `os`, which holds the environment.
@@ -55,16 +57,8 @@ class Reads:
         has_value = any("value" in names.optional for names in named)
         return has_value or "IntImm" in used or {"get_const_tuple", "isinstance"} <= used
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        # A debugger or a coverage tool has one of the two hooks, and a profiler the other.
-        is_tracing, outer = sys.gettrace() is None or sys.getprofile() is not None, sys.gettrace()
-        install: Any = sys.settrace if is_tracing else sys.setprofile
-        install(self._note)
-        try:
-            yield
-        finally:
-            install(outer if is_tracing else None)
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return reporting_calls(self._note)
 
     def _note(self, frame: FrameType, event: str, argument: Any) -> None:
         if event != "call" or is_compiler(module := frame.f_globals.get("__name__")):

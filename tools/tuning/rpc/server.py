@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 import tvm_ffi
 from tvm.rpc.server import PopenRPCServerState
 
+from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentError, ExecutionError
-from opkiln.targets import process
 from opkiln.targets.interface.image import Image
 from opkiln.targets.registry import resolve
 from opkiln.tools.measure.worker import Failure

@@ -1,17 +1,20 @@
-"""Changes to process-wide state: the environment, fork hooks, signals and the import path."""
+"""Every change to process-wide state: the interpreter, the environment, forks and signals."""
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _IMPORTING_PROCESS = os.getpid()  # `import opkiln` loads this module at once
 _PR_SET_PDEATHSIG = 1
+_FRAMES = 30_000  # some thirty for each level of the deepest expression that is allowed
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -36,6 +39,39 @@ def fork_safe_lock() -> threading.RLock:
 
 def after_each_fork(function: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=function)
+
+
+_recursion_lock = fork_safe_lock()
+
+
+@contextlib.contextmanager
+def room_to_recurse() -> Iterator[None]:
+    """Raise Python's recursion limit for a while. It is global, so threads take turns.
+
+    Garbage is collected less often meanwhile, which saves a sixth of the time.
+    """
+    with _recursion_lock:
+        limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
+        gc.set_threshold(thresholds[0] and 50_000, *thresholds[1:])
+        sys.setrecursionlimit(max(limit, _FRAMES))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+            gc.set_threshold(*thresholds)
+
+
+@contextlib.contextmanager
+def reporting_calls(hook: Callable[..., None]) -> Iterator[None]:
+    """Tell `hook` of each Python call on this thread, for the length of a block."""
+    # A debugger or a coverage tool has one of the two hooks, and a profiler the other.
+    is_tracing, outer = sys.gettrace() is None or sys.getprofile() is not None, sys.gettrace()
+    install: Any = sys.settrace if is_tracing else sys.setprofile
+    install(hook)
+    try:
+        yield
+    finally:
+        install(outer if is_tracing else None)
 
 
 @contextlib.contextmanager
