@@ -93,7 +93,7 @@ def test_run_time_dimensions():
 
 
 @pytest.mark.parametrize(
-    ("divide", "due"),
+    ("divide", "expected"),
     [
         (te.floordiv, [-4, -4, 0]),
         (te.floormod, [1, -1, 0]),
@@ -101,10 +101,10 @@ def test_run_time_dimensions():
         (te.truncmod, [-1, 1, 0]),
     ],
 )
-def test_integer_division(divide, due):
+def test_integer_division(divide, expected):
     a, b = np.array([-7, 7, 5], "int32"), np.array([2, -2, 0], "int32")
     assert_array_equal(
-        value(lambda a, b: te.compute((3,), lambda i: divide(a[i], b[i])), a, b), due
+        value(lambda a, b: te.compute((3,), lambda i: divide(a[i], b[i])), a, b), expected
     )
 
 
@@ -134,7 +134,7 @@ def test_a_cast_rounds_what_is_already_declared_as_a_half_unless_the_stage_is_ex
 
 
 @pytest.mark.parametrize(
-    ("operand", "due"),
+    ("operand", "expected"),
     [
         (lambda x, i: x[i], 2048),
         (lambda x, i: x[i] + i, 2048),
@@ -144,18 +144,18 @@ def test_a_cast_rounds_what_is_already_declared_as_a_half_unless_the_stage_is_ex
     ],
     ids=["data", "data and an axis", "a count", "a floating value", "a constant"],
 )
-def test_a_cast_to_a_half_rounds_as_in_a_kernel(operand, due):
+def test_a_cast_to_a_half_rounds_as_in_a_kernel(operand, expected):
     fn, x = widened(lambda x, i: tirx.Cast("float16", operand(x, i))), np.full(2, 2049, "int32")
-    assert value(fn, x)[0] == opkiln.op(fn)(x)[0] == due
+    assert value(fn, x)[0] == opkiln.op(fn)(x)[0] == expected
 
 
-@pytest.mark.parametrize(("dtype", "due"), [("float16", 0), ("float32", 0), ("float64", 1)])
-def test_each_step_can_be_rounded_and_halves_compute_in_float32(dtype, due):
+@pytest.mark.parametrize(("dtype", "expected"), [("float16", 0), ("float32", 0), ("float64", 1)])
+def test_each_step_can_be_rounded_and_halves_compute_in_float32(dtype, expected):
     def absorbed(x):
         return te.compute((2,), lambda i: x[0] * x[i] + x[2] - x[0] * x[i])
 
     x = np.array([8192, 8, 1], dtype)
-    assert_array_equal(evaluator(absorbed, x).stepwise([x])[0], [due, 1])
+    assert_array_equal(evaluator(absorbed, x).stepwise([x])[0], [expected, 1])
 
 
 def test_deep_and_shared_expressions_take_linear_work():

@@ -62,8 +62,8 @@ def assert_folds(declaration, in_torch, order=1):
     y = in_torch(x)
     (gradient,) = torch.autograd.grad(y, x, torch.tensor(head), create_graph=order > 1)
     actual = run(opkiln.value_and_grad(declaration), ROWS, head)
-    for own, due in zip(actual, (y, gradient), strict=True):
-        assert_allclose(own, due.detach(), rtol=1e-12, atol=1e-14)
+    for own, expected in zip(actual, (y, gradient), strict=True):
+        assert_allclose(own, expected.detach(), rtol=1e-12, atol=1e-14)
     if order > 1:
         (second,) = torch.autograd.grad(gradient, x, torch.tensor(ROWS))
         own = run(opkiln.grad(opkiln.grad(declaration)), ROWS, head, ROWS)
@@ -125,8 +125,10 @@ def test_check_folds_in_order_too(name):
 def test_a_long_fold_is_not_split():
     combine, identity = REDUCERS["clamped sum"]
     x = np.random.default_rng(0).integers(-9, 10, (2, 5000)).astype("float32")
-    due = [list(itertools.accumulate(row, lambda a, b: max(a + b, 0), initial=0))[-1] for row in x]
-    assert_array_equal(run(folded(combine, identity), x), due)
+    expected = [
+        list(itertools.accumulate(row, lambda a, b: max(a + b, 0), initial=0))[-1] for row in x
+    ]
+    assert_array_equal(run(folded(combine, identity), x), expected)
 
 
 @pytest.mark.parametrize("depth", [2000, "k"])
@@ -137,13 +139,13 @@ def test_a_deep_contraction_is_not_folded_in_blocks(depth):
         k = te.reduce_axis((0, a.shape[1]))
         return te.compute((96, 64), lambda i, j: clamped(a[i, k] * b[j, k], k))
 
-    rng, due = np.random.default_rng(0), np.zeros((96, 64))
+    rng, expected = np.random.default_rng(0), np.zeros((96, 64))
     a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in [(96, 2000), (64, 2000)])
     for column, row in zip(a.T, b.T, strict=True):
-        due = np.maximum(due + np.outer(column, row), 0)
+        expected = np.maximum(expected + np.outer(column, row), 0)
     kernel = build(contraction, [(96, depth), (64, depth)])
     assert "contraction" in program_of(kernel).rules
-    assert_array_equal(kernel(a, b), due)
+    assert_array_equal(kernel(a, b), expected)
 
 
 @pytest.mark.parametrize(

@@ -278,8 +278,8 @@ def test_tensors_compare_element_by_element():
 
     x, y = np.array([0, 5], "float32"), np.array([[0, 7], [1, 5]], "float32")
     expected = [x == 0, x != 0, x == 5, x == y, x != y, x < 5, x >= y]
-    for actual, due in zip(run(compared, x, y), expected, strict=True):
-        assert_array_equal(actual, due.astype("float32"), strict=True)
+    for actual, wanted in zip(run(compared, x, y), expected, strict=True):
+        assert_array_equal(actual, wanted.astype("float32"), strict=True)
     assert run(lambda h: h == 0.1, np.array([0.1, 0.2], "float16")).tolist() == [True, False]
 
 

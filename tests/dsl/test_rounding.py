@@ -106,10 +106,10 @@ def test_a_run_time_scalar_is_not_rounded_to_a_half_type():
     scale = opkiln.op(lambda x, s: te.compute(x.shape, lambda i: x[i] * s()))
     for value, s in [(1e4, 1e-8), (1e-3, 1e5), (3.0, 0.1)]:
         x = np.array([value], "float16")
-        due = (x.astype("float32") * np.float32(s)).astype("float16")
-        assert_array_equal(scale(x, s), due, strict=True)
-        assert_array_equal(scale(torch.from_numpy(x), s).numpy(), due, strict=True)
-        assert_array_equal(opkiln.grad(scale)(x, s, x), due, strict=True)
+        expected = (x.astype("float32") * np.float32(s)).astype("float16")
+        assert_array_equal(scale(x, s), expected, strict=True)
+        assert_array_equal(scale(torch.from_numpy(x), s).numpy(), expected, strict=True)
+        assert_array_equal(opkiln.grad(scale)(x, s, x), expected, strict=True)
 
 
 def test_a_kernel_refuses_a_number_that_its_half_type_would_lose():
@@ -147,9 +147,9 @@ def test_logaddexp(fn):
         for g in np.meshgrid(*[np.float32([-np.inf, -200, 0, 1, 100, np.inf, np.nan])] * 2)
     )
     with np.errstate(invalid="ignore"):
-        due = np.logaddexp(a, b)
-    assert_allclose(run(fn, a, b), due, rtol=1e-6)
-    a, b, due = (v[np.isfinite(due)].astype("float64") for v in (a, b, due))
+        expected = np.logaddexp(a, b)
+    assert_allclose(run(fn, a, b), expected, rtol=1e-6)
+    a, b, expected = (v[np.isfinite(expected)].astype("float64") for v in (a, b, expected))
     gradients = run(opkiln.grad(fn, (0, 1)), a, b, np.ones_like(a))
     assert_allclose(gradients, np.exp([a - np.logaddexp(a, b), b - np.logaddexp(a, b)]), rtol=1e-12)
 
@@ -186,8 +186,8 @@ def test_python_floats_keep_their_digits_beside_float64(size):
         return [*map(stage, BESIDE_FLOAT64), x * weights / ops.sum(weights), x - 2e50]
 
     x, i = RNG.uniform(0.5, 2, 11), np.arange(11)
-    due = [formula(np, x, i, 11) for formula in BESIDE_FLOAT64] + [x * (i + 1) / 66, x - 2e50]
-    assert_allclose(build(each, [(size,)], "float64")(x), due, rtol=1e-14)
+    expected = [formula(np, x, i, 11) for formula in BESIDE_FLOAT64] + [x * (i + 1) / 66, x - 2e50]
+    assert_allclose(build(each, [(size,)], "float64")(x), expected, rtol=1e-14)
     slope = build(opkiln.grad(lambda x: each(x)[4]), [(size,)] * 2, "float64")(x, np.ones(11))
     assert_array_equal(slope, np.where(x > 1, 0.1, 0.2))
 
@@ -203,8 +203,8 @@ def test_float32_stays_float32_beside_float64():
         return x * 0.1, y + x * 0.1, y.astype("float32").astype("float64")
 
     x, y = RNG.standard_normal(9, "float32"), RNG.standard_normal(9)
-    due = x * np.float32(0.1), y + x * np.float32(0.1), y.astype("float32").astype("float64")
-    for actual, expected in zip(run(both, x, y), due, strict=True):
+    outputs = x * np.float32(0.1), y + x * np.float32(0.1), y.astype("float32").astype("float64")
+    for actual, expected in zip(run(both, x, y), outputs, strict=True):
         assert_array_equal(actual, expected, strict=True)
 
 

@@ -192,7 +192,7 @@ def test_a_cast_to_bfloat16_rounds_to_even():
 
 
 @pytest.mark.parametrize(
-    ("body", "due"),
+    ("body", "expected"),
     [
         (lambda x, y: x * (y - y), [nan, nan, 0]),
         (lambda x, y: x - x, [nan, nan, 0]),
@@ -203,8 +203,8 @@ def test_a_cast_to_bfloat16_rounds_to_even():
     ],
     ids=["x*0", "x-x", "x+y-y", "x!=y", "x!=x", "not x<y"],
 )
-def test_float_arithmetic_is_not_simplified_unsafely(body, due):
-    assert_array_equal(run(mapping(body), floats([nan, inf, 1]), floats([1, 1, 1e10])), due)
+def test_float_arithmetic_is_not_simplified_unsafely(body, expected):
+    assert_array_equal(run(mapping(body), floats([nan, inf, 1]), floats([1, 1, 1e10])), expected)
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "erf", "sqrt", "sin", "log1p"])
@@ -212,8 +212,8 @@ def test_math_holds_at_the_edges(name):
     edges = [0, 1e-30, 1e-8, 1e-3, 0.5, 1, 9, 80, 200, 1e30, inf]
     x = floats([*edges, *(-edge for edge in edges), nan])
     with np.errstate(all="ignore"):
-        due = FUNCTIONS[name].compute(x.astype("float64")).astype("float32")
-    assert_allclose(run(mapping(getattr(tirx, name)), x), due, rtol=1e-6, atol=2e-38)
+        expected = FUNCTIONS[name].compute(x.astype("float64")).astype("float32")
+    assert_allclose(run(mapping(getattr(tirx, name)), x), expected, rtol=1e-6, atol=2e-38)
 
 
 def test_math_on_halves_compiles():
@@ -296,13 +296,15 @@ def test_equal_names_are_one_dimension():
 def test_winograd_is_named_bounded_and_can_be_turned_off():
     rng = np.random.default_rng(0)
     x, w = (floats(rng.integers(-3, 4, shape)) for shape in [(1, 64, 28, 28), (64, 64, 3, 3)])
-    due = references.conv2d(x.astype("float64"), w.astype("float64"), padding=1)
+    expected = references.conv2d(x.astype("float64"), w.astype("float64"), padding=1)
     options = {"attrs": {"padding": 1}, "constants": {1: w}, "target": TARGET}
     for winograd in (True, False):
         policy = opkiln.Policy(winograd=winograd)
         kernel = opkiln.build(ops.conv2d, [x.shape, w.shape], **options, policy=policy)
         assert winograd or not uses_winograd(kernel)
-        assert_allclose(kernel(x), due, rtol=0, atol=1e-5 * abs(due).max() * uses_winograd(kernel))
+        assert_allclose(
+            kernel(x), expected, rtol=0, atol=1e-5 * abs(expected).max() * uses_winograd(kernel)
+        )
 
 
 def test_a_guard_covers_the_bounds_of_a_ragged_gradient():

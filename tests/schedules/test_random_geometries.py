@@ -121,5 +121,5 @@ def test_values_and_gradients(seed):
             ]
     config = random_config(step, declared, generator) if pick([True, False]) else None
     kernel = opkiln.build(step, declared, config=config)
-    for actual, due in zip(kernel(*arrays), expected, strict=True):
-        assert_allclose(actual, due, rtol=0, atol=2e-5 * float(due.abs().max()) + 1e-6)
+    for actual, wanted in zip(kernel(*arrays), expected, strict=True):
+        assert_allclose(actual, wanted, rtol=0, atol=2e-5 * float(wanted.abs().max()) + 1e-6)

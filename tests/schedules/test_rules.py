@@ -36,8 +36,8 @@ def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan, policy=None):
     kernel = opkiln.build(
         opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape], policy=policy
     )
-    for actual, due in zip(kernel(*arrays, head), expected, strict=True):
-        assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+    for actual, wanted in zip(kernel(*arrays, head), expected, strict=True):
+        assert_allclose(actual, wanted, rtol=0, atol=1e-5 * float(wanted.abs().max()))
     for words in expected_in_plan:
         assert re.search(words, kernel.explain())
     return kernel
@@ -164,8 +164,10 @@ def test_tiles_follow_the_run_time_size_of_an_image(fn, peer, filters):
         output = peer(*tensors)
         (head,) = gaussian(output.shape)
         gradients = torch.autograd.grad(output, tensors, torch.tensor(head).double())
-        for actual, due in zip(kernel(*arrays, head), [output.detach(), *gradients], strict=True):
-            assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+        for actual, expected in zip(
+            kernel(*arrays, head), [output.detach(), *gradients], strict=True
+        ):
+            assert_allclose(actual, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
 
 def test_a_tail_of_any_length_writes_no_further(any_machine):
@@ -264,9 +266,9 @@ def test_a_masked_channel_of_a_convolution_may_hold_nan(from_data):
     x, w = gaussian((4, 64, 608), (64, 64, 9))
     x[:, 60:] = w[:, 60:] = np.nan
     keep = (np.arange(64) < 60).astype("float32")
-    due = functional.conv1d(*(torch.tensor(a[:, :60]).double() for a in (x, w)))
+    expected = functional.conv1d(*(torch.tensor(a[:, :60]).double() for a in (x, w)))
     actual = opkiln.build(masked, [x.shape, w.shape, keep.shape])(x, w, keep)
-    assert_allclose(actual, due, rtol=0, atol=1e-5 * float(due.abs().max()))
+    assert_allclose(actual, expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
 
 @pytest.mark.parametrize("batch", [1024, "n"])

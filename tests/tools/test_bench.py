@@ -75,12 +75,12 @@ def test_bad_arguments(arguments, message):
 
 @pytest.mark.parametrize("fault", [np.nan, 1.01, 0.0])
 def test_one_wrong_element_fails_the_check(fault):
-    due = np.ones((50, 50), np.float32)
-    result = due.copy()
-    data.check(ROWS[0], [result], [due])
+    expected = np.ones((50, 50), np.float32)
+    result = expected.copy()
+    data.check(ROWS[0], [result], [expected])
     result[49, 49] = fault
     with pytest.raises(opkiln.Error, match="1 of 2500 elements"):
-        data.check(ROWS[0], [result], [due])
+        data.check(ROWS[0], [result], [expected])
 
 
 def test_the_work_of_a_row():

@@ -58,11 +58,13 @@ def reference(record, sample, arrays):
 
 def assert_matches(actual, expected, dtype):
     for result, tensor in zip(as_tuple(actual), expected, strict=True):
-        due = tensor.detach().numpy()
+        wanted = tensor.detach().numpy()
         rtol, share = TOLERANCES.get(dtype, (0, 0)) if tensor.is_floating_point() else (0, 0)
-        atol = share * np.abs(due[np.isfinite(due)]).max(initial=0) + 2**-25 * (dtype == "float16")
-        assert result.shape == due.shape
-        np.testing.assert_allclose(result.astype("float64"), due, rtol=rtol, atol=atol)
+        atol = share * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) + 2**-25 * (
+            dtype == "float16"
+        )
+        assert result.shape == wanted.shape
+        np.testing.assert_allclose(result.astype("float64"), wanted, rtol=rtol, atol=atol)
 
 
 def assert_trains(record, sample, arrays, shapes=None):

@@ -20,12 +20,12 @@ def tensor(*shape):
     return torch.tensor(data(*shape), requires_grad=True)
 
 
-def assert_gives(op, inputs, attrs, *due, shapes=None, as_list=False, tolerance=1e-4):
+def assert_gives(op, inputs, attrs, *outputs, shapes=None, as_list=False, tolerance=1e-4):
     shapes, dtypes = shapes or [x.shape for x in inputs], [x.dtype.name for x in inputs]
     mod = akg.op_build_test(op, *([[shapes], [dtypes]] if as_list else [shapes, dtypes]), attrs)
-    args = [*inputs, *map(np.zeros_like, due)]
+    args = [*inputs, *map(np.zeros_like, outputs)]
     results = akg.mod_launch(mod, args, range(len(inputs), len(args)))
-    for result, expected in zip(results if due[1:] else [results], due, strict=True):
+    for result, expected in zip(results if outputs[1:] else [results], outputs, strict=True):
         assert_allclose(result, expected, tolerance, tolerance, strict=True)
 
 
@@ -112,8 +112,8 @@ def test_a_convolution_and_its_gradients():
     assert_gives(akg.conv, inputs, [*attrs, True, {}], blocked(y), as_list=True)
     assert_gives(akg.conv_backprop_input, [head5, w4], attrs, blocked(dx), as_list=True)
     halves = [head5.astype("float16"), x5.astype("float16")]
-    due = fractal_filters(dw)
-    assert_gives(akg.conv_backprop_filter, halves, attrs, due, as_list=True, tolerance=1e-2)
+    expected = fractal_filters(dw)
+    assert_gives(akg.conv_backprop_filter, halves, attrs, expected, as_list=True, tolerance=1e-2)
 
 
 def fractal(matrix, form):
@@ -135,9 +135,9 @@ def test_fractal_products(forms, transposes, dtype, out_dtype):
     x, y, bias = (np.rint(4 * data(*shape)) for shape in [(32, 48), (48, 64), (64,)])
     stored = [m.T if swap else m for m, swap in zip((x, y), transposes, strict=True)]
     inputs = [*(fractal(m, form).astype(dtype) for m, form in zip(stored, forms, strict=False))]
-    due = fractal(x @ y + bias, forms[2]).astype(out_dtype)
+    expected = fractal(x @ y + bias, forms[2]).astype(out_dtype)
     attrs = [out_dtype, *forms, *transposes, {}]
-    assert_gives(akg.matmul, [*inputs, bias.astype(out_dtype)], attrs, due, tolerance=0)
+    assert_gives(akg.matmul, [*inputs, bias.astype(out_dtype)], attrs, expected, tolerance=0)
 
 
 IMAGE, FILTERS = (1, 1, 4, 4, 16), (9, 1, 16, 16)

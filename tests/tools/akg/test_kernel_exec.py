@@ -67,11 +67,11 @@ def test_nothing_is_dumped_unless_asked_for(tmp_path, monkeypatch):
 def test_tolerances_are_akgs_and_verify_keeps_its_own():
     assert utils.get_rtol_atol("maxpool_grad", "float16") == (5e-3, 5e-3)
     assert utils.get_rtol_atol("softmax", np.float32, 1e-2, 0) == (1e-2, 0)
-    due = np.full(8, 1 / 4000)
-    for dtype, wrong in (("float32", due * 1.002), ("float16", due * 0)):
+    expected = np.full(8, 1 / 4000)
+    for dtype, wrong in (("float32", expected * 1.002), ("float16", expected * 0)):
         tolerance = tolerances.lookup("mean_ad", dtype)
-        assert utils.compare_tensor(due.astype(dtype), due, *tolerance)
-        assert not utils.compare_tensor(wrong.astype(dtype), due, *tolerance)
+        assert utils.compare_tensor(expected.astype(dtype), expected, *tolerance)
+        assert not utils.compare_tensor(wrong.astype(dtype), expected, *tolerance)
 
 
 def test_a_reference_that_is_computed_in_float16_passes():
@@ -156,12 +156,15 @@ def test_random_gaussian():
 
 
 @pytest.mark.parametrize(
-    ("strategy", "due"),
+    ("strategy", "expected"),
     [
         ("valid", ([0, 0, 0, 0], [55, 55])),
         ("SAME", ([0, 1, 0, 1], [56, 56])),
         ((1, 0, 2, 3), ([1, 0, 2, 3], [56, 58])),
     ],
 )
-def test_cal_pad_shapes_by_strategy(strategy, due):
-    assert utils.cal_pad_shapes_by_strategy((32, 4, 112, 112, 16), (3, 3), (2, 2), strategy) == due
+def test_cal_pad_shapes_by_strategy(strategy, expected):
+    assert (
+        utils.cal_pad_shapes_by_strategy((32, 4, 112, 112, 16), (3, 3), (2, 2), strategy)
+        == expected
+    )

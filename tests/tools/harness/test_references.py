@@ -30,17 +30,17 @@ def test_reference(record, sample):
         tensors = list(
             map(torch.tensor, record.prepare(*(t.numpy() for t in tensors), **sample.attrs))
         )
-    due = list(
+    expected = list(
         as_tuple(record.reference(tensors[0].requires_grad_(), *tensors[1:], **sample.attrs))
     )
     is_pool = (record.name, "train") in REFERENCES
     if is_pool:
-        tensors.append(torch.randn(due[0].shape, generator=generator).double())
-        due += torch.autograd.grad(due[0], tensors[0], tensors[1])
+        tensors.append(torch.randn(expected[0].shape, generator=generator).double())
+        expected += torch.autograd.grad(expected[0], tensors[0], tensors[1])
     for layout, arrange in ARRANGE.items() if record.layouts else [(None, ARRANGE["NCHW"])]:
         images = 2 if is_pool or layout == "NHWC" else 1
         arrays = [(arrange(t) if i < images else t).detach().numpy() for i, t in enumerate(tensors)]
         attrs = sample.attrs | ({"layout": layout} if layout else {})
         results = as_tuple(REFERENCES[record.name, "forward"](*arrays, **attrs))
-        for result, tensor in zip(results, due, strict=True):
+        for result, tensor in zip(results, expected, strict=True):
             assert_allclose(result, arrange(tensor).detach().numpy(), atol=1e-13)

@@ -15,5 +15,5 @@ def test_metaschedule_is_given_the_rows_own_operator(row):
     arrays = reference.arrays_of(row)
     declaration = trace(BY_ROW[row.name], [array.shape for array in arrays])
     results = Evaluator(declaration.inputs, declaration.outputs).values(arrays)
-    for result, due in zip(results, reference.expected(row, arrays), strict=True):
-        assert_allclose(result.astype(np.float32), due, rtol=1e-6, atol=1e-6)
+    for result, expected in zip(results, reference.expected(row, arrays), strict=True):
+        assert_allclose(result.astype(np.float32), expected, rtol=1e-6, atol=1e-6)
