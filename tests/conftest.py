@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 
@@ -9,6 +11,12 @@ def _temporary_cache(tmp_path_factory):
         patch.setenv("OPKILN_VERIFY", "1")
         patch.delenv("OPKILN_CACHE_MEGABYTES", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A shell's background job ignores SIGINT, which the tests of Ctrl-C send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
