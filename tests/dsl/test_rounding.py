@@ -5,6 +5,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te, tirx, topi
 
@@ -102,7 +103,6 @@ def test_a_cast_to_the_declared_half_type_rounds(half):
 
 
 def test_a_run_time_scalar_is_not_rounded_to_a_half_type():
-    torch = pytest.importorskip("torch")
     scale = opkiln.op(lambda x, s: te.compute(x.shape, lambda i: x[i] * s()))
     for value, s in [(1e4, 1e-8), (1e-3, 1e5), (3.0, 0.1)]:
         x = np.array([value], "float16")
