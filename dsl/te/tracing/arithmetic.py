@@ -75,8 +75,10 @@ def power(base: Any, exponent: Any) -> Any:
     if _dtype(base) not in FLOATS and _dtype(exponent) not in FLOATS and number_of(exponent) >= 0:
         one = tirx.const(1, "int64")
         return functools.reduce(operator.mul, [base] * number_of(exponent), one)
-    if not (wide := _in_float64(base if _dtype(base) in FLOATS else base * 1.0, exponent)):
-        return te.power(base if _dtype(base) in FLOATS else base * 1.0, exponent)
+    if _dtype(base) not in FLOATS:
+        base = base * 1.0
+    if not (wide := _in_float64(base, exponent)):
+        return te.power(base, exponent)
     if _are_fixed(*wide):
         return _rounded(tirx.const(math.pow(*map(number, wide)), "float64"))
     return _rounded(te.power(*wide))
@@ -178,13 +180,16 @@ def _rounded(wide: Any) -> Any:
     if dtype_of(wide) != "float64":  # a comparison
         return wide
     # A constant keeps its digits under any dtype, and one beyond float32 may stay as it is.
-    is_fixed = isinstance(wide, tirx.FloatImm)
-    if is_fixed and _LARGEST["float32"] < abs(wide.value) < math.inf and current().has_float64:
-        return wide
-    fits = is_fixed and not _LARGEST["float32"] < abs(wide.value) < math.inf
-    return _as_number(
-        tirx.const(wide.value, "float32") if fits else tirx.Cast("float32", wide), wide
-    )
+    if isinstance(wide, tirx.FloatImm):
+        if not _overflows_float32(wide.value):
+            return _as_number(tirx.const(wide.value, "float32"), wide)
+        if current().has_float64:
+            return wide
+    return _as_number(tirx.Cast("float32", wide), wide)
+
+
+def _overflows_float32(value: float) -> bool:
+    return _LARGEST["float32"] < abs(value) < math.inf
 
 
 def _as_number(result: Any, wide: Any = None) -> Any:
@@ -196,7 +201,7 @@ def _fitted(value: Any, other: Any) -> Any:
     """Convert `value` if it is too large for the type that TVM would give it."""
     if isinstance(value, int) and abs(value) >= 2**63 and _dtype(other) in FLOATS:
         value = float(value)
-    if isinstance(value, float) and _LARGEST["float32"] < abs(value) < math.inf:
+    if isinstance(value, float) and _overflows_float32(value):
         is_allowed = _dtype(other) == "float64" or (_is_number(other) and current().has_float64)
         return tirx.const(value, "float64") if is_allowed else value
     if isinstance(value, int | tirx.IntImm) and _dtype(other) == "float16":

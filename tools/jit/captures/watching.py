@@ -91,9 +91,8 @@ class _Search:
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
         self.places: list[Read] = []  # each gives the same object until it is assigned another
-        self.contents: list[
-            functools.partial[Any]
-        ] = []  # each gives a new copy of what a container holds
+        # Each gives a new copy of what a container holds.
+        self.contents: list[functools.partial[Any]] = []
         codes = [*(code for code, _ in reads.own.values()), *reads.called.values()]
         named = [names_of(code) for code in codes]
         self.reads_any_field = any(names.reads_any_field for names in named)
