@@ -6,6 +6,7 @@ mere addition.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from opkiln.dsl.ir.bounds import INFINITY, bounds, greatest, least
@@ -64,11 +65,41 @@ def _monomial(parts: Sequence[Expr]) -> Expr:
     return node(Op.PRODUCT, INDEX, tuple(sorted(parts, key=lambda part: part.serial)))
 
 
+def divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return `whole` and `rest` such that `a` is `whole * b + rest`, by long division."""
+    coefficients, constant = terms(b)
+    if not coefficients:
+        parts = {atom: c // constant for atom, c in terms(a)[0].items() if c % constant == 0}
+        whole = from_terms(parts, 0)
+        return whole, subtract(a, multiply(whole, b))
+    leader = max(coefficients, key=_degree)
+    whole, scale = ZERO, coefficients[leader]
+    while True:
+        for atom, c in sorted(terms(a)[0].items(), key=lambda term: _degree(term[0]), reverse=True):
+            others = Counter(factors(atom))
+            others.subtract(factors(leader))
+            if c % scale == 0 and min(others.values()) >= 0:
+                step = multiply(_monomial(list(others.elements())), c // scale)
+                whole, a = add(whole, step), subtract(a, multiply(step, b))
+                break
+        else:
+            return whole, a
+
+
+def _degree(atom: Expr) -> tuple[int, list[int]]:
+    """Order monomials, in a way that multiplication keeps, so that long division ends."""
+    return len(factors(atom)), [factor.serial for factor in reversed(factors(atom))]
+
+
 def floordiv(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
     if b.op is not Op.CONST:
         if a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1):
             return ZERO
+        # A remainder that is in range also shows that the divisor is not 0.
+        times, rest = divided(a, b)
+        if times is not ZERO and least(rest) >= 0 and least(subtract(b, rest)) >= 1:
+            return times
         return node(Op.FLOORDIV, INDEX, (a, b))
     divisor = b.data
     if divisor <= 0:
@@ -114,7 +145,7 @@ def floormod(a: Index, b: Index) -> Expr:
     if b is ZERO:
         return ZERO
     quotient = floordiv(a, b)
-    if b.op is Op.CONST or quotient is ZERO:
+    if b.op is Op.CONST or quotient.op is not Op.FLOORDIV or quotient.args != (a, b):
         return subtract(a, multiply(quotient, b))
     return node(Op.FLOORMOD, INDEX, (a, b))
 
