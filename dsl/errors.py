@@ -22,6 +22,10 @@ class UnsupportedError(Error, ValueError):
     """A declaration uses something that opkiln cannot build or differentiate."""
 
 
+class UnsupportedAttributeError(UnsupportedError, AttributeError):
+    """A declaration asks a tensor for a method that it does not have."""
+
+
 class OutOfRangeError(Error, IndexError):
     """An index leaves its tensor."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import te, tirx
 
 STOP_GRADIENT = "opkiln.stop_gradient"
@@ -15,6 +16,12 @@ NOTE = "opkiln.note"
 EXACT = "opkiln.exact"
 # What Python's `bool` gives for the comparison of two tensors.
 TRUTH = "opkiln.truth"
+# Every read of the stage is inside its tensor by construction, and needs no check.
+IN_RANGE = "opkiln.in_range"
+# In PyTorch the stage would share the memory of the one tensor that it reads.
+VIEW = "opkiln.view"
+# The stage copies a placeholder that is no argument, and whose values are known.
+CONSTANT = "opkiln.constant"
 
 # From a head per output to a gradient, or None, per input.
 Pullback = Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]]
@@ -31,6 +38,11 @@ class CustomGradient:
         self.pullback = pullback
 
 
+class Constant:
+    def __init__(self, placeholder: te.Tensor, values: np.ndarray) -> None:
+        self.placeholder, self.values = placeholder, values
+
+
 def mark_of(tensor: te.Tensor, key: str) -> Any:
     """Return the value of the mark `key` on `tensor`, or None."""
     attrs = tensor.op.attrs
@@ -39,6 +51,17 @@ def mark_of(tensor: te.Tensor, key: str) -> Any:
 
 def _marked(tensor: te.Tensor, key: str, value: Any) -> te.Tensor:
     return te.compute(tensor.shape, lambda *i: tensor(*i), name=tensor.op.name, attrs={key: value})
+
+
+def constant(values: np.ndarray) -> te.Tensor:
+    """Return a tensor that holds `values`, which must never change."""
+    shape = [tirx.const(size, "int64") for size in values.shape]
+    placeholder = te.placeholder(shape, values.dtype.name, "constant")
+    return _marked(placeholder, CONSTANT, [Constant(placeholder, values)])
+
+
+def constant_of(tensor: te.Tensor) -> Constant | None:
+    return mark[0] if (mark := mark_of(tensor, CONSTANT)) else None
 
 
 def stop_gradient(x: te.Tensor) -> te.Tensor:

@@ -5,28 +5,58 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from opkiln.dsl import marks
+from tvm import te
+
+from opkiln.dsl import marks, notation
+from opkiln.dsl.notation.operands import constant
 from opkiln.dsl.operators import adaptive, backward, convolution, normalization, pooling, reductions
 from opkiln.dsl.operators.matmul import matmul as _matmul
 from opkiln.dsl.operators.scatter import scatter as _scatter
+from opkiln.dsl.te.trace import call_declaring
 from opkiln.tools.op import op
 
 __all__ = [
+    "abs",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
+    "amax",
+    "amin",
+    "arange",
     "argmax",
     "argmin",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "clamp",
+    "compute",
+    "concat",
+    "constant",
     "conv1d",
     "conv2d",
     "conv3d",
+    "cos",
+    "einsum",
+    "elu",
+    "embedding",
+    "erf",
+    "exp",
+    "eye",
+    "flip",
+    "full",
+    "gather",
+    "gelu",
+    "group_norm",
+    "interpolate",
     "layer_norm",
+    "leaky_relu",
+    "linear",
+    "log",
+    "log_softmax",
+    "logsumexp",
     "matmul",
     "max",
     "max_pool1d",
@@ -35,14 +65,43 @@ __all__ = [
     "max_pool2d_with_index",
     "max_pool3d",
     "max_pool3d_with_index",
+    "maximum",
     "maxpool_grad",
     "mean",
     "mean_ad",
     "min",
+    "minimum",
+    "norm",
+    "normalize",
+    "one_hot",
+    "ones",
+    "pad",
+    "permute",
+    "prod",
+    "relu",
+    "reshape",
+    "rms_norm",
+    "roll",
+    "rsqrt",
     "scatter",
+    "sigmoid",
+    "silu",
+    "sin",
     "softmax",
+    "softplus",
+    "split",
+    "sqrt",
+    "stack",
+    "std",
     "stop_gradient",
     "sum",
+    "tanh",
+    "transpose",
+    "tril",
+    "triu",
+    "var",
+    "where",
+    "zeros",
 ]
 
 
@@ -90,3 +149,84 @@ stop_gradient = op(marks.stop_gradient)
 
 maxpool_grad = op(backward.maxpool_grad)
 mean_ad = op(backward.mean_ad)
+
+
+def compute(shape: Any, formula: Callable[..., Any], name: str = "compute") -> Any:
+    """Return `te.compute(shape, formula)`, with reductions anywhere in the formula."""
+    return call_declaring(te.compute, (shape, formula, name), {})
+
+
+def _notation(key: str) -> Any:
+    """Return a function of the table as an op. It takes `axis` for `dim` too."""
+
+    def form(*args: Any, **options: Any) -> Any:
+        return notation.call(key, *args, **options)
+
+    form.__name__ = form.__qualname__ = name = key.rpartition(".")[2]
+    form.__doc__ = f"PyTorch's `{name}{inspect.signature(notation.FUNCTIONS[key])}`."
+    return op(form)
+
+
+@op
+def log_softmax(x: te.Tensor, axis: int = -1, *, dim: int | None = None) -> te.Tensor:
+    """Return the logarithm of `softmax(x, axis)`."""
+    return notation.call("log_softmax", x, axis if dim is None else dim)
+
+
+@op
+def rms_norm(x: te.Tensor, weight: te.Tensor, eps: float = 1e-6) -> te.Tensor:
+    """Return x / sqrt(mean(x * x) + eps) * weight, over the trailing axes of weight."""
+    return notation.call("F.rms_norm", x, weight.shape, weight, eps)
+
+
+abs = _notation("abs")
+exp = _notation("exp")
+log = _notation("log")
+sqrt = _notation("sqrt")
+rsqrt = _notation("rsqrt")
+sin = _notation("sin")
+cos = _notation("cos")
+tanh = _notation("tanh")
+sigmoid = _notation("sigmoid")
+erf = _notation("erf")
+maximum = _notation("maximum")
+minimum = _notation("minimum")
+clamp = _notation("clamp")
+where = _notation("torch.where")
+relu = _notation("relu")
+gelu = _notation("F.gelu")
+silu = _notation("F.silu")
+leaky_relu = _notation("F.leaky_relu")
+elu = _notation("F.elu")
+softplus = _notation("F.softplus")
+reshape = _notation("reshape")
+permute = _notation("permute")
+transpose = _notation("transpose")
+split = _notation("split")
+flip = _notation("flip")
+roll = _notation("roll")
+tril = _notation("tril")
+triu = _notation("triu")
+concat = _notation("torch.concat")
+stack = _notation("torch.stack")
+pad = _notation("F.pad")
+gather = _notation("gather")
+embedding = _notation("F.embedding")
+one_hot = _notation("F.one_hot")
+arange = _notation("torch.arange")
+full = _notation("torch.full")
+zeros = _notation("torch.zeros")
+ones = _notation("torch.ones")
+eye = _notation("torch.eye")
+amax = _notation("amax")
+amin = _notation("amin")
+prod = _notation("prod")
+var = _notation("var")
+std = _notation("std")
+norm = _notation("norm")
+logsumexp = _notation("logsumexp")
+einsum = _notation("torch.einsum")
+linear = _notation("F.linear")
+normalize = _notation("F.normalize")
+group_norm = _notation("F.group_norm")
+interpolate = _notation("F.interpolate")

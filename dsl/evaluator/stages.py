@@ -41,7 +41,7 @@ class Evaluator:
     @property
     def keeps_whole_numbers(self) -> bool:
         """Return whether small whole inputs give whole results, with no rounding on the way."""
-        return all(tape.keeps_whole_numbers for stage in self._stages for tape in stage.tapes)
+        return all(stage.keeps_whole_numbers for stage in self._stages)
 
     def values(self, arrays: Sequence[Any], *, rounding: bool = True) -> list[np.ndarray]:
         """Return the outputs. Without `rounding`, casts between floating types change nothing."""
@@ -119,10 +119,18 @@ class _Stage:
             self._start = Tape(axes, list(body.init or self._reducer.identity), rounds)
             self._body = Tape([*axes, *taps], [body.condition, *body.source], rounds)
             self.tapes = [*self._ranges, self._start, self._body, self._reducer.combine]
-        self.reads = dict.fromkeys(key_of(tensor) for tape in self.tapes for tensor in tape.loads)
+        self._constant = marks.constant_of(op.output(0))
+        loads = [] if self._constant else [tensor for tape in self.tapes for tensor in tape.loads]
+        self.reads = dict.fromkeys(map(key_of, loads))
         self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
 
+    @property
+    def keeps_whole_numbers(self) -> bool:
+        return not self._constant and all(tape.keeps_whole_numbers for tape in self.tapes)
+
     def compute(self, context: Context) -> list[Value]:
+        if self._constant:
+            return [Value(self._constant.values.astype(values.held_as(self.dtypes[0])))]
         shape = tuple(max(int(extent.data), 0) for extent in self._shape.run(context, []))
         size = math.prod(shape)
         data = [np.empty((size, 1), values.held_as(dtype)) for dtype in self.dtypes]

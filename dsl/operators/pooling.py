@@ -116,12 +116,7 @@ def avg_pool(
     dtype = arguments.dtype_of("x", x, FLOATS)
     include_padding = arguments.flag("count_include_pad", count_include_pad)
     pool = Pool.over(x, rank, kernel, stride, padding, dilation, ceil_mode, layout)
-
-    def total(*out: tirx.Expr) -> tirx.Expr:
-        taps, cell, real = pool.window(out)
-        return te.sum(x(*cell), axis=taps, where=real)
-
-    sums = te.compute(pool.shape, total, name="pool_sum")
+    sums = pool.sums(x)
 
     def average(*out: tirx.Expr) -> tirx.Expr:
         count = math.prod(
@@ -187,6 +182,13 @@ class Pool:
             conditions += window.inside(cells[-1])
         real = tirx.all(*conditions) if conditions else None
         return taps, self.layout.with_spatial(out, cells), real
+
+    def sums(self, x: te.Tensor) -> te.Tensor:
+        def total(*out: tirx.Expr) -> tirx.Expr:
+            taps, cell, real = self.window(out)
+            return te.sum(x(*cell), axis=taps, where=real)
+
+        return te.compute(self.shape, total, name="pool_sum")
 
 
 def require_plane(x: te.Tensor, layout: Layout, requirements: Requirements) -> None:

@@ -1,8 +1,9 @@
 """What tracing gives and reading takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from tvm import te
 
 from opkiln.dsl.ir.expr import Expr
@@ -15,3 +16,5 @@ class Declaration:
     dimensions: dict[str, Any]  # int64 variables by name, in order of first appearance
     single: bool  # the function returned one tensor, not a sequence
     guards: tuple[Expr, ...]  # the conditions on the dimensions under which it declares this
+    # The placeholders that stand for captured arrays, with their values. They are not `inputs`.
+    constants: dict[te.Tensor, np.ndarray] = field(default_factory=dict)

@@ -43,6 +43,16 @@ def operands(e: Any) -> list[Any]:
     return [getattr(e, name) for name in "ab" if hasattr(type(e), name)]
 
 
+def variables_in(root: Any) -> list[Any]:
+    """Return the variables that an expression mentions."""
+    seen, pending = {}, [root]
+    while pending:
+        if (e := pending.pop()).__chandle__() not in seen:
+            seen[e.__chandle__()] = e
+            pending += operands(e)
+    return [e for e in seen.values() if isinstance(e, tirx.Var)]
+
+
 def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
     """Return the tensors that a stage loads from, and refuse a stage that is too large."""
     found = []
@@ -81,6 +91,11 @@ def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterato
                 refuse_stages(tensors)
             stack.append((operation, True))
             stack += [(tensor.op, False) for tensor in reversed(_predecessors(operation))]
+
+
+def reaches(tensors: Sequence[te.Tensor], wanted: Any, avoided: Any) -> bool:
+    """Return whether `tensors` need the operation `wanted`, other than through `avoided`."""
+    return any(operation.same_as(wanted) for operation in operations_in_order(tensors, {avoided}))
 
 
 def compute_op(name: str, tag: str, attrs: Any, axes: Sequence[Any], body: Sequence[Any]) -> Any:
@@ -137,7 +152,7 @@ def _blank(body: Sequence[Any]) -> Sequence[Any]:
     first = body[0]
     if not any(isinstance(e, tirx.Reduce) for e in body):
         return [tirx.Var("blank", e.ty) for e in body]
-    if not all(_is_same_reduction(e, first) for e in body):
+    if not is_one_reduction(body):
         return body  # for TVM to compare
     sources = tvm_ffi.Array([tirx.Var("blank", source.ty) for source in first.source])
     own = first.combiner
@@ -146,9 +161,11 @@ def _blank(body: Sequence[Any]) -> Sequence[Any]:
     return [tirx.Reduce(reducer, sources, first.axis, always, e.value_index, init) for e in body]
 
 
-def _is_same_reduction(a: Any, b: Any) -> bool:
-    return all(isinstance(e, tirx.Reduce) for e in (a, b)) and all(
-        getattr(a, part).same_as(getattr(b, part)) for part in ("combiner", "source", "condition")
+def is_one_reduction(body: Sequence[Any]) -> bool:
+    return all(isinstance(e, tirx.Reduce) for e in body) and all(
+        getattr(e, part).same_as(getattr(body[0], part))
+        for e in body
+        for part in ("combiner", "source", "condition")
     )
 
 

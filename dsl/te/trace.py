@@ -5,20 +5,22 @@ import inspect
 import math
 import numbers
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from tvm import te, tirx
+from tvm import ir, te, tirx
 
+from opkiln.dsl import marks
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from opkiln.dsl.te.declaration import Declaration
-from opkiln.dsl.te.nodes import operations_in_order
+from opkiln.dsl.te.nodes import operations_in_order, reaches
 from opkiln.dsl.te.tracing.guards import Guards
-from opkiln.dsl.te.tracing.patches import patched
-from opkiln.dsl.te.tracing.state import DECLARING, TRACE, Trace
+from opkiln.dsl.te.tracing.patches import notation, patched
+from opkiln.dsl.te.tracing.state import DECLARING, TRACE, Trace, current, users_line
 
 Shape: TypeAlias = tuple[int | str, ...]
 
@@ -58,11 +60,14 @@ def trace(
     outputs = as_outputs(fn, result)
     assert state.guards is not None
     # This also refuses what is too large, before it can be freed.
+    constants = {}
     for operation in operations_in_order(outputs):
         state.guards.guard_broadcast(operation)
+        if constant := marks.constant_of(operation.output(0)):
+            constants[constant.placeholder] = constant.values
     state.widenings.warn(name_of(fn), outputs)
-    guards = tuple(state.guards.conditions)
-    return Declaration(inputs, outputs, dimensions, isinstance(result, te.Tensor), guards)
+    single, guards = isinstance(result, te.Tensor), tuple(state.guards.conditions)
+    return Declaration(inputs, outputs, dimensions, single, guards, constants)
 
 
 def _call_guarded(
@@ -119,7 +124,7 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
     is_outermost = TRACE.get() is None
     try:
         with _tracing(args, None) if is_outermost else contextlib.nullcontext(), declaring(fn):
-            return fn(*args, **attrs)
+            return _call(fn, args, attrs)
     except (Error, MemoryError):
         raise
     except Exception as error:
@@ -131,9 +136,41 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
         cause = (_REMARK.sub("", str(error)).strip().splitlines() or [""])[-1]
         kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
         given = ", ".join(_describe(a) for a in args if isinstance(a, te.Tensor))
+        line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         raise kind(
-            f"{name_of(fn)}({given}) could not be declared: {type(error).__name__}: {cause}"
+            f"{name_of(fn)}({given}) could not be declared: {type(error).__name__}: {cause} "
+            f"({line})"
         ) from error
+
+
+def _call(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    overwrites = current().overwrites
+    earlier, given = len(overwrites), _tensors_in([args, list(attrs.values())])
+    before = [tensor.op.output(tensor.value_index) for tensor in given]
+    result = fn(*args, **attrs)
+    if isinstance(result, list | tuple) and not all(isinstance(y, te.Tensor) for y in result):
+        result = tuple(map(_as_tensor, result))
+    result = _as_tensor(result)
+    for old, new, refusal in overwrites[earlier:]:
+        is_fixed = isinstance(old, te.PlaceholderOp) or marks.constant_of(old.output(0))
+        if is_fixed or reaches([*before, *_tensors_in(result)], old, new):
+            raise UnsupportedError(refusal)
+    return result
+
+
+def _tensors_in(value: Any) -> list[te.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for part in value for tensor in _tensors_in(part)]
+    return [value] if isinstance(value, te.Tensor) else []
+
+
+def _as_tensor(result: Any) -> Any:
+    """Return a single element, such as `x[0]`, or a torch tensor, as a `te.Tensor`."""
+    torch = sys.modules.get("torch")
+    is_element = isinstance(result, te.TensorSlice) or ir.is_prim_expr(result)
+    if is_element or (torch is not None and isinstance(result, torch.Tensor)):
+        return notation("operands").plain(result)
+    return result
 
 
 def as_outputs(fn: Callable[..., Any], result: Any) -> tuple[te.Tensor, ...]:

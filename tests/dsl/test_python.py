@@ -283,7 +283,7 @@ def test_tensors_compare_element_by_element():
     assert run(lambda h: h == 0.1, np.array([0.1, 0.2], "float16")).tolist() == [True, False]
 
 
-@pytest.mark.parametrize("other", [[0, 5], np.zeros(2), te.placeholder((3,))])
+@pytest.mark.parametrize("other", [[0, 5], te.placeholder((3,))])
 def test_a_comparison_with_no_elements_is_no_value(other):
     with pytest.raises(opkiln.Error, match="could not be declared"):
         build(lambda x: x + (x == other), [(2,)])

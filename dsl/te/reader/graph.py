@@ -33,7 +33,7 @@ def read_pieces(
 ) -> tuple[Graph, list[Graph | Extern]]:
     """Return the whole graph, with gaps for `te.extern` stages, and the pieces to run in turn.
 
-    `sizes` fixes all of the run-time dimensions.
+    `sizes` fixes all of the run-time dimensions. The constants are the last of the inputs.
     """
     names = {var: name for name, var in declaration.dimensions.items()}
 
@@ -48,7 +48,7 @@ def read_pieces(
 
     has_float64 = any(str(tensor.dtype) == "float64" for tensor in declaration.inputs)
     reader = StageReader(dimension_of, has_float64=has_float64)
-    inputs = tuple(reader.read(declaration.inputs))
+    inputs = tuple(reader.read([*declaration.inputs, *declaration.constants]))
     copies = [
         copy_of(source, str(declared.dtype))
         for source, declared in zip(
@@ -66,6 +66,7 @@ def read_pieces(
         check
         for stage in reader.stages
         if reader.mark(stage, marks.DERIVED_FROM) is None  # right by construction
+        if not reader.mark(stage, marks.IN_RANGE)
         for check in checks_of(stage, scatters=bool(reader.mark(stage, marks.SCATTER)))
     ]
     checks = list({stage.values: (stage, message) for stage, message in checks}.values())

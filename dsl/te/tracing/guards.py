@@ -47,7 +47,7 @@ def sizes_at_hand(patterns: Iterable[Sequence[Any]], shapes: Iterable[Any]) -> I
 class Guards:
     def __init__(self, variables: Mapping[str, Any], assumed: Mapping[str, int] | None = None):
         """Start with no conditions. `variables` has te's variable for each dimension."""
-        self._variables = variables
+        self.variables = variables
         self._names = {variable.__chandle__(): name for name, variable in variables.items()}
         at_hand = _AT_HAND.get() or {}
         self.has_sizes = all(name in at_hand for name in variables)
@@ -78,7 +78,7 @@ class Guards:
 
     def guard_broadcast(self, operation: Any) -> None:
         """Refuse a run-time size that is 1 now, as TOPI broadcasts only a fixed size of 1."""
-        if operation.tag != "broadcast" or not self.has_sizes or not self._variables:
+        if operation.tag != "broadcast" or not self.has_sizes or not self.variables:
             return
         extents = {self.read(n) for n in operation.output(0).shape}
         for size in (self.read(n) for tensor in operation.input_tensors for n in tensor.shape):
@@ -103,7 +103,7 @@ class Guards:
             meets = evaluate(wanted, {**self._sizes, name: candidates})
             if np.any(meets):
                 size = int(candidates[np.argmax(meets)])
-                return Guards(self._variables, {**self._sizes, name: size})
+                return Guards(self.variables, {**self._sizes, name: size})
         return None
 
     def _candidates(self, condition: Expr) -> np.ndarray:

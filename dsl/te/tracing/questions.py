@@ -13,7 +13,7 @@ from tvm import ir, te, tirx, topi
 from opkiln.dsl import marks
 from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.ir.values import cast
-from opkiln.dsl.te.nodes import dtype_of
+from opkiln.dsl.te.nodes import dtype_of, variables_in
 from opkiln.dsl.te.tracing.guards import Guards, NoAnswer, NotASize
 from opkiln.dsl.te.tracing.state import caller, current, instruction, is_library
 
@@ -68,6 +68,17 @@ def is_size(value: Any) -> bool:
     except NotASize:
         return False
     return True
+
+
+def has_axis(value: Any) -> bool:
+    """Return whether a scalar depends on an axis of the `te.compute` that is being declared."""
+    if isinstance(value, int | float | np.generic):
+        return False
+    e = as_expression(value)
+    variables = variables_in(e.var if isinstance(e, tirx.IterVar) else e)
+    if current().guards is None:  # there is no telling a size from an index
+        return bool(variables)
+    return not all(map(is_size, variables))
 
 
 def equality(original: Original, size: Any, other: Any) -> Any:

@@ -2,14 +2,23 @@
 
 import dis
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from opkiln.dsl.te.tracing.guards import Guards
 from opkiln.dsl.te.tracing.widening import Widenings
+
+
+class Overwrite(NamedTuple):
+    """An in-place method. Nothing may need the operation `old` except through `new`."""
+
+    old: Any
+    new: Any
+    refusal: str
 
 
 @dataclass
@@ -24,13 +33,21 @@ class Trace:
     keys: dict[int, Any] = field(default_factory=dict)
     lookups: dict[int, tuple[Any, Exception]] = field(default_factory=dict)
     stages: int = 0  # how many have been made, used or not
+    loose_reductions: int = 0  # how many have been made that are not the whole of a stage
+    # By handle, each tensor such as `x[0]`, with the slice of `te` that it stands for.
+    rows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    constants: dict[Any, Any] = field(default_factory=dict)  # by their contents
+    # By id, each torch tensor that the declaration has made: a weak reference, and how.
+    recipes: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    overwrites: list[Overwrite] = field(default_factory=list)
 
 
 TRACE = ContextVar[Trace | None]("trace", default=None)
 # The user's function that is running. None while opkiln's own passes are.
 DECLARING = ContextVar[Callable[..., Any] | None]("declaring", default=None)
 
-_PLUMBING = ("opkiln.dsl.te.tracing.", "collections.abc")
+_PLUMBING = ("opkiln.dsl.te.tracing.", "opkiln.dsl.notation.methods", "collections.abc")
+_NOT_THE_USERS = ("tvm", "tvm_ffi", "torch", "numpy", "opkiln", "contextlib", "functools")
 
 
 def current() -> Trace:
@@ -46,6 +63,14 @@ def caller(*, through_tvm: bool = False) -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
         frame = frame.f_back
     return frame
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """Return the file and line of the user's first frame in `frames`, or else on the stack."""
+    for frame, line in traceback.walk_stack(None) if frames is None else frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
+            return f"{frame.f_code.co_filename}, line {line}"
+    return "in a library"
 
 
 def instruction(frame: FrameType) -> str:
