@@ -2,18 +2,23 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, find, walk
+from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, dimension, find, node, terms, walk
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.dsl.ir.values import working_dtype
 from opkiln.dsl.te.nodes import comm_reducer, compute_op
 from opkiln.dsl.te.reader.expressions import BINARY
+from opkiln.dsl.te.reader.stages import StageReader
+from opkiln.dsl.te.tracing.state import TRACE
 
 _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
     Op.TRUNCDIV: tirx.Div,
@@ -25,6 +30,33 @@ _NODES = {op: getattr(tirx, kind) for kind, op in BINARY.items()} | {
     Op.OR: tirx.Or,
 }
 _SPATIAL, _REDUCTION = 0, 2
+
+
+class Dimensions:
+    """Names each of te's size variables as it is read, so that it can be written back."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Any] = {}
+        self._names: dict[Any, str] = {}
+
+    def reader(self, inputs: Sequence[te.Tensor]) -> StageReader:
+        """Return a reader for part of the declaration that is being traced, or of `inputs`."""
+        trace = TRACE.get()
+        has_float64 = trace.has_float64 if trace else any(str(x.dtype) == "float64" for x in inputs)
+        return StageReader(self._dimension_of, has_float64=has_float64)
+
+    def _dimension_of(self, var: Any) -> Expr:
+        if var not in self._names:
+            self._names[var] = var.name + "'" * sum(v.name == var.name for v in self._names)
+            self.variables[self._names[var]] = var
+        return dimension(self._names[var])
+
+
+def blank_head(output: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
+    """Return a placeholder for the head of `output`, and that as a defvjp is given it."""
+    dtype = str(output.dtype)
+    blank = te.placeholder(output.shape, working_dtype(dtype), "head")
+    return blank, blank if working_dtype(dtype) == dtype else marks.declared_as(blank, dtype)
 
 
 class Writer:
@@ -39,13 +71,20 @@ class Writer:
 
     def write(self, stage: Stage) -> None:
         """Declare `stage`, whose inputs have been declared."""
+        self._write(stage, {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(stage.notes)})
+
+    def rewrite(self, stage: Stage, attrs: Mapping[str, Any]) -> None:
+        """Declare `stage` as a user would, with these marks. Its reads are checked again."""
+        values = tuple(transform(stage.values, _with_data_positive))
+        self._write(replace(stage, values=values), attrs)
+
+    def _write(self, stage: Stage, attrs: Mapping[str, Any]) -> None:
         variables: dict[Token, Any] = {}
         axes = self._axes(stage.axes, variables, _SPATIAL)
         if stage.values[0].op is Op.RESULT:
             body = self._reduction(stage.values, variables)
         else:
             body = self._expressions(stage.values, variables)
-        attrs = {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(stage.notes)}
         operation = compute_op(stage.outputs[0].name, "", attrs, axes, body)
         self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
 
@@ -59,6 +98,10 @@ class Writer:
 
         attrs = {marks.DERIVED_FROM: self.sources, marks.EXACT: True}
         return te.compute(model.shape, element, name=name, attrs=attrs)
+
+    def expression(self, e: Expr) -> Any:
+        """Return a formula of the run-time dimensions as te's."""
+        return self._expressions([e], {})[0]
 
     def _axes(self, axes: Sequence[Expr], variables: dict[Token, Any], kind: int) -> list[Any]:
         made = []
@@ -134,6 +177,13 @@ class Writer:
             case Op.SELECT:
                 return tirx.call_intrin(dtype, "prim.if_then_else", *args)
         raise AssertionError(f"no te form for {e.op}")
+
+
+def _with_data_positive(e: Expr) -> Expr | None:
+    """Turn `i - at[k] == 0` round, as `-at[k]` would be read back as the index from data."""
+    if e.op is Op.EQ0 and any(a.reads and c == -1 for a, c in terms(e.args[0])[0].items()):
+        return node(Op.EQ0, "bool", (-e.args[0],))
+    return None
 
 
 def _indirection(e: Expr) -> int:
