@@ -1,7 +1,9 @@
 """`opkiln.check`: a kernel against the evaluator, and its gradient against finite differences."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from opkiln.dsl.te.trace import Shape, check_dtypes, check_shapes, name_of, trac
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
 from opkiln.tools.check.gradient_formulas import check_formulas
-from opkiln.tools.check.reference import call_reference, typical_error
+from opkiln.tools.check.reference import as_array, call_reference, on_tensors, typical_error
 from opkiln.tools.check.report import Finding, Report
 from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
@@ -41,7 +43,8 @@ def check(
     """Build `fn` and check its values, and its gradient for each of `wrt` (every floating input).
 
     Inputs are made from `shapes`, or given as `inputs` where they must be valid. Values are
-    compared with `reference(*inputs, **attrs)`, or else with a float64 evaluation of `fn`.
+    compared with `reference(*inputs, **attrs)`, or else with a float64 evaluation of `fn`. With
+    torch tensors as inputs, the reference may be written for PyTorch.
     """
     if shapes is None and inputs is None:
         raise ArgumentError("check needs shapes, such as [(2, 3)], or inputs")
@@ -55,7 +58,7 @@ def check(
     checked = check_shapes(shapes)
     with sizes_at_hand(checked, concrete(checked) if arrays is None else [a.shape for a in arrays]):
         checker = _Checker(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
-        values, gradients = checker.check(arrays, wrt, reference)
+        values, gradients = checker.check(arrays, wrt, reference, any(map(is_torch, inputs or ())))
 
     words = [name_of(fn), repr(list(checked))]
     common = checker.dtypes[0] if len(set(checker.dtypes)) == 1 else checker.dtypes
@@ -89,7 +92,11 @@ class _Checker:
         return f"{name_of(self.fn)}({', '.join(parameters)}) on {self.target}"
 
     def check(
-        self, arrays: list[np.ndarray] | None, wrt: Any, reference: Callable[..., Any] | None
+        self,
+        arrays: list[np.ndarray] | None,
+        wrt: Any,
+        reference: Callable[..., Any] | None,
+        has_torch: bool,
     ) -> tuple[list[Finding], list[Finding]]:
         """Return the findings on the outputs, and those on the gradients."""
         positions, outputs = self._positions(wrt), self.declaration.outputs
@@ -105,6 +112,26 @@ class _Checker:
         results = as_tuple(kernel(*arrays))
 
         estimates = evaluator.estimates(arrays, spread=spread_of(kernel)) if evaluator else None
+        judge = functools.partial(self._check_values, kernel, arrays, results, estimates)
+        if reference is not None and has_torch:
+            findings = _by_either(judge, reference, on_tensors(reference, self.dtypes))
+        else:
+            findings = judge(reference)
+        if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
+            return findings, []
+        if evaluator is None:
+            return findings, [Finding("gradient", "unchecked", "a stage is not a te.compute")]
+        return findings, self._check_gradients(positions, arrays, results)
+
+    def _check_values(
+        self,
+        kernel: Any,
+        arrays: list[np.ndarray],
+        results: Sequence[np.ndarray],
+        estimates: Sequence[Estimate] | None,
+        reference: Callable[..., Any] | None,
+    ) -> list[Finding]:
+        outputs = self.declaration.outputs
         if reference is not None:
             expected = call_reference(reference, arrays, self.attrs, len(outputs))
             estimates = [
@@ -114,12 +141,7 @@ class _Checker:
                 for i, values in enumerate(expected)
             ]
         labels = ["values"] if len(outputs) == 1 else [f"output {i}" for i in range(len(outputs))]
-        findings = list(map(functools.partial(_judge, kernel), labels, results, estimates or ()))
-        if not positions or not any(str(output.dtype) in FLOATS for output in outputs):
-            return findings, []
-        if evaluator is None:
-            return findings, [Finding("gradient", "unchecked", "a stage is not a te.compute")]
-        return findings, self._check_gradients(positions, arrays, results)
+        return list(map(functools.partial(_judge, kernel), labels, results, estimates or ()))
 
     def _check_gradients(
         self, wrt: tuple[int, ...], arrays: list[np.ndarray], results: Sequence[np.ndarray]
@@ -149,6 +171,23 @@ class _Checker:
         if not all(isinstance(position, int) and position in floating for position in positions):
             raise ArgumentError(f"wrt is {wrt!r}; the floating inputs are at {list(floating)}")
         return positions
+
+
+def _by_either(
+    judge: Callable[[Any], list[Finding]], for_numpy: Callable[..., Any], for_torch: Any
+) -> list[Finding]:
+    """Judge by a reference of unknown library. `x.var(-1)` runs in both, with different results."""
+    try:
+        findings = judge(for_numpy)
+    except Exception:
+        return judge(for_torch)
+    if any(finding.status == "WRONG" for finding in findings):
+        with contextlib.suppress(Exception):
+            others = judge(for_torch)
+            if all(finding.status != "WRONG" for finding in others):
+                note = "; the reference agrees on torch tensors, and not on NumPy arrays"
+                return [replace(finding, detail=finding.detail + note) for finding in others]
+    return findings
 
 
 def _judge(kernel: Any, label: str, actual: np.ndarray, estimate: Estimate) -> Finding:
@@ -190,8 +229,5 @@ def _as_arrays(inputs: Any, dtypes: Any) -> list[np.ndarray]:
 def _as_array(value: Any, dtype: str) -> np.ndarray:
     """Return `value` as a NumPy array. Only a plain number or list takes `dtype`."""
     if is_torch(value):
-        # NumPy cannot take bfloat16 from PyTorch, and float64 holds every floating type.
-        plain = value.detach().cpu()
-        wide = plain.double() if plain.is_floating_point() else plain
-        return wide.numpy().astype(numpy_dtype(dtype_name(value)))
+        return as_array(value).astype(numpy_dtype(dtype_name(value)))
     return np.asarray(value, None if hasattr(value, "dtype") else numpy_dtype(dtype))
