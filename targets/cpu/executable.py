@@ -23,6 +23,7 @@ from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
 
+_KEPT_ARENA_BYTES = 4096  # allocating a smaller one takes as long as its kernel may
 _BYTE = np.dtype(np.uint8)
 
 
@@ -69,18 +70,29 @@ class _BoundSteps:
         self._pack = struct.Struct(f"{len(order)}P").pack
         self._messages = [interface.buffers[i].message for i in arena.statuses]
         self._arena_bytes = evaluate(arena.total_bytes, values)
+        self._idle: list[tuple[np.ndarray | None, int, list[int]]] = []
 
     def run(self, addresses: list[int], queue: OpenMP | None) -> None:
-        pointers, start = addresses + self._fixed, 0
-        if self._arena_bytes or self._offsets:
-            arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
-            start = memory.address(arena)
-            start += -start % ALIGNMENT
-            pointers += map(start.__add__, self._offsets)
-        table = self._pack(*self._in_order(pointers))
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            arena = self._new_arena()
+        _, start, pointers = arena
+        table = self._pack(*self._in_order(addresses + pointers))
         if fault := self._run(self._plan, table, start, queue.address if queue else None):
             index = ctypes.c_int64.from_address(start + (fault - 1) * STATUS_BYTES).value
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
+        if self._arena_bytes <= _KEPT_ARENA_BYTES:
+            self._idle.append(arena)
+
+    def _new_arena(self) -> tuple[np.ndarray | None, int, list[int]]:
+        """Return an arena, its start, and the pointers that a call does not bring."""
+        if not (self._arena_bytes or self._offsets):
+            return None, 0, self._fixed
+        arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)
+        start = memory.address(arena)
+        start += -start % ALIGNMENT
+        return arena, start, [*self._fixed, *map(start.__add__, self._offsets)]
 
 
 class Executable:

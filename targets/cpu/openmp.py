@@ -2,10 +2,9 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Iterator
 
-from opkiln.dsl.process import is_forked
+from opkiln.dsl.process import after_each_fork, is_forked
 
 
 class OpenMP:
@@ -15,12 +14,9 @@ class OpenMP:
         self._library = library
         entries = (library.GOMP_parallel, library.omp_get_thread_num)
         self._entries = (ctypes.c_void_p * 2)(*(ctypes.cast(e, ctypes.c_void_p) for e in entries))
-        self._process = None if is_forked() else os.getpid()
-
-    @property
-    def address(self) -> int | None:
-        """The entry points that the pool takes; None in a fork, where OpenMP would hang."""
-        return ctypes.addressof(self._entries) if os.getpid() == self._process else None
+        # The entry points that the pool takes; None in a fork, where OpenMP would hang.
+        self.address = None if is_forked() else ctypes.addressof(self._entries)
+        after_each_fork(lambda: setattr(self, "address", None))
 
     @contextlib.contextmanager
     def one_thread(self) -> Iterator[None]:
