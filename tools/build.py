@@ -1,8 +1,12 @@
 """Build a kernel from a function, by the plan that a policy or the user chooses."""
 
+import contextlib
 import json
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
@@ -14,6 +18,9 @@ from opkiln.tools.runtime.kernel import Config, Kernel
 
 PROFILE_SECONDS = 10
 OPTIMIZED_CANDIDATES = 8
+QUIET_SECONDS = 2.0
+
+_IS_ANNOUNCED = ContextVar("is announced", default=False)
 
 
 def build(
@@ -36,6 +43,34 @@ def build(
     """
     given = _config_json(config)
     request = Request.of(fn, shapes, dtypes, attrs, constants, target, policy)
+    with announced(request.label):
+        return _kernel(request, given, schedule)
+
+
+@contextlib.contextmanager
+def announced(label: str, why_again: str = "") -> Iterator[None]:
+    """Say on a terminal what is being built, once that has taken a while. The outermost does."""
+    stream = sys.stderr
+    try:
+        is_wanted = stream.isatty() and not _IS_ANNOUNCED.get()
+    except (AttributeError, ValueError):  # it is missing or closed
+        is_wanted = False
+    if not is_wanted:
+        yield
+        return
+    line = f"opkiln: building {label}{f' again, as {why_again}' if why_again else ''}"
+    timer = threading.Timer(QUIET_SECONDS, print, [line], {"file": stream, "flush": True})
+    timer.start()
+    outer = _IS_ANNOUNCED.set(True)
+    try:
+        yield
+    finally:
+        _IS_ANNOUNCED.reset(outer)
+        timer.cancel()
+        timer.join()
+
+
+def _kernel(request: Request, given: str | None, schedule: Callable[[Any], Any] | None) -> Kernel:
     # What only some builds need is imported when they do, so that a stored kernel comes quickly.
     if schedule is not None:
         from opkiln.tools.via_tvm.scheduled import scheduled_kernel

@@ -6,19 +6,19 @@ from tvm import te, tirx, topi
 
 import opkiln
 from opkiln import ops
-from opkiln.tools.jit import specializer
+from opkiln.tools.jit import chooser
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The shapes of each build made for an op that is declared after this."""
-    seen, build = [], specializer.build
+    seen, build = [], chooser.build
 
     def counted(fn, shapes, dtypes, **options):
         seen.append(shapes)
         return build(fn, shapes, dtypes, **options)
 
-    monkeypatch.setattr(specializer, "build", counted)
+    monkeypatch.setattr(chooser, "build", counted)
     return seen
 
 

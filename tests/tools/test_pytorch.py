@@ -112,12 +112,6 @@ def test_a_trace_of_inputs_that_need_gradients():
     assert_same_step(torch.jit.trace(lambda x, w: gate(x, w), inputs), gate_in_torch, inputs)
 
 
-def test_torch_func_is_refused():
-    x, weight = (tensor.detach() for tensor in tensors((5, 7), (7,)))
-    with pytest.raises(opkiln.Error, match=r"torch\.func; use backward"):
-        torch.func.grad(lambda x: gate(x, weight).sum())(x)
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_has_no_graph_break(dynamic):
     def model(x, weight, gate, pool):
@@ -144,12 +138,6 @@ def test_a_compiled_function_follows_its_op_and_attributes():
     x = torch.ones(2)
     calls = [(shift, 0.5, 2), (shift, 1.5, 3), (shift, 2.5, 4), (other, 2.5, 4)]
     assert [compiled(op, x, by, times)[0] for op, by, times in calls] == [2.5, 4.5, 6.5, 1.5]
-
-
-def test_forward_mode_is_refused():
-    inputs = tuple(tensor.detach() for tensor in tensors((5, 7), (7,)))
-    with pytest.raises(opkiln.Error, match="gate has no forward-mode derivative"):
-        torch.func.jvp(gate, inputs, inputs)
 
 
 def test_inductor_runs_an_op_with_an_integer_output():

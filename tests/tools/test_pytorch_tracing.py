@@ -95,11 +95,11 @@ def test_subclasses(callee):
         callee(Opaque(X))
 
 
-def test_transforms_are_refused(callee):
+def test_a_kernel_refuses_transforms(kernel):
     with pytest.raises(opkiln.Error, match=r"torch\.func"):
-        torch.vmap(callee)(torch.stack([X, Y]))
+        torch.vmap(kernel)(torch.stack([X, Y]))
     with pytest.raises(opkiln.Error, match=r"torch\.func"):
-        torch.func.grad(lambda x: callee(x).sum())(X)
+        torch.func.grad(lambda x: kernel(x).sum())(X)
 
 
 def shrunk(tensor, size):

@@ -18,14 +18,19 @@ from opkiln.dsl.te.trace import Declaration, Shape, as_outputs, call_declaring, 
 from opkiln.tools.jit.template import freeze, thaw
 
 
-def backward_of(fn: Callable[..., Any], wrt: Any, *, with_outputs: bool) -> Callable[..., Any]:
-    """Return the declaration of `value_and_grad(fn, wrt)`, or else that of `grad(fn, wrt)`."""
+def backward_of(
+    fn: Callable[..., Any], wrt: Any, *, with_outputs: bool, heads: int | None = None
+) -> Callable[..., Any]:
+    """Return the declaration of `value_and_grad(fn, wrt)`, or else that of `grad(fn, wrt)`.
+
+    `heads` is their number, if it is known.
+    """
     positions = _positions(wrt)
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
 
     def backward(*tensors: Any, **attrs: Any) -> Any:
-        outputs, gradients = _differentiate(fn, positions, tensors, attrs)
+        outputs, gradients = _differentiate(fn, positions, tensors, attrs, heads)
         if with_outputs:
             return (*outputs, *gradients)
         return gradients[0] if isinstance(wrt, numbers.Integral) else gradients
@@ -68,9 +73,13 @@ def _positions(wrt: Any) -> tuple[int, ...]:
 
 
 def _differentiate(
-    fn: Callable[..., Any], wrt: Sequence[int], args: Sequence[Any], attrs: Mapping[str, Any]
+    fn: Callable[..., Any],
+    wrt: Sequence[int],
+    args: Sequence[Any],
+    attrs: Mapping[str, Any],
+    count: int | None,
 ) -> tuple[tuple[te.Tensor, ...], tuple[te.Tensor, ...]]:
-    inputs, outputs, heads = _declare(fn, args, attrs)
+    inputs, outputs, heads = _declare(fn, args, attrs, count)
     for position in wrt:
         if not 0 <= position < len(inputs):
             raise ArgumentError(
@@ -82,16 +91,16 @@ def _differentiate(
                 "only floating inputs have a gradient"
             )
     floating = _floating(outputs)
-    fitted = [_fitted(head, output) for head, output in zip(heads, floating, strict=True)]
-    return outputs, tuple(differentiate(floating, [inputs[position] for position in wrt], fitted))
+    heads = [fitted(head, output) for head, output in zip(heads, floating, strict=True)]
+    return outputs, tuple(differentiate(floating, [inputs[position] for position in wrt], heads))
 
 
 def _declare(
-    fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any]
+    fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any], count: int | None
 ) -> tuple[list[te.Tensor], tuple[te.Tensor, ...], Sequence[te.Tensor]]:
     """Return the inputs, outputs and heads of a call. Only `fn` can tell where its inputs end."""
     failure: Error | None = None
-    for end in reversed(range(len(args))):
+    for end in [len(args) - count] if count else reversed(range(len(args))):
         if not isinstance(args[end], te.Tensor):
             break
         if not _takes(fn, args[:end], attrs):
@@ -134,7 +143,7 @@ def _independent(tensors: list[te.Tensor]) -> list[te.Tensor]:
     return [_copy(tensor, tensor.shape) for tensor in tensors]
 
 
-def _fitted(head: te.Tensor, output: te.Tensor) -> te.Tensor:
+def fitted(head: te.Tensor, output: te.Tensor) -> te.Tensor:
     """Return `head` with the extents of `output`, checked at run time if they may differ."""
     requirements = Requirements()
     requirements.add_shape("the head", head, shape_of(output), "as the output is")

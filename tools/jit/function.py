@@ -3,7 +3,9 @@
 import functools
 import inspect
 import itertools
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,13 @@ from tvm import te
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error
+from opkiln.dsl.te.nodes import operations_in_order
 from opkiln.dsl.te.trace import as_outputs, call_declaring, name_of, trace
 from opkiln.tools.jit import scalars
+from opkiln.tools.jit.chooser import Dynamic
+from opkiln.tools.jit.modules import bound_to, owner_of, tensors_of
 from opkiln.tools.jit.scalars import Slot
-from opkiln.tools.jit.specializer import Dynamic, Specializer
+from opkiln.tools.jit.specializer import Specializer
 from opkiln.tools.jit.template import (
     Scalar,
     Template,
@@ -34,27 +39,43 @@ TEMPLATES_REMEMBERED = 64
 class Function(HeldById):
     """The state of an `Op`, on which its calls on NumPy arrays and on torch tensors both work."""
 
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic | None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], dynamic: Dynamic | None, keeps_format: bool = False
+    ) -> None:
         if not callable(fn):
             raise ArgumentTypeError(f"fn is {fn!r}; it must be a function of te.Tensors")
         functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
         self.__name__ = name_of(fn)
         self._fn = fn
         self._dynamic = _checked_dynamic(dynamic)
+        self._keeps_format = keeps_format
+        self._owner = owner_of(fn)
+        code = fn.__code__ if isinstance(fn, FunctionType) else None
+        self._is_method = code is not None and code.co_varnames[: code.co_argcount][:1] == ("self",)
+        self._lifted: dict[Any, tuple[Function, Any]] = {}  # for calls with modules
+        # The calls on torch tensors that have no module, run-time scalar or format to attend to.
+        self._plain_calls: dict[Template, Specializer] = {}
+        self._latest_attributes: dict[str, str] = {}
         self._vjp: Callable[..., Any] | None = None
         self._specializers = functools.lru_cache(TEMPLATES_REMEMBERED)(self._specialize)
         self._scalar_slots: dict[Any, tuple[Slot, ...]] = {}
 
-    def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _declare(self, args: Sequence[Any], kwargs: Mapping[str, Any], owner: Any = None) -> Any:
+        """Return what a call declares. `owner` stands in for the function's own module."""
         inputs = tensors_in((args, kwargs))
         if not all(isinstance(tensor, te.Tensor) for tensor in inputs):
             raise ArgumentTypeError(
                 f"{self.__name__} got both te.Tensors and arrays; make each array an input of "
                 "the outer function, and fix it with `constants` if it never changes"
             )
-        result = call_declaring(self._fn, args, kwargs)
+        result = call_declaring(
+            self._fn if owner is None else bound_to(self._fn, owner), args, kwargs
+        )
         if (vjp := self._vjp) is None:
             return result
+        if state := tensors_of([owner, *args, *kwargs.values()]):
+            read = set(operations_in_order(as_outputs(self._fn, result)))
+            inputs += [t for t in state if isinstance(t, te.Tensor) and t.op in read]
         single = isinstance(result, te.Tensor)
         attrs = _attributes(self._fn, vjp, args, kwargs)
 
@@ -68,16 +89,18 @@ class Function(HeldById):
 
     def _specialize(self, template: Template, *keys: Any) -> Specializer:
         """Return a new specializer. `keys` only tell apart templates that Python holds equal."""
-
-        def of_tensors(*tensors: te.Tensor) -> Any:
-            return self._declare(*thaw(template, iter(tensors)))
-
-        names = _tensor_names(self._fn, template)
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-        of_tensors.__name__ = self.__name__
-        of_tensors.__dict__["__signature__"] = inspect.Signature(parameters)
+        of_tensors = _of_tensors(self, template)
         objects = [(path, part_at(template, path)) for path in paths_to_objects(template)]
-        return Specializer(of_tensors, self._dynamic, objects)
+        before, self._latest_attributes = (
+            self._latest_attributes,
+            _shown_arguments(self._fn, template),
+        )
+        changes = [
+            f"{name} went from {before[name]} to {text}"
+            for name, text in self._latest_attributes.items()
+            if before.get(name, text) != text
+        ]
+        return Specializer(of_tensors, self._dynamic, objects, ", ".join(changes[:3]))
 
 
 def specializer(op: Function, template: Template) -> Specializer:
@@ -104,6 +127,8 @@ def scalar_slots(
     op: Function, args: Sequence[Any], kwargs: Mapping[str, Any], may_trace: bool = True
 ) -> tuple[Slot, ...]:
     """Return the arguments of this call that are numbers standing for inputs of shape ()."""
+    if not kwargs and not any(map(is_number, args)):
+        return ()
     numbers = [(slot, type(v).__name__) for slot, v in enumerate(args) if is_number(v)]
     named = (
         [(slot, type(v).__name__) for slot, v in kwargs.items() if is_number(v)] if kwargs else []
@@ -117,7 +142,7 @@ def scalar_slots(
         for slots in scalars.candidates(op._fn, dict([*enumerate(args), *kwargs.items()])):
             template, tensors = split(args, kwargs, slots, scalars.as_array)
             try:
-                trace(op._specialize(template).fn, *describe(tensors))
+                trace(_of_tensors(op, template), *describe(tensors))
             except Error:
                 continue
             op._scalar_slots[key] = slots
@@ -142,6 +167,19 @@ def split(
     named = {name: scalar(v) if name in slots else v for name, v in kwargs.items()}
     tensors: list[Any] = []
     return freeze_call(positional, named, tensors), tensors
+
+
+def _of_tensors(op: Function, template: Template) -> Callable[..., Any]:
+    """Return the declaration of calls with this template, as a function of their tensors."""
+
+    def of_tensors(*tensors: te.Tensor) -> Any:
+        return op._declare(*thaw(template, iter(tensors)))
+
+    names = _tensor_names(op._fn, template)
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    of_tensors.__name__ = op.__name__
+    of_tensors.__dict__["__signature__"] = inspect.Signature(parameters)
+    return of_tensors
 
 
 def _checked_dynamic(dynamic: Any) -> dict[Any, tuple[str | None, ...]]:
@@ -185,12 +223,22 @@ def _tensor_names(fn: Callable[..., Any], template: Template) -> list[str]:
     return [names[position] for position in range(len(names))]
 
 
+def _shown_arguments(fn: Callable[..., Any], template: Template) -> dict[str, str]:
+    """Return the arguments of a call as short texts, in which all tensors look alike."""
+    bound = _bind(fn, *thaw(template, itertools.repeat(...)))
+    bound.apply_defaults()
+    return {
+        name: reprlib.repr(value).replace("Ellipsis", "a tensor")
+        for name, value in bound.arguments.items()
+    }
+
+
 def _attributes(
     fn: Callable[..., Any], vjp: Callable[..., Any], args: Any, kwargs: Any
 ) -> dict[str, Any]:
     """Return the attributes that a call gave, and the defaults of those that `vjp` can take."""
     bound = _bind(fn, args, kwargs)
-    given = set(bound.arguments)
+    given = set(bound.arguments) - {"self"}
     taken = inspect.signature(vjp).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
     bound.apply_defaults()

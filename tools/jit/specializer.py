@@ -1,31 +1,24 @@
-"""Choose a kernel for each shape that a function meets, with as few builds as will do."""
+"""Keep a kernel for each shape that a function meets, while the values that it reads stay."""
 
-import contextlib
-import warnings
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from opkiln.dsl.errors import ArgumentError, Error
-from opkiln.dsl.te.reader import read_pieces
-from opkiln.dsl.te.trace import Declaration, Shape, name_of, trace
-from opkiln.dsl.te.tracing.guards import sizes_at_hand
-from opkiln.tools.build import build
+from opkiln.dsl.te.nodes import operations_in_order
+from opkiln.dsl.te.trace import Declaration, name_of, trace
+from opkiln.tools.build import announced
 from opkiln.tools.compile.request import BUILDING
 from opkiln.tools.jit.captures.reads import Reads
 from opkiln.tools.jit.captures.watching import Captures
-from opkiln.tools.runtime.caller import Shapes, results_of
+from opkiln.tools.jit.chooser import Axes, Call, Chooser, Dynamic, fingerprint
+from opkiln.tools.jit.layouts import Orders, filtered_inputs
+from opkiln.tools.runtime.caller import Shapes
 from opkiln.tools.runtime.kernel import Kernel
-from opkiln.tools.runtime.shapes import match
 
-# By the position of an input, a name or None for each of its axes.
-Dynamic = Mapping[int, Sequence[str | None]]
-Axis = tuple[int, int]  # which input, and which of its axes
-Declarations = dict[tuple[Shapes, tuple[str, ...]], Declaration]  # by shapes and dtypes
+Dtypes = tuple[str, ...]
+Declarations = dict[tuple[Shapes, Dtypes], Declaration]
 
 SHAPES_REMEMBERED = 256
-KERNELS_REMEMBERED = 64
-BUILDS_BEFORE_WARNING = 8
 
 
 class Specializer:
@@ -35,203 +28,144 @@ class Specializer:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], dynamic: Dynamic, objects: Sequence[Any] = ()
+        self, fn: Callable[..., Any], dynamic: Dynamic, objects: Sequence[Any] = (), why: str = ""
     ) -> None:
+        """Start with no kernels. `why` says why the same op needs other ones than before."""
         self.fn = fn
         self.dynamic = dynamic
         self.objects = objects  # among its attributes, each with its path in the call's template
         self.bridge: Any = None  # the PyTorch bridge keeps its record of this function here
-        self._forget()
+        self._forward: tuple[weakref.ref[Specializer], Sequence[int]] | None = None
+        self._is_trained = False
+        self._forget(why)
 
-    def kernel(self, shapes: Shapes, dtypes: tuple[str, ...], target: str = "llvm") -> Kernel:
-        """Return the kernel for such inputs, and for what the function would read if it ran now."""
+    def kernel(
+        self, shapes: Shapes, dtypes: Dtypes, target: str = "llvm", orders: Orders = ()
+    ) -> Kernel:
+        """Return the kernel for such inputs, and for what the function would read if it ran now.
+
+        With `orders`, it takes the row-major arrays that hold the inputs.
+        """
         self.refresh()
-        key = shapes, dtypes, target
+        key = shapes, dtypes, target, orders
         return self._kernels.get(key) or self._choose(*key)
 
-    def gpu_kernel(self, shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
+    def gpu_kernel(self, shapes: Shapes, dtypes: Dtypes) -> Kernel:
         return self.kernel(shapes, dtypes, "cuda")
+
+    def follower(self, backward: Callable[..., Any], used: Sequence[int]) -> "Specializer":
+        """Return the kernels of a backward pass, whose run-time axes are this function's.
+
+        `backward` takes the inputs, and then a head for each output in `used`.
+        """
+        follower = Specializer(backward, self.dynamic)
+        follower._forward, self._is_trained = (weakref.ref(self), used), True
+        return follower
 
     def refresh(self) -> None:
         if self._captures.have_changed():
-            self._forget()
+            self._forget(f"{self._captures.first_change()} changed")
 
-    def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Any) -> bool:
-        """Return whether the function computes what it did when `declarations` was `before`."""
+    def declaration(self, shapes: Shapes, dtypes: Dtypes) -> Declaration:
+        """Return what the function declares for these very shapes, and watch what it reads."""
+        with BUILDING:
+            if (found := self.declarations.get((shapes, dtypes))) is not None:
+                return found
+            with self._reads.recording():
+                found = trace(self.fn, tuple(tuple(map(int, shape)) for shape in shapes), dtypes)
+            self._captures = Captures(self.fn, self._reads)
+            _remember(self.declarations, (shapes, dtypes), found)
+            return found
+
+    def unread_inputs(self, shapes: Shapes, dtypes: Dtypes) -> frozenset[int]:
+        """Return the positions of the inputs on whose values no output depends."""
         self.refresh()
-        if before is self.declarations or (shapes, dtypes) not in before:
-            return True
-        return _fingerprint(before[shapes, dtypes]) == _fingerprint(trace(self.fn, shapes, dtypes))
+        if (unread := self._unread.get((shapes, dtypes))) is None:
+            declaration = self.declaration(shapes, dtypes)
+            read = set(operations_in_order(declaration.outputs))
+            unread = frozenset(i for i, x in enumerate(declaration.inputs) if x.op not in read)
+            _remember(self._unread, (shapes, dtypes), unread)
+        return unread
 
-    def _forget(self) -> None:
+    def worth_keeping(self, shapes: Shapes, dtypes: Dtypes, orders: Orders) -> Orders:
+        """Return `orders`, with row-major order for the inputs that are better copied."""
+        self.refresh()
+        if (copied := self._copied.get((shapes, dtypes))) is None:
+            copied = filtered_inputs(self.declaration(shapes, dtypes))
+            _remember(self._copied, (shapes, dtypes), copied)
+        return tuple([() if i in copied else order for i, order in enumerate(orders)])
+
+    def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Dtypes) -> bool:
+        """Return whether the function computes what it did when `declarations` was `before`."""
+        if (shapes, dtypes) not in before:
+            return True
+        return fingerprint(before[shapes, dtypes]) == fingerprint(trace(self.fn, shapes, dtypes))
+
+    def _forget(self, why: str) -> None:
         self.declarations: Declarations = {}
+        self.launches: dict[Any, Any] = {}  # the bridge's calls that need no checks again
         self._reads = Reads()
         self._captures = Captures(None, self._reads)
         self._kernels: dict[Any, Kernel] = {}
-        self._choosers = {t: _Chooser(self.fn, self.dynamic, t) for t in ("llvm", "cuda")}
+        self._unread: dict[Any, frozenset[int]] = {}
+        self._copied: dict[Any, frozenset[int]] = {}
+        self._choices: dict[Any, tuple[Call, Axes]] = {}
+        self._choosers = {t: Chooser(self.fn, self.dynamic, t) for t in ("llvm", "cuda")}
+        self._why = why
+        self._latest: Call | None = None
 
-    def _choose(self, shapes: Shapes, dtypes: tuple[str, ...], target: str) -> Kernel:
+    def _choose(self, shapes: Shapes, dtypes: Dtypes, target: str, orders: Orders) -> Kernel:
         sizes = tuple(tuple(map(int, shape)) for shape in shapes)
         with BUILDING:
-            kernels, declarations = self._kernels, self.declarations
-            chooser = self._choosers[target]
+            kernels, chooser = self._kernels, self._choosers[target]
             # Tracing the very shapes gives their own errors, and what a general kernel must return.
-            with self._reads.recording():
-                declaration = trace(self.fn, sizes, dtypes)
-            self._captures = captures = Captures(self.fn, self._reads)
+            call = Call(sizes, dtypes, orders, self.declaration(shapes, dtypes))
+            captures, reads = self._captures, self._reads
+            why = _difference(self._latest, call) if self._latest else self._why
+            inputs = [f"{dtype}{list(shape)}" for dtype, shape in zip(dtypes, sizes, strict=True)]
             try:
-                kernel = chooser.choose(declaration, sizes, dtypes, self._reads)
+                with announced(f"{name_of(self.fn)}({', '.join(inputs)})", why):
+                    kernel, axes = chooser.choose(
+                        call,
+                        self._followed(call, target),
+                        asks_if_fixed=reads.asks_if_sizes_are_fixed,
+                        is_trained=self._is_trained,
+                    )
             finally:
                 captures.forget_changed()
-            if len(kernels) >= SHAPES_REMEMBERED:
-                del kernels[oldest := next(iter(kernels))]
-                declarations.pop(oldest[:2], None)
-            kernels[shapes, dtypes, target], declarations[shapes, dtypes] = kernel, declaration
+            self._latest = call
+            _remember(self._choices, (sizes, dtypes, target), (call, axes))
+            _remember(kernels, (shapes, dtypes, target, orders), kernel)
         return kernel
 
-
-class _Chooser:
-    """Chooses kernels for one target. The first shape gets a kernel of its own.
-
-    An axis that changes size becomes a run-time dimension, shared with those that have matched it.
-    """
-
-    def __init__(self, fn: Callable[..., Any], dynamic: Dynamic, target: str) -> None:
-        self.fn = fn
-        self.dynamic = dynamic
-        self.target = target
-        # Each with the shapes and dtypes that it was built for. Several may differ only in guards.
-        self._built: deque[tuple[Any, Kernel]] = deque(maxlen=KERNELS_REMEMBERED)
-        self._histories: dict[Any, _History] = {}
-        self._warned = False
-
-    def choose(
-        self, declaration: Declaration, shapes: Shapes, dtypes: tuple[str, ...], reads: Reads
-    ) -> Kernel:
-        names = [tensor.op.name for tensor in declaration.inputs]
-        expected = [(tuple(map(int, t.shape)), str(t.dtype)) for t in declaration.outputs]
-        declared = self._declared_axes(names, shapes)
-        history = self._histories.setdefault((dtypes, *map(len, shapes)), _History(shapes))
-        axes = history.varying(shapes, names, declared) | declared
-        with sizes_at_hand(_pattern(shapes, axes), shapes):
-            exact = declaration if axes and reads.asks_if_sizes_are_fixed else None
-            possible = self._declarable(shapes, dtypes, axes, exact)
-            kernel = self._general(shapes, dtypes, possible, expected) if possible else None
-        if axes and (kernel is None or possible != axes):
-            self._warn_of_many_builds()
-        return kernel or self._serving(shapes, shapes, dtypes)
-
-    def _serving(self, pattern: Sequence[Shape], shapes: Shapes, dtypes: tuple[str, ...]) -> Kernel:
-        """Return a kernel for `pattern` whose guards `shapes` pass."""
-        for key, kernel in self._built:
-            if key == (pattern, dtypes):
-                with contextlib.suppress(ArgumentError):
-                    results_of(kernel, shapes)
-                    return kernel
-        kernel = build(self.fn, pattern, dtypes, target=self.target)
-        self._built.appendleft(((pattern, dtypes), kernel))
-        return kernel
-
-    def _declared_axes(self, names: Sequence[str], shapes: Shapes) -> dict[Axis, str]:
-        for position, pattern in self.dynamic.items():
-            if position >= len(shapes) or len(pattern) != len(shapes[position]):
-                raise ArgumentError(
-                    f"dynamic[{position}] is {tuple(pattern)}, which does not fit inputs of "
-                    f"shapes {list(shapes)}; it needs a name or None for each axis"
-                )
-        patterns = self.dynamic.items()
-        match([(names[i], pattern) for i, pattern in patterns], [shapes[i] for i, _ in patterns])
-        return {(i, j): name for i, pattern in patterns for j, name in enumerate(pattern) if name}
-
-    def _declarable(
-        self,
-        shapes: Shapes,
-        dtypes: tuple[str, ...],
-        axes: dict[Axis, str],
-        exact: Declaration | None,
-    ) -> dict[Axis, str]:
-        """Return `axes` without the dimensions that the declaration needs as numbers.
-
-        If `exact` is given, the declaration must also compute just what that does, at `shapes`.
-        """
-
-        def traces(trial: dict[Axis, str]) -> bool:
-            try:
-                general = trace(self.fn, _pattern(shapes, trial), dtypes)
-                sizes = {name: shapes[i][j] for (i, j), name in trial.items()}
-                return exact is None or _fingerprint(general, sizes) == _fingerprint(exact)
-            except Error:
-                return False
-
-        if not axes or traces(axes):
-            return axes
-        kept: dict[Axis, str] = {}
-        for dimension in dict.fromkeys(axes.values()):
-            trial = kept | {axis: name for axis, name in axes.items() if name == dimension}
-            kept = trial if traces(trial) else kept
-        return kept
-
-    def _general(
-        self, shapes: Shapes, dtypes: tuple[str, ...], axes: dict[Axis, str], expected: Any
-    ) -> Kernel | None:
-        """Return the kernel with these run-time axes, if there is one and it serves `shapes`."""
-        try:
-            kernel = self._serving(_pattern(shapes, axes), shapes, dtypes)
-            return kernel if results_of(kernel, shapes) == expected else None
-        except Error:
+    def _followed(self, call: Call, target: str) -> Axes | None:
+        """Return the run-time axes that follow from the forward pass's, if this is a backward."""
+        if self._forward is None or (forward := self._forward[0]()) is None:
             return None
-
-    def _warn_of_many_builds(self) -> None:
-        if len(self._built) >= BUILDS_BEFORE_WARNING and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{name_of(self.fn)} is built anew for each shape, as its declaration needs a size "
-                "as a number; on sizes that change, use te's functions "
-                "in place of int(), range(), math and lookups",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        used = self._forward[1]
+        key = call.shapes[: -len(used)], call.dtypes[: -len(used)], target
+        choice = forward._choices.get(key)
+        return forward._choosers[target].with_heads(*choice, used) if choice else None
 
 
-class _History:
-    """The sizes that each axis has had, over calls of the same ranks and dtypes."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        self._first = _sizes(shapes)
-        self._varied: set[Axis] = set()
-        # For each axis, the first of those that have always had its size.
-        self._leaders: dict[Axis, Axis] = dict.fromkeys(self._first, (0, 0))
-
-    def varying(
-        self, shapes: Shapes, names: Sequence[str], declared: Mapping[Axis, str]
-    ) -> dict[Axis, str]:
-        """Take note of `shapes`, and name the dimension of each axis that has varied."""
-        sizes = _sizes(shapes)
-        self._varied |= {axis for axis, size in sizes.items() if size != self._first[axis]}
-        firsts: dict[tuple[Axis, int], Axis] = {}
-        self._leaders = {
-            axis: firsts.setdefault((leader, sizes[axis]), axis)
-            for axis, leader in self._leaders.items()
-        }
-        dimensions = {self._leaders[axis]: name for axis, name in declared.items()}
-        return {
-            axis: dimensions.get((i, j), f"{names[i]}.shape[{j}]")
-            for axis, (i, j) in self._leaders.items()
-            # A declaration may broadcast along an axis of size 1, and along no other.
-            if axis in self._varied and sizes[axis] != 1
-        }
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(table) >= SHAPES_REMEMBERED:
+        del table[next(iter(table))]
+    table[key] = value
 
 
-def _fingerprint(declaration: Declaration, sizes: Mapping[str, int] | None = None) -> str:
-    return read_pieces(declaration, sizes)[0].fingerprint()
-
-
-def _sizes(shapes: Shapes) -> dict[Axis, int]:
-    return {(i, j): size for i, shape in enumerate(shapes) for j, size in enumerate(shape)}
-
-
-def _pattern(shapes: Shapes, axes: Mapping[Axis, str]) -> tuple[Shape, ...]:
-    return tuple(
-        tuple(axes.get((i, j), size) for j, size in enumerate(shape))
-        for i, shape in enumerate(shapes)
-    )
+def _difference(before: Call, now: Call) -> str:
+    """Return how the inputs of one call differ from those of an earlier one."""
+    changes = []
+    for i, name in enumerate(now.names):
+        old, new = before.shapes[i], now.shapes[i]
+        if before.dtypes[i] != now.dtypes[i]:
+            changes.append(f"{name} went from {before.dtypes[i]} to {now.dtypes[i]}")
+        elif len(old) != len(new):
+            changes.append(f"{name} went from rank {len(old)} to {len(new)}")
+        elif old != new:
+            sizes = enumerate(zip(old, new, strict=True))
+            changes += [f"{name}.shape[{j}] went from {a} to {b}" for j, (a, b) in sizes if a != b]
+        elif len({call.orders[i] if call.orders else () for call in (before, now)}) > 1:
+            changes.append(f"the axes of {name} lie in another order")
+    return ", ".join(changes[:3])

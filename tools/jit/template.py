@@ -12,7 +12,7 @@ from tvm import te
 
 from opkiln.dsl.marks import declared_as
 from opkiln.tools.jit.captures.watching import fields_of
-from opkiln.tools.runtime.arrays import is_array
+from opkiln.tools.runtime.arrays import is_array, is_torch
 
 Template = tuple[Any, ...]
 
@@ -50,7 +50,7 @@ def freeze_call(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[An
     """Return `freeze((args, kwargs), tensors)`, in fewer steps for the usual call."""
     positional: list[Any] = ["tuple"]
     for value in args:
-        if type(value) is np.ndarray:
+        if type(value) is np.ndarray or is_torch(value):
             tensors.append(value)
             positional.append(("tensor",))
         else:

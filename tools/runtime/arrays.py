@@ -48,9 +48,7 @@ class NumPy:
     address = staticmethod(memory.address)
 
     def intercepts(self, values: Iterable[Any]) -> bool:
-        # torch.compile traces NumPy code too.
-        compiler = sys.modules.get("torch.compiler")
-        return compiler is not None and compiler.is_dynamo_compiling()
+        return is_dynamo_compiling()  # torch.compile traces NumPy code too
 
     def assign(self, destination: np.ndarray, source: np.ndarray) -> None:
         destination[...] = source
@@ -89,6 +87,10 @@ class NumPy:
 
 
 NUMPY = NumPy()
+
+
+def is_dynamo_compiling() -> bool:
+    return "torch.compiler" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling()
 
 
 def is_on_gpu(value: Any) -> bool:

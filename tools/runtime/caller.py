@@ -100,6 +100,13 @@ def call_directly(kernel: Caller, arrays: Sequence[Any]) -> Any:
     return kernel._run(library_of(arrays), arrays, None, None)
 
 
+def prepared_for(
+    kernel: Caller, input_shapes: Shapes
+) -> tuple[PreparedCall, list[tuple[tuple[int, ...], str]]]:
+    """Return the unchecked call on inputs of these shapes, and `results_of` it."""
+    return kernel._prepare(input_shapes)
+
+
 def results_of(kernel: Caller, input_shapes: Shapes) -> list[tuple[tuple[int, ...], str]]:
     """Return the shape and dtype of each output, or raise what a call on such inputs would."""
     return kernel._prepare(input_shapes)[1]

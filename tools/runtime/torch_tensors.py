@@ -26,6 +26,14 @@ from opkiln.tools.runtime.arrays import (
 # leads the search for symbols to whichever OpenMP runtime PyTorch was linked with.
 _OPENMP = OpenMP(ctypes.CDLL(torch._C.__file__)) if torch.backends.openmp.is_available() else None
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Every call asks these, and looking them up would take as long as they do.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_has_key = torch._C._dispatch_tls_is_dispatch_key_included
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_profiled = torch._C._autograd._profiler_enabled
 
 
 class Torch:
@@ -34,15 +42,7 @@ class Torch:
         return _OPENMP
 
     def intercepts(self, values: Iterable[Any]) -> bool:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        ):
-            return True
-        return any(map(_is_wrapper, values))
+        return torch.compiler.is_dynamo_compiling() or _is_traced() or any(map(_is_wrapper, values))
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> torch.Tensor:
         value = as_tensor(value, name, dtype)
@@ -119,6 +119,18 @@ class TorchOnGpu(Torch):
     def _check_device(self, tensor: torch.Tensor, name: str) -> None:
         if tensor.device != self._device:
             raise ArgumentError(f"{name} is on {tensor.device}; other arrays are on {self._device}")
+
+
+def is_observed(tensors: Iterable[torch.Tensor]) -> bool:
+    """Return whether a mode, a tracer, a profiler or a subclass would see an operator's call."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return True
+    return _is_traced() or _has_function_mode() or _is_profiled()
+
+
+def _is_traced() -> bool:
+    return bool(_dispatch_modes() or _is_tracing() or _is_transformed() or _has_key(_PRE_DISPATCH))
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.tools.jit.captures.reads import Reads, is_compiler, is_library, names_of
+from opkiln.tools.jit.modules import TENSOR_TABLES, Held, all_fields
 from opkiln.tools.runtime.arrays import is_torch
 
 _UNBOUND = object()
@@ -52,7 +53,7 @@ class Captures:
     def __init__(self, root: Any, reads: Reads) -> None:
         search = _Search(reads)
         search.run(root)
-        self._reads = search.places
+        self._reads, self._names = search.places, search.names
         self._values = [read() for read in self._reads]
         self._contents = [(read, read()) for read in search.contents]
 
@@ -68,6 +69,15 @@ class Captures:
             if self._contents
             else False
         )
+
+    def first_change(self) -> str:
+        """Name a value that has changed, for a message."""
+        places: list[tuple[Read, Any]] = [*zip(self._reads, self._values, strict=True)]
+        places += self._contents
+        for read, held in places:
+            if not _is_same(read(), held) and (name := self._names.get(read)):
+                return f"the captured value {name}"
+        return "a captured value"
 
     def forget_changed(self) -> None:
         """Stop watching what tracing itself changes, such as a count of calls: it never settles."""
@@ -100,7 +110,13 @@ class _Search:
         self.optional = set[str]().union(*(names.optional for names in named))
         self.used_whole = set[str]().union(*(names.used_whole for names in named))
         self.items = set[tuple[str, Any]]().union(*(names.items for names in named))
+        self.names: dict[Read, str | None] = {}  # of what each place or copy is reached by
         self._pending: list[Any] = []
+        self._names_of_values: dict[int, str | None] = {}
+        # The modules among the arguments, whose tensors are inputs unless reached in another way.
+        self._arguments: list[Held] = []
+        self._owners: list[Any] = []
+        self._inputs: set[int] = set()  # the tables that hold those tensors
         self._seen: dict[int, Any] = {}
         self._watched: set[tuple[int, str]] = set()
 
@@ -111,13 +127,32 @@ class _Search:
             reads_all = not names.variables.isdisjoint(("globals", "eval"))
             self._entries(scope, list(scope) if reads_all else names.variables & scope.keys())
             self._pending += [_imported(name, scope) for name in names.imports]
+        self._drain()
+        while self._arguments or self._owners:
+            self._pending += self._owners
+            arguments, self._arguments, self._owners = self._arguments, [], []
+            for module in arguments:
+                every = list(all_fields(module.fields))
+                if not module.is_read_as_numbers:
+                    self._inputs.update(id(fields[t]) for fields in every for t in TENSOR_TABLES)
+                self._pending += [fields["_modules"] for fields in every]
+                self._fields(module.kind, module.fields)
+            self._drain()
+
+    def _drain(self) -> None:
         while self._pending:
-            value = self._pending.pop()
+            value, count = self._pending.pop(), len(self.contents)
             if type(value) not in _ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._follow(value)
+                for read in self.contents[count:]:
+                    self.names.setdefault(read, self._names_of_values.get(id(value)))
 
     def _follow(self, value: Any) -> None:
+        if isinstance(value, Held):
+            self._arguments.append(value)
+        if id(value) in self._inputs:
+            return
         if _is_buffer(value):
             self.contents.append(functools.partial(_elements, value))
             self._pending += (
@@ -171,25 +206,30 @@ class _Search:
         kind: Any = type(value)
         fields = getattr(value, "__dict__", {})
         if "__wrapped__" in fields:
-            self._pending.append(fields["__wrapped__"])
+            is_owned = is_compiler(kind.__module__) and fields.get("_owner") is not None
+            (self._owners if is_owned else self._pending).append(fields["__wrapped__"])
         if is_compiler(kind.__module__):
             # An op's gradient is part of its declaration.
             self._entries(fields, fields.keys() & {"_vjp"})
             return
+        if isinstance(value, threading.local):  # its `__dict__` is another on each thread
+            for name in self._names_in(fields):
+                self._place(functools.partial(getattr, value, name, _UNBOUND), name)
+        for name in _slots(kind):
+            if name in self.attributes or self.reads_any_field:
+                self._place(functools.partial(getattr, value, name, _UNBOUND), name)
+        self._fields(kind, fields)
+
+    def _fields(self, kind: type, fields: dict[str, Any]) -> None:
         self._pending.append(kind)
         shadowing = (
             [] if is_library(kind.__module__) else [n for n in self.attributes if hasattr(kind, n)]
         )
-        if isinstance(value, threading.local):  # its `__dict__` is another on each thread
-            for name in self._names_in(fields):
-                self._place(functools.partial(getattr, value, name, _UNBOUND), name)
         self._entries(fields, [*self._names_in(fields), *shadowing])
-        for name in _slots(kind):
-            if name in self.attributes or self.reads_any_field:
-                self._place(functools.partial(getattr, value, name, _UNBOUND), name)
         if hasattr(kind, "__getattr__"):  # as a torch.nn.Module keeps its parts in dicts
             for table in (field for field in fields.values() if isinstance(field, dict)):
-                self._entries(table, self.attributes & table.keys())
+                if id(table) not in self._inputs:
+                    self._entries(table, self.attributes & table.keys())
 
     def _has_run(self, member: Any) -> bool:
         return isinstance(member, FunctionType) and self.reads.has_run(member)
@@ -210,6 +250,8 @@ class _Search:
         value = read()
         if isinstance(value, ModuleType) and is_library(value.__name__):
             return
+        self.names[read] = name
+        self._names_of_values.setdefault(id(value), name)
         is_table = _is_buffer(value) or type(value) in (list, dict)
         if not is_table or name is None or name in self.used_whole or self.reads_any_field:
             self.places.append(read)
@@ -217,11 +259,13 @@ class _Search:
             return
         # A table may be large, and a model's weights change at every step while their shape stays.
         self.contents.append(functools.partial(_metadata, read))
+        self.names[self.contents[-1]] = name
         for key in (key for own, key in self.items if own == name):
             if _is_buffer(value):
                 self.contents.append(functools.partial(_elements_at, read, key))
             else:
-                self._place(functools.partial(_item_of, read, key))
+                self._place(item := functools.partial(_item_of, read, key))
+                self.names[item] = f"{name}[{key!r}]"
 
 
 def fields_of(value: Any) -> dict[str, Any]:

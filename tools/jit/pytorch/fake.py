@@ -8,7 +8,7 @@ import torch
 from tvm import tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
-from opkiln.dsl.te.trace import trace
+from opkiln.dsl.te.trace import Declaration, trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.schedules.interface.formula import OPERATORS, Formula
 from opkiln.schedules.lowering.sizes import to_formula
@@ -27,8 +27,8 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 def fake_outputs(
     fn: Callable[..., Any], inputs: Sequence[torch.Tensor]
-) -> tuple[list[torch.Tensor], bool]:
-    """Empty outputs, and whether `fn` returns a single tensor."""
+) -> tuple[list[torch.Tensor], Declaration]:
+    """Return empty outputs, and what `fn` declares for all the sizes that the inputs stand for."""
     try:
         return _outputs(fn, inputs, [tensor.shape for tensor in inputs])
     except Error:
@@ -38,7 +38,7 @@ def fake_outputs(
 
 def _outputs(
     fn: Callable[..., Any], inputs: Sequence[torch.Tensor], shapes: Sequence[Sequence[Any]]
-) -> tuple[list[torch.Tensor], bool]:
+) -> tuple[list[torch.Tensor], Declaration]:
     symbols = {str(size): size for shape in shapes for size in shape if _is_symbol(size)}
     named = [[str(size) if _is_symbol(size) else int(size) for size in shape] for shape in shapes]
     hints = {name: size.node.hint for name, size in symbols.items() if size.node.hint is not None}
@@ -55,7 +55,7 @@ def _outputs(
         )
         for output in declaration.outputs
     ]
-    return outputs, declaration.single
+    return outputs, declaration
 
 
 def _holds(formula: Formula, symbols: Mapping[str, Any]) -> Any:

@@ -1,0 +1,106 @@
+"""Run a function's kernel on tensors that hold values, in whatever order their axes lie."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.targets.memory import LARGE_BYTES
+from opkiln.tools.jit.function import describe
+from opkiln.tools.jit.layouts import Order
+from opkiln.tools.jit.pytorch.keys import record
+from opkiln.tools.jit.specializer import SHAPES_REMEMBERED, Specializer
+from opkiln.tools.runtime.caller import call_directly, prepared_for
+from opkiln.tools.runtime.torch_tensors import TORCH
+
+_CPU, _THREADS = torch.device("cpu"), TORCH.queue
+
+
+class _Launch(NamedTuple):
+    """A call on a CPU that has passed every check that its tensors' shapes and dtypes decide."""
+
+    run: Callable[[list[int], Any], None]
+    extents: list[tuple[int, int]]  # the bytes of each input's element, and of all of them
+    allocators: list[Callable[[], torch.Tensor]]
+
+
+def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the outputs of `function`, or raise an error that says what is wrong with an input."""
+    if outputs := repeat(function, inputs):
+        return outputs
+    torch.get_num_threads()  # makes a new thread's OpenMP team take PyTorch's size
+    if any(tensor.is_cuda for tensor in inputs):
+        kernel, stored = function.gpu_kernel(*describe(inputs)), inputs
+    else:
+        orders = tuple(map(_order_of, inputs))
+        orders = function.worth_keeping(*describe(inputs), orders) if any(orders) else orders
+        kernel = function.kernel(*describe(inputs), "llvm", orders if any(orders) else ())
+        stored = [t.permute(order) if order else t for t, order in zip(inputs, orders, strict=True)]
+    launches = function.launches
+    result = call_directly(kernel, stored)
+    single = record(function).single = not isinstance(result, tuple)
+    if all(tensor.is_cpu and tensor.is_contiguous() for tensor in stored):
+        prepared, results = prepared_for(kernel, tuple([tensor.shape for tensor in stored]))
+        if len(launches) >= SHAPES_REMEMBERED:
+            launches.clear()
+        extents = [(tensor.element_size(), tensor.nbytes) for tensor in inputs]
+        allocators = [_allocator(*result) for result in results]
+        launches[_form(inputs)] = _Launch(prepared.run, extents, allocators)
+    return [result] if single else list(result)
+
+
+def repeat(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Return the outputs if the inputs are plain tensors just like those of an earlier `run`."""
+    function.refresh()
+    try:
+        if (launch := function.launches.get(_form(inputs))) is None:
+            return None
+        addresses = []
+        for tensor, (element, span) in zip(inputs, launch.extents):  # noqa: B905
+            address, offset = tensor.data_ptr(), tensor.storage_offset() * element
+            # Its storage may be absent, or have been freed or shrunk.
+            if address <= offset or offset + span > tensor.untyped_storage().nbytes():
+                return None
+            if address % element or tensor.is_neg() or not tensor.is_cpu:
+                return None
+            addresses.append(address)
+    except RuntimeError:  # it is sparse or nested, or wraps another
+        return None
+    torch.get_num_threads()
+    outputs = []
+    for allocate in launch.allocators:
+        outputs.append(output := allocate())
+        addresses.append(output.data_ptr())
+    launch.run(addresses, _THREADS)
+    return outputs
+
+
+def _form(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    form: list[Any] = []
+    for tensor in tensors:
+        form += tensor.shape, tensor.stride(), tensor.dtype
+    return tuple(form)
+
+
+def _order_of(tensor: torch.Tensor) -> Order:
+    """Return the order of the axes in memory, if that is all that keeps them from row-major."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return ()
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    step = 1
+    for axis in reversed(order):
+        if tensor.shape[axis] != 1 and tensor.stride(axis) != step:
+            return ()
+        step *= tensor.shape[axis]
+    return tuple(order)
+
+
+def _allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
+    if math.prod(shape) * itemsize(dtype) >= LARGE_BYTES:
+        return functools.partial(TORCH.empty, shape, dtype)
+    # PyTorch reads sizes that come one by one more quickly than a tuple of them.
+    sizes = shape or [()]
+    return functools.partial(torch.empty, *sizes, dtype=getattr(torch, dtype), device=_CPU)
