@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 
 from opkiln.dsl.ir.bounds import INFINITY, bounds, greatest, least
-from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Token, from_terms, integer, node, terms
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Token, find, from_terms, integer, node, terms
 from opkiln.dsl.ir.ops import Op
 
 Index = Expr | int
@@ -93,14 +93,11 @@ def _degree(atom: Expr) -> tuple[int, list[int]]:
 
 def floordiv(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
+    if _is_below(a, b):
+        return ZERO
     if b.op is not Op.CONST:
-        if a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1):
-            return ZERO
-        # A remainder that is in range also shows that the divisor is not 0.
-        times, rest = divided(a, b)
-        if times is not ZERO and least(rest) >= 0 and least(subtract(b, rest)) >= 1:
-            return times
-        return node(Op.FLOORDIV, INDEX, (a, b))
+        times, rest = _without_multiples(a, b)
+        return add(times, ZERO if _is_below(rest, b) else node(Op.FLOORDIV, INDEX, (rest, b)))
     divisor = b.data
     if divisor <= 0:
         return floordiv(multiply(a, -1), -divisor) if divisor else ZERO
@@ -109,6 +106,26 @@ def floordiv(a: Index, b: Index) -> Expr:
     left = {atom: c for atom, c in coefficients.items() if c % divisor}
     quotient = _irreducible_quotient(left, constant % divisor, divisor)
     return add(from_terms(whole, constant // divisor), quotient)
+
+
+def _is_below(a: Expr, b: Expr) -> bool:
+    """Return whether `a // b` is 0, where a run-time size divides `a` or is in `b`."""
+    if a.op is Op.FLOORDIV and a.args[1].op is not Op.CONST and least(a.args[1]) >= 0:
+        return _is_below(a.args[0], multiply(a.args[1], b))
+    if b.op is Op.CONST:
+        return False
+    return a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1)
+
+
+def _without_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return `divided(a, b)`, if a run-time `b` cannot be 0, which makes any quotient 0."""
+    times, rest = divided(a, b)
+    if times is ZERO:
+        return ZERO, a
+    # An axis has a value only if its extent is not 0.
+    extents = product(axis.extent for axis in find(Op.VAR, a) if not axis.extent.free)
+    is_a_factor = extents is not ZERO and divided(extents, b)[1] is ZERO
+    return (times, rest) if is_a_factor or _is_below(rest, b) else (ZERO, a)
 
 
 def _irreducible_quotient(coefficients: dict[Expr, int], constant: int, divisor: int) -> Expr:
@@ -144,10 +161,10 @@ def floormod(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
     if b is ZERO:
         return ZERO
-    quotient = floordiv(a, b)
-    if b.op is Op.CONST or quotient.op is not Op.FLOORDIV or quotient.args != (a, b):
-        return subtract(a, multiply(quotient, b))
-    return node(Op.FLOORMOD, INDEX, (a, b))
+    if b.op is Op.CONST:
+        return subtract(a, multiply(floordiv(a, b), b))
+    rest = _without_multiples(a, b)[1]
+    return rest if _is_below(rest, b) else node(Op.FLOORMOD, INDEX, (rest, b))
 
 
 def minimum(a: Index, b: Index) -> Expr:

@@ -236,8 +236,9 @@ def vector_norm(
     if ord == 1:
         return total(x.abs(), dim, keepdim)
     powers = x.square() if ord == 2 else x.abs() ** ord
-    # Below 1 the slope at 0 is infinite, and PyTorch takes it as 0.
-    return root(total(powers.masked_fill(x == 0, 0) if 0 < ord < 1 else powers, dim, keepdim), ord)
+    if ord < 1:  # the slope at 0 is infinite, and PyTorch takes it as 0
+        powers = powers.masked_fill(x == 0, 0 if ord > 0 else math.inf)
+    return root(total(powers, dim, keepdim), ord)
 
 
 @define("linalg.matrix_norm")

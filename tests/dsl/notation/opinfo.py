@@ -9,6 +9,7 @@ values and its gradients. With --evaluate, the evaluator runs the declaration in
 import argparse
 import collections
 import functools
+import operator
 import warnings
 import zlib
 
@@ -58,7 +59,8 @@ class Case:
         for place, tensor in zip(self.places, tensors, strict=True):
             leaves[place] = tensor
         first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        result = self.op.op(first, *args, **kwargs)
+        function = operator.getitem if self.op.name == "__getitem__" else self.op.op
+        result = function(first, *args, **kwargs)
         return list(result) if isinstance(result, tuple | list) else [result]
 
     def by_pytorch(self, dtype):
@@ -171,8 +173,9 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     samples, agreeing = collections.Counter(), []
-    for name in options.names or operators():
-        found = list(outcomes(cases_of(operators()[name]), not options.evaluate))
+    cases = {name: cases_of(operators()[name]) for name in options.names or operators()}
+    for name in sorted(cases, key=lambda name: len(cases[name])):
+        found = list(outcomes(cases[name], not options.evaluate))
         counts = collections.Counter(outcome for _, outcome, _ in found)
         samples += counts
         agreeing += [operators()[name].name] if counts["agrees"] and not counts["wrong"] else []
