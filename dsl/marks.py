@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from opkiln.dsl.errors import UnsupportedError
+
 STOP_GRADIENT = "opkiln.stop_gradient"
 CUSTOM_GRADIENT = "opkiln.custom_gradient"
 REQUIREMENT = "opkiln.requirement"
@@ -73,7 +75,18 @@ def with_gradient(
     inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], pullback: Pullback
 ) -> list[te.Tensor]:
     """Return `outputs`, with `pullback` in place of their derived gradient."""
-    gradient = CustomGradient(inputs, outputs, pullback)
+    # An in-place method gives a Python object another value, which `pullback` would then see.
+    kept = [tensor.op.output(tensor.value_index) for tensor in inputs]
+
+    def checked(heads: Sequence[te.Tensor]) -> Sequence[te.Tensor | None]:
+        if not all(map(te.Tensor.same_as, inputs, kept)):
+            raise UnsupportedError(
+                "a tensor that a defvjp needs is changed in place; use the form that returns a "
+                "new tensor"
+            )
+        return pullback(heads)
+
+    gradient = CustomGradient(kept, outputs, checked)
     return [_marked(output, CUSTOM_GRADIENT, [gradient, i]) for i, output in enumerate(outputs)]
 
 

@@ -15,7 +15,7 @@ from opkiln.dsl.notation.joins import stack
 from opkiln.dsl.notation.operands import constant, dtype_name, literal
 from opkiln.dsl.notation.stages import cast, choose, common_dtype, dtype_of, stage, view
 from opkiln.dsl.notation.table import define, refuse
-from opkiln.dsl.notation.views import checked_shape
+from opkiln.dsl.notation.views import checked_shape, expand
 from opkiln.dsl.operators.sizes import Size, ceil_div, shape_of, show, wide
 
 _CONVERSIONS = {"float": "float32", "double": "float64", "half": "float16", "long": "int64"}
@@ -61,7 +61,10 @@ def _filled(name: str, value: float) -> None:
 
 _filled("zeros", 0.0)
 _filled("ones", 1.0)
+_filled("empty", 0.0)
 define("fill")(lambda x, value: full_like(x, value))
+define("Tensor.zero")(lambda x: full_like(x, 0))
+define("Tensor.copy")(lambda x, src: expand(cast(src, dtype_of(x)), shape_of(x)))
 
 
 @define("torch.arange")
@@ -168,7 +171,7 @@ define("Tensor.type")(lambda x, dtype: to(x, dtype))
 define("Tensor.type_as")(lambda x, other: to(x, other))
 
 
-@define("Tensor.contiguous")
+@define("Tensor.contiguous Tensor.cpu")
 def contiguous(x: Any) -> Any:
     return view(x.op.name, x, shape_of(x), lambda *i: i) if isinstance(x, te.Tensor) else x
 
@@ -197,5 +200,5 @@ def device(x: te.Tensor) -> Any:
 define("Tensor.dim Tensor.ndimension")(lambda x: x.ndim)
 define("numel Tensor.nelement")(lambda x: tirx.convert(wide(sizes.count(shape_of(x)))))
 define("is_floating_point")(lambda x: dtype_of(x) in FLOATS)
-define("is_complex")(lambda x: False)
+define("is_complex Tensor.is_cuda Tensor.is_nested")(lambda x: False)
 define("Tensor.is_contiguous")(lambda x: True)

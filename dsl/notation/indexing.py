@@ -42,6 +42,37 @@ def subscript(x: te.Tensor, key: Any) -> te.Tensor:
     return _picked(sliced, picks) if picks else sliced
 
 
+@define("Tensor.__setitem__")
+def assigned(x: Any, key: Any, value: Any) -> te.Tensor:
+    """Return what `x` holds after `x[key] = value`."""
+    key, dtype = sizes.listed(key), dtype_of(x)
+    if len(key) == 1 and isinstance(key[0], te.Tensor) and dtype_of(key[0]) == "bool":
+        if isinstance(value, te.Tensor) and value.ndim:
+            refuse("assigning several values under a mask", "use torch.where")
+        sizes.require_shape("the mask", shape_of(key[0]), shape_of(x)[: key[0].ndim])
+        return x.masked_fill(key[0][(..., *[None] * (x.ndim - key[0].ndim))], value)
+    parts = _spelt_out(x, key)
+    if any(part is None or isinstance(part, te.Tensor) for part in parts):
+        refuse("assigning at a tensor of indices, or None,", "use scatter or index_add")
+    ranges = [
+        _range(part, size) if isinstance(part, slice) else (_position(part, size), 1, 1)
+        for part, size in zip(parts, shape_of(x), strict=True)
+    ]
+    kept = [axis for axis, part in enumerate(parts) if isinstance(part, slice)]
+    if isinstance(value, te.Tensor):
+        value = views.expand(value, tuple(ranges[axis][1] for axis in kept))
+
+    def element(*i: Any) -> Any:
+        cells, tests = [], []
+        for k, (start, length, step) in zip(i, ranges, strict=True):
+            cells.append((k - start) // step)
+            tests += [k >= start, k < start + length * step, ((k - start) % step).equal(0)]
+        new = value(*(cells[axis] for axis in kept)) if isinstance(value, te.Tensor) else value
+        return te.if_then_else(te.all(True, *tests), literal(new, dtype), x(*i))
+
+    return stage("assigned", shape_of(x), element, marks.IN_RANGE)
+
+
 def _spelt_out(x: te.Tensor, key: tuple[Any, ...]) -> list[Any]:
     """Return the parts of a key, with a slice for each axis that it leaves out."""
     parts = [constant(np.array(p, None if p else "int64")) if type(p) is tuple else p for p in key]

@@ -5,6 +5,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,17 +13,18 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.errors import UnsupportedAttributeError, UnsupportedError
+from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.errors import UnsupportedAttributeError
 from opkiln.dsl.notation import sizes, table
 from opkiln.dsl.notation.operands import dtype_name, is_array, plain
-from opkiln.dsl.notation.overwriting import can_overwrite, overwrite
+from opkiln.dsl.notation.overwriting import key_in_place, overwrite
 from opkiln.dsl.notation.stages import lifted
 from opkiln.dsl.notation.table import FUNCTIONS, call
 from opkiln.dsl.operators.sizes import shape_of
 from opkiln.dsl.te.tracing.questions import Original, has_axis, is_scalar
 from opkiln.dsl.te.tracing.state import caller, current, is_library
 
-PROPERTIES = ("T", "mT", "data", "device")
+PROPERTIES = ("T", "mT", "data", "device", "is_cuda", "is_nested")
 # By the name of Python's special method.
 OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "neg", "abs")},
@@ -64,8 +66,8 @@ def attribute(original: Original, x: Any, name: str) -> Any:
         raise AttributeError(f"{type(x).__name__!r} object has no attribute {name!r}")
     if key := method_key(name):
         return call(key, x) if name in PROPERTIES else functools.partial(call, key, x)
-    if name.endswith("_") and can_overwrite(name[:-1]):
-        return functools.partial(overwrite, name[:-1], x)
+    if key := key_in_place(name):
+        return functools.partial(overwrite, name, key, x)
     if name in ("dtype", "shape", "ndim") and isinstance(whole := plain(x), te.Tensor):
         return getattr(whole, name)
     raise UnsupportedAttributeError(table.why_missing(name))
@@ -79,7 +81,7 @@ def apply_operator(name: str, is_reflected: bool, original: Original, *operands:
         return original(*operands) if name in _BY_TOPI else NotImplemented
     if not _is_notation() and is_library(caller()) and name in _BY_TOPI:
         return original(*operands)
-    is_integer_division = name == "truediv" and all(map(_is_signed, operands))
+    is_integer_division = name == "truediv" and all(_dtype(o).startswith("int") for o in operands)
     if _is_notation() or name not in _BY_TOPI or is_integer_division:
         return call(OPERATORS[name], *operands[:: -1 if is_reflected else 1])
     if not all(isinstance(o, te.Tensor) or not _is_whole(o) for o in operands):
@@ -94,6 +96,12 @@ def apply_operator(name: str, is_reflected: bool, original: Original, *operands:
 
 def _by_topi(name: str, original: Original, operands: tuple[Any, ...]) -> Any:
     tensors = [operand for operand in operands if isinstance(operand, te.Tensor)]
+    if name == "truediv" and not any(_dtype(operand) in FLOATS for operand in operands):
+        frame = caller()
+        message = "/ on unsigned integers or booleans gives whole numbers; begin with .float()"
+        place = frame.f_code.co_filename, frame.f_lineno
+        registry = frame.f_globals.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(message, UserWarning, *place, registry=registry)
     if not any(t.ndim for t in tensors) and any(is_scalar(o) and has_axis(o) for o in operands):
         found = original(*operands)  # a 0-d tensor beside an element, inside a te.compute
         return found.op.body[0] if isinstance(found, te.Tensor) else found
@@ -108,10 +116,10 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _is_signed(value: Any) -> bool:
+def _dtype(value: Any) -> str:
     if isinstance(value, te.Tensor | te.TensorSlice) or ir.is_prim_expr(value):
-        return str(value.expr_ty().dtype).startswith("int")
-    return isinstance(value, int)
+        return str(value.expr_ty().dtype)
+    return "int64" if isinstance(value, int | np.integer) else "float32"
 
 
 def subscript(original: Original, x: Any, key: Any) -> Any:
@@ -151,8 +159,16 @@ def _is_from_end(part: Any) -> bool:
     return isinstance(part, int | np.integer | tirx.IntImm) and int(part) < 0
 
 
-def assignment(original: Original, *args: Any) -> None:
-    raise UnsupportedError(table.why_missing("__setitem__").replace("__setitem__", "x[...] = y"))
+def assignment(original: Original, x: te.Tensor, key: Any, value: Any) -> None:
+    parts = key if isinstance(key, tuple) else (key,)
+    overwrite("x[...] = y", "Tensor.__setitem__", x, parts, value)
+
+
+def augmented(name: str, original: Original, x: te.Tensor, other: Any) -> Any:
+    """Carry out `x += y`. It binds the name to a new tensor, unless that would hide a change."""
+    if _is_notation() or not marks.mark_of(x, marks.VIEW):
+        return NotImplemented
+    return overwrite("an augmented assignment", OPERATORS[name], x, other)
 
 
 def length(original: Original, x: te.Tensor) -> int:

@@ -7,10 +7,10 @@ meets a `te` tensor, the recipe is declared in its place: a mask stays arithmeti
 
 import contextlib
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -21,9 +21,9 @@ from tvm import ir, te, tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
 from opkiln.dsl.notation import methods, table
-from opkiln.dsl.notation.operands import dtype_name
-from opkiln.dsl.notation.overwriting import overwrite
-from opkiln.dsl.te.tracing.state import DECLARING, current
+from opkiln.dsl.notation.operands import dtype_name, plain
+from opkiln.dsl.notation.overwriting import key_in_place, new_value, overwrite, refusal
+from opkiln.dsl.te.tracing.state import DECLARING, Overwrite, current
 
 _HOMES = {
     "": (torch, torch.Tensor),
@@ -36,6 +36,7 @@ _HOMES = {
 _RANDOM = ("rand", "bernoulli", "multinomial", "normal", "uniform_", "poisson", "exponential_")
 # What hands out a tensor's memory, which may then change unseen.
 _EXPOSING = ("numpy", "__array__", "__dlpack__", "__setitem__", "data_ptr", "untyped_storage")
+_COMPOSITES = ("multi_head_attention_forward",)
 _DEEPEST_RECIPE = 48
 
 
@@ -61,27 +62,53 @@ def _key_of(function: Any) -> tuple[str, bool]:
         is_swapped = bare not in methods.OPERATORS
         if not is_swapped or bare[0] == "r":
             return methods.OPERATORS[bare[is_swapped:]], is_swapped
+    if name.startswith(("linalg_", "special_", "fft_")):
+        return name.replace("_", ".", 1), False
     home = getattr(function, "__module__", None) or ""
-    return (
-        f"{'F' if home.endswith(('.functional', '._nn')) and 'nn' in home else 'torch'}.{name}",
-        False,
-    )
+    return f"{'F' if home in ('torch.nn.functional', 'torch._C._nn') else 'torch'}.{name}", False
 
 
 def declared(function: Any, args: Any, options: dict[str, Any]) -> Any:
     """Return what the table declares for a call of one of PyTorch's functions."""
     (key, is_swapped), options = _key_of(function), dict(options)
-    if key == "Tensor.__getitem__":
-        args = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-    if key not in table.FUNCTIONS and key.endswith("_") and not key.endswith("__"):
-        bare = key.rpartition(".")[2][:-1]
-        if isinstance(args[0], te.Tensor):
-            return getattr(args[0], f"{bare}_")(*args[1:], **options)
-        if bare in ("add", "sub", "mul", "div"):
-            return overwrite(bare, *args, **options)
-    if options.pop("inplace", False) and key in table.FUNCTIONS and "dropout" not in key:
-        return overwrite(key, *args, **options)
+    name = key.rpartition(".")[2]
+    if name in ("__getitem__", "__setitem__"):
+        args = args[0], args[1] if isinstance(args[1], tuple) else (args[1],), *args[2:]
+    if key in ("Tensor.shape", "Tensor.dtype", "Tensor.ndim"):
+        return getattr(plain(args[0]), name)
+    if name in _COMPOSITES:
+        # PyTorch's own code for it then runs, in place of handing the call over.
+        scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
+        with _Declaring():
+            own = FunctionType(function.__code__, scope, name, function.__defaults__)
+            return own(*args, **options)
+    is_asked = options.pop("inplace", False) and key in table.FUNCTIONS and "dropout" not in key
+    if changing := key if is_asked or name == "__setitem__" else key_in_place(name):
+        label = f"{name} with inplace=True" if is_asked else name
+        change = _replace if isinstance(args[0], torch.Tensor) else overwrite
+        return change(label, changing, *args, **options)
     return table.call(key, *(args[::-1] if is_swapped else args), **options)
+
+
+def _replace(name: str, key: str, x: Any, /, *args: Any, **options: Any) -> Any:
+    """Change a torch tensor that the declaration made. From now on it stands for a `te` tensor."""
+    recipes = current().recipes
+    if _recipe_of(x) is x or x._base is not None:
+        raise UnsupportedError(refusal(name))
+    value = new_value(name, key, old := plain(x), *args, **options)
+    current().overwrites.append(Overwrite(old.op, value.op, refusal(name)))
+    if not isinstance(_recipe_of(x), Recipe):  # so other recipes may hold the tensor itself
+        _forget_recipes()
+    for place, (reference, _) in list(recipes.items()):
+        if (other := reference()) is not None and other.is_set_to(x) | (other._base is x):
+            recipes[place] = reference, _Declared(value) if other is x else _Refused(refusal(name))
+    return x
+
+
+def _recipe_of(value: Any) -> Any:
+    """Return the recipe of a tensor that the declaration made, and anything else as it is."""
+    reference, recipe = current().recipes.get(id(value), (None, value))
+    return recipe if reference and reference() is value else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,14 +140,31 @@ class Recipe:
         return self._tensor if is_right else None
 
 
-class _Random:
-    """The recipe of a tensor that was drawn at random, or made from one that was."""
+@dataclass(frozen=True, eq=False)
+class _Declared:
+    """In place of a recipe: what the tensor stands for, or None for the values that it holds."""
+
+    tensor: te.Tensor | None
+
+    def declare(self) -> te.Tensor | None:
+        return self.tensor
+
+
+@dataclass(frozen=True)
+class _Refused:
+    """In place of a recipe: why the tensor, and all that is made of it, cannot be declared."""
+
+    message: str
 
     def declare(self) -> None:
-        raise UnsupportedError(
-            "an operand is drawn at random in the declaration, which runs only once; draw it "
-            "outside and pass it in, or fix this one draw with ops.constant"
-        )
+        raise UnsupportedError(self.message)
+
+
+_AS_IT_IS = _Declared(None)
+_DRAWN = _Refused(
+    "an operand is drawn at random in the declaration, which runs only once; draw it outside and "
+    "pass it in, or fix this one draw with ops.constant"
+)
 
 
 class _Declaring(TorchFunctionMode):
@@ -134,8 +178,7 @@ class _Declaring(TorchFunctionMode):
         _mapped((args, options), leaves.append)
         if any(map(_is_symbolic, leaves)):
             return declared(function, args, options)
-        if any(isinstance(leaf, ir.Node) for leaf in leaves):
-            args, options = _mapped((args, options), _concrete)
+        args, options = _mapped((args, options), _concrete)
         result = function(*args, **options)
         _remember(function, args, options, leaves, result)
         return result
@@ -143,32 +186,50 @@ class _Declaring(TorchFunctionMode):
 
 def _remember(function: Any, args: Any, options: Any, leaves: list[Any], result: Any) -> None:
     recipes, name = current().recipes, getattr(function, "__name__", "")
-
-    def recipe_of(value: Any) -> Any:
-        reference, recipe = recipes.get(id(value), (None, value))
-        return recipe if reference and reference() is value else value
-
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    sources = [recipe_of(tensor) for tensor in tensors]
+    sources = list(map(_recipe_of, tensors))
     depths = [source.depth for source in sources if isinstance(source, Recipe)]
-    is_random = name.startswith(_RANDOM) or any(isinstance(s, _Random) for s in sources)
-    is_change = name.endswith("_") and (name.startswith("__i") or not name.endswith("__"))
-    is_change &= name not in ("__invert__", "__int__", "__index__", "__iter__")
-    if is_change or name in _EXPOSING or options.get("inplace") or options.get("out") is not None:
-        for key in [key for key, (_, recipe) in recipes.items() if isinstance(recipe, Recipe)]:
-            del recipes[key]
-        depths = [_DEEPEST_RECIPE]
+    refused = [source for source in sources if isinstance(source, _Refused)]
+    refused += [_DRAWN] * name.startswith(_RANDOM)
     # What is made of captured tensors alone is computed once, and is a constant.
+    is_own = not tensors or any(not isinstance(source, torch.Tensor) for source in sources)
     is_formula = bool(depths) or not tensors or any(isinstance(leaf, ir.Node) for leaf in leaves)
     is_formula &= max(depths, default=0) < _DEEPEST_RECIPE
     is_formula &= not any(tensor.requires_grad for tensor in tensors)
-    parts = enumerate(result) if isinstance(result, tuple | list) else [(None, result)]
-    for part, made in parts:
-        if isinstance(made, torch.Tensor) and is_random:
-            recipes[id(made)] = weakref.ref(made), _Random()
-        elif isinstance(made, torch.Tensor) and is_formula and all(made is not t for t in tensors):
-            given, depth = _mapped((args, options), recipe_of), max(depths, default=0) + 1
-            recipes[id(made)] = weakref.ref(made), Recipe(function, given, part, made.dtype, depth)
+    if _may_change_memory(name, options):
+        _forget_recipes()
+        is_formula, result = False, args[0] if result is None else result
+    elif any(result is tensor for tensor in tensors):
+        return
+    for part, made in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
+        if not isinstance(made, torch.Tensor):
+            continue
+        is_captured_memory = any(s is made or s is made._base for s in sources)
+        if refused:
+            recipes[id(made)] = weakref.ref(made), refused[0]
+        elif is_formula:
+            given = _mapped((args, options), _as_argument)
+            recipe = Recipe(function, given, part, made.dtype, max(depths, default=0) + 1)
+            recipes[id(made)] = weakref.ref(made), recipe
+        elif is_own and not is_captured_memory:
+            recipes[id(made)] = weakref.ref(made), _AS_IT_IS
+
+
+def _forget_recipes() -> None:
+    recipes = current().recipes
+    stale = [place for place, (_, recipe) in recipes.items() if isinstance(recipe, Recipe)]
+    recipes |= {place: (recipes[place][0], _AS_IT_IS) for place in stale}
+
+
+def _as_argument(value: Any) -> Any:
+    return recipe if isinstance(recipe := _recipe_of(value), Recipe) else value
+
+
+def _may_change_memory(name: str, options: Any) -> bool:
+    is_operator = name.startswith("__i") and name[3:-2] in methods.OPERATORS
+    is_method = name.endswith("_") and not name.endswith("__")
+    is_asked = options.get("inplace") or options.get("out") is not None
+    return bool(is_operator or is_method or is_asked or name in _EXPOSING)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -183,6 +244,8 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _is_symbolic(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return isinstance(recipe := _recipe_of(value), _Declared) and recipe is not _AS_IT_IS
     is_ours = isinstance(value, ir.Expr | te.TensorSlice | tirx.expr.ExprOp)
     return is_ours and not isinstance(value, tirx.IntImm | tirx.FloatImm)
 
@@ -190,12 +253,23 @@ def _is_symbolic(value: Any) -> bool:
 def _concrete(value: Any) -> Any:
     if isinstance(value, ir.PrimType):
         return getattr(torch, str(value))
-    return operator.attrgetter("value")(value) if isinstance(value, ir.Expr) else value
+    return value.value if isinstance(value, ir.Expr) else value
 
 
 def torch_function(function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
     """Serve as `__torch_function__`, without which PyTorch's parser refuses TVM's objects."""
     return _Declaring().__torch_function__(function, types, args, options)
+
+
+def for_a_dtype(frame: FrameType) -> Callable[..., Any]:
+    """Return a dtype's `__torch_function__`, unless `frame` may be calling PyTorch's own `finfo`.
+
+    That would accept the dtype, and then read its memory as one of PyTorch's.
+    """
+    for value in map(frame.f_globals.get, frame.f_code.co_names):
+        if isinstance(value, type) and value.__module__ == "torch" and "info" in value.__name__:
+            raise AttributeError("__torch_function__")
+    return torch_function
 
 
 def _limits(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -215,6 +289,7 @@ _OF_SIZES = "view reshape expand repeat tile new_zeros new_ones new_empty"
 # By owner and name, as in `dsl/te/tracing/patches.py`, which puts them in place.
 PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     **{(torch, name): _limits for name in ("finfo", "iinfo")},
+    (torch, "is_tensor"): lambda original, x: isinstance(x, te.Tensor) or original(x),
     **{
         (torch, n): functools.partial(_packed, 0)
         for n in ("zeros", "ones", "empty", "rand", "randn")

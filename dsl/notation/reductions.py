@@ -127,6 +127,8 @@ def _extreme(x: Any, dim: Any, keepdim: bool, *, largest: bool) -> te.Tensor:
     if dtype_of(x) not in FLOATS:
         return peak
 
+    x = x.op.output(x.value_index)  # another object, which no in-place method will change
+
     def shares(head: Any) -> te.Tensor:
         kept = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
         is_peak = (x == peak.reshape(kept)) | x.isnan()

@@ -26,6 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _KEYWORDS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 # A kernel runs where its inputs are, and decides its own layouts.
 _PLACEMENT = ("device", "pin_memory", "non_blocking", "memory_format")
+_SUBSCRIPTS = {"Tensor.__getitem__": "x[...]", "Tensor.__setitem__": "x[...] = y"}
 _ADVICE = {
     "cumsum cumprod cummax cummin logcumsumexp": "it is a scan; for a short axis, reduce under a "
     "mask, as in x @ torch.ones(n, n).triu() for a running sum",
@@ -37,8 +38,9 @@ _ADVICE = {
     "choose with torch.where",
     "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal "
     "gumbel_softmax": "a kernel draws no random numbers; draw them outside, and pass them in",
-    "__setitem__ index_put empty_like new_empty": "a declared tensor never changes; make a new one "
-    "with torch.where, torch.cat or F.pad",
+    "index_put index_copy index_fill masked_scatter": "use scatter, index_add or torch.where",
+    "view_as_complex view_as_real polar complex": "there are no complex numbers; keep the two "
+    "parts apart, as in x[..., 0::2] and x[..., 1::2]",
 }
 
 
@@ -109,7 +111,7 @@ def why_missing(name: str) -> str:
     advice = next((text for names, text in _ADVICE.items() if bare in names.split()), None)
     if advice is None:
         known = {key.rpartition(".")[2]: key for key in sorted(FUNCTIONS, key=len, reverse=True)}
-        near = [_shown(known[n]) for n in difflib.get_close_matches(bare, known, 3, 0.5)]
+        near = [_shown(known[n]) for n in difflib.get_close_matches(bare, known, 3, 0.6)]
         advice = f"the nearest are {', '.join(near)}; or " if near else ""
         advice += "write it with te.compute"
     return f"{_shown(name)} is not supported in a declaration: {advice} ({users_line()})"
@@ -120,7 +122,7 @@ def refuse(what: str, instead: str) -> NoReturn:
 
 
 def _shown(name: str) -> str:
-    return name.removeprefix("Tensor.")
+    return _SUBSCRIPTS.get(name, name.removeprefix("Tensor."))
 
 
 def _keywords(options: dict[str, Any]) -> dict[str, Any]:

@@ -151,9 +151,9 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any])
     if isinstance(result, list | tuple) and not all(isinstance(y, te.Tensor) for y in result):
         result = tuple(map(_as_tensor, result))
     result = _as_tensor(result)
-    for old, new, refusal in overwrites[earlier:]:
-        is_fixed = isinstance(old, te.PlaceholderOp) or marks.constant_of(old.output(0))
-        if is_fixed or reaches([*before, *_tensors_in(result)], old, new):
+    while len(overwrites) > earlier:
+        old, new, refusal = overwrites.pop()
+        if reaches([*before, *_tensors_in(result)], old, new):
             raise UnsupportedError(refusal)
     return result
 

@@ -24,7 +24,7 @@ from opkiln.dsl.process import fork_safe_lock, room_to_recurse
 from opkiln.dsl.te import nodes
 from opkiln.dsl.te.nodes import MAX_STAGES
 from opkiln.dsl.te.tracing import arithmetic, hoisting, questions, shapes
-from opkiln.dsl.te.tracing.state import DECLARING, current
+from opkiln.dsl.te.tracing.state import DECLARING, caller, current
 
 # Not all that are made are used: a gradient may declare its function more than once.
 _MOST_STAGES_MADE = 3 * MAX_STAGES
@@ -159,6 +159,7 @@ NOTATION: dict[tuple[Any, str], Callable[..., Any]] = {
     },
     **{(owner, "__getitem__"): _method("subscript") for owner in (te.Tensor, te.TensorSlice)},
     (te.Tensor, "__setitem__"): _method("assignment"),
+    **{(te.Tensor, f"__i{name}__"): _method("augmented", name) for name in _BINARY},
     (te.Tensor, "__iter__"): _method("rows"),
     (te.Tensor, "__len__"): _method("length"),
     (te.Tensor, "astype"): _method("converted"),
@@ -178,8 +179,9 @@ NOTATION: dict[tuple[Any, str], Callable[..., Any]] = {
 ATTRIBUTES: dict[tuple[Any, str], Callable[[], Any]] = {
     **{
         (owner, "__torch_function__"): lambda: notation("pytorch").torch_function
-        for owner in (te.Tensor, ir.PrimType, *_ELEMENTS)
+        for owner in (te.Tensor, shapes.Shape, *_ELEMENTS)
     },
+    (ir.PrimType, "__torch_function__"): lambda: notation("pytorch").for_a_dtype(caller()),
     (te.Tensor, "__array_ufunc__"): lambda: notation("methods").numpy_function,
 }
 
@@ -228,7 +230,7 @@ def _dispatcher(owner: Any, name: str, patch: Callable[..., Any], earlier: Any) 
     def unsupported(value: Any, *args: Any) -> Any:
         if name == "__getattr__":
             raise AttributeError(f"{type(value).__name__!r} object has no attribute {args[0]!r}")
-        if name in _OPERATORS and args:
+        if name.replace("__i", "__") in _OPERATORS and args:
             return NotImplemented
         raise TypeError(f"{type(value).__name__} does not support {name}")
 

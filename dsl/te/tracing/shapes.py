@@ -1,5 +1,6 @@
 """A tensor's shape, and a slice of it, that compare and join as tuples of numbers do."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ class _Sizes:
     def __ne__(self, other: Any) -> Any:
         is_equal = self.__eq__(other)
         return is_equal if is_equal is NotImplemented else not is_equal
+
+    def numel(self: Any) -> Any:
+        return math.prod(self)
 
     def __contains__(self: Any, size: Any) -> bool:
         return any(own == size for own in self)

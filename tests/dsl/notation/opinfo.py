@@ -4,6 +4,7 @@
 
 Every float32 sample of every operator that the table has is declared, compiled and run, for its
 values and its gradients. With --evaluate, the evaluator runs the declaration in place of a kernel.
+An element agrees within 1e-4 of itself, plus 1e-5 of 1 or of the median size, whichever is more.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import opkiln
-from opkiln.dsl.evaluator import evaluate
+from opkiln.dsl.evaluator import Evaluator, evaluate
+from opkiln.dsl.evaluator.values import distance
 from opkiln.dsl.notation import FUNCTIONS
 from opkiln.dsl.te.trace import trace
 
@@ -28,7 +30,7 @@ SAMPLES_PER_KERNEL = 12
 
 @functools.cache
 def operators():
-    """By name, the records of the functions that are in the table."""
+    """By name, the records of the table's functions, less those with no defined result."""
 
     def is_mapped(name):
         name = name.replace("nn.functional.", "F.")
@@ -37,7 +39,9 @@ def operators():
     return {
         op.full_name: op
         for op in op_db
-        if is_mapped(op.name) and torch.float32 in op.supported_dtypes("cpu")
+        if is_mapped(op.name)
+        and "empty" not in op.name
+        and torch.float32 in op.supported_dtypes("cpu")
     }
 
 
@@ -86,6 +90,17 @@ class Case:
         live, wrt = [outputs[i] for i in self.live], [inputs[k] for k in self.wrt]
         return outputs + opkiln.differentiate(live, wrt, list(heads))
 
+    def is_only_rounded(self, results):
+        """The declaration agrees in float64, and the kernel is within its bound on rounding."""
+        samples, shapes, dtypes, arrays = _together([self])
+        declared = trace(samples, shapes, dtypes)
+        estimates = Evaluator(declared.inputs, declared.outputs).estimates(arrays)
+        names = [str(y.dtype) for y in declared.outputs]
+        return not self.fault([e.values for e in estimates], names) and all(
+            y.shape == e.values.shape and (distance(y, e.values) <= e.error).all()
+            for y, e in zip(results, estimates, strict=True)
+        )
+
     def fault(self, results, dtypes):
         """What is wrong with `results`, if anything."""
         if len(results) != len(self.expected):
@@ -115,30 +130,28 @@ def _agrees(actual, expected):
     return np.asarray(close)
 
 
-def cases_of(op):
+def samples_of(op):
     torch.manual_seed(zlib.crc32(op.full_name.encode()))
-    samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
-    return [Case(op, sample) for sample in samples]
+    return list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
 
 
 def _together(cases):
-    """One declaration of all of `cases`, with its shapes, dtypes and tensors."""
+    """One declaration of all of `cases`, with its shapes, dtypes and arrays."""
     tensors = [t for case in cases for t in (*case.inputs, *case.heads)]
 
     def samples(*given):
         rest = iter(given)
         return [y for c in cases for y in c.declare([next(rest) for _ in (*c.inputs, *c.heads)])]
 
-    return samples, [tuple(t.shape) for t in tensors], [t.dtype for t in tensors], tensors
+    dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors]
+    wide = [t.double() if t.is_floating_point() else t for t in tensors]
+    arrays = [t.numpy().astype(dtype) for t, dtype in zip(wide, dtypes, strict=True)]
+    return samples, [a.shape for a in arrays], dtypes, arrays
 
 
 def _run(cases, compiled):
-    samples, shapes, dtypes, tensors = _together(cases)
-    arrays = [(t.float() if t.dtype == torch.bfloat16 else t).numpy() for t in tensors]
+    samples, shapes, dtypes, arrays = _together(cases)
     if compiled:
-        arrays = [
-            a.astype(str(t).removeprefix("torch.")) for a, t in zip(arrays, dtypes, strict=True)
-        ]
         results = opkiln.build(samples, shapes, dtypes)(*arrays)
         return list(results), [y.dtype.name for y in results]
     declared = trace(samples, shapes, dtypes)
@@ -147,7 +160,7 @@ def _run(cases, compiled):
 
 
 def outcomes(cases, compiled=True):
-    """Yields each case with "agrees", "refused" or "wrong", and why."""
+    """Yields each case with "agrees", "rounded", "refused" or "wrong", and why."""
     for start in range(0, len(cases), SAMPLES_PER_KERNEL):
         batch = cases[start : start + SAMPLES_PER_KERNEL]
         try:
@@ -162,8 +175,9 @@ def outcomes(cases, compiled=True):
         for case in batch:
             count = len(results) if case is batch[-1] else len(case.expected)
             fault = case.fault(results[:count], dtypes[:count])
+            kind = "rounded" if fault and case.is_only_rounded(results[:count]) else "wrong"
             results, dtypes = results[count:], dtypes[count:]
-            yield case, "wrong" if fault else "agrees", fault
+            yield case, kind if fault else "agrees", fault
 
 
 def main():
@@ -173,19 +187,20 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     samples, agreeing = collections.Counter(), []
-    cases = {name: cases_of(operators()[name]) for name in options.names or operators()}
-    for name in sorted(cases, key=lambda name: len(cases[name])):
-        found = list(outcomes(cases[name], not options.evaluate))
+    for name in options.names or operators():
+        op = operators()[name]
+        found = list(outcomes([Case(op, s) for s in samples_of(op)], not options.evaluate))
         counts = collections.Counter(outcome for _, outcome, _ in found)
         samples += counts
-        agreeing += [operators()[name].name] if counts["agrees"] and not counts["wrong"] else []
+        agreeing += [op.name] if counts["agrees"] and not counts["wrong"] else []
         print(f"{name}: {dict(counts)}", flush=True)
         notes = {why[:60]: (case, kind, why) for case, kind, why in found if why}
         for case, kind, why in list(notes.values())[:3]:
             print(f"    {kind}: {why[:230]}\n      {case.text[:230]}")
     print(
         f"{len(set(agreeing))} operators agree ({len(agreeing)} with their variants); of their "
-        f"samples {samples['agrees']} agree, {samples['refused']} are refused and "
+        f"samples {samples['agrees']} agree, {samples['rounded']} differ by rounding alone, "
+        f"{samples['refused']} are refused and "
         f"{samples['wrong']} are wrong"
     )
     return int(samples["wrong"] > 0)
