@@ -79,7 +79,7 @@ def with_gradient(
     kept = [tensor.op.output(tensor.value_index) for tensor in inputs]
 
     def checked(heads: Sequence[te.Tensor]) -> Sequence[te.Tensor | None]:
-        if not all(map(te.Tensor.same_as, inputs, kept)):
+        if [tensor.op for tensor in inputs] != [tensor.op for tensor in kept]:
             raise UnsupportedError(
                 "a tensor that a defvjp needs is changed in place; use the form that returns a "
                 "new tensor"

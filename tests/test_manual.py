@@ -7,6 +7,7 @@ import typer
 
 import opkiln
 from opkiln import kernel_exec, ops
+from opkiln.dsl.notation import FUNCTIONS
 from opkiln.tools.cli import app
 from tests.docs import DOCS, run_python
 
@@ -20,7 +21,18 @@ def test_a_first_example_checks_and_exports(page, library, tmp_path, monkeypatch
     assert {path.name for path in tmp_path.iterdir()} == {f"{library}.so", f"{library}.h"}
 
 
-@pytest.mark.parametrize("page", ["harness.md", "operators.md", "irregular.md", "architecture.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "harness.md",
+        "operators.md",
+        "irregular.md",
+        "architecture.md",
+        "from-pytorch.md",
+        "lessons.md",
+        "notation.md",
+    ],
+)
 def test_a_pages_own_assertions_hold(page):
     assert "opkiln" in run_python(page)
 
@@ -38,6 +50,12 @@ def test_every_path_in_the_manual_exists():
             r"`((?:dsl|schedules|targets|tools|tests)/[\w/.]*)`", page.read_text()
         ):
             assert (DOCS.parent / path).exists(), f"{page.name} names {path}"
+
+
+def test_the_manual_lists_the_table_of_notation():
+    section = (DOCS / "notation.md").read_text().partition("## Functions")[2].partition("\n## ")[0]
+    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert sorted(re.findall(r"`([\w.]+)`", rows)) == sorted(FUNCTIONS)
 
 
 def test_every_public_name_and_command_is_documented():

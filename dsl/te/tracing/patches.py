@@ -193,7 +193,7 @@ _users = 0
 def patched() -> Iterator[None]:
     _count_user(1)
     try:
-        with notation("pytorch").watching() if "torch" in sys.modules else contextlib.nullcontext():
+        with notation("pytorch").watching() if sys.modules.get("torch") else contextlib.nullcontext():
             yield
     finally:
         _count_user(-1)
@@ -219,7 +219,7 @@ def _swaps() -> list[tuple[Any, str, Any, Any]]:
         made[place] = _dispatcher(*place, patch, made.get(place))
     made |= {place: _WhileDeclaring(value) for place, value in ATTRIBUTES.items()}
     made[ir.PrimType, "is_floating_point"] = property(lambda dtype: str(dtype) in FLOATS)
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         for (owner, name), patch in notation("pytorch").PATCHES.items():
             named = functools.wraps(getattr(owner, name), updated=())
             made[owner, name] = named(_dispatcher(owner, name, patch, None))

@@ -132,7 +132,7 @@ def _agrees(actual, expected):
 
 def samples_of(op):
     torch.manual_seed(zlib.crc32(op.full_name.encode()))
-    return list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
+    return list(op.sample_inputs_func(op, "cpu", torch.float32, op.supports_autograd))
 
 
 def _together(cases):

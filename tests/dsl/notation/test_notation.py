@@ -129,7 +129,12 @@ def test_a_row_that_is_only_indexed_makes_no_stage():
 
 def test_ops_need_no_pytorch():
     code = """
-import sys; sys.modules["torch"] = None
+import sys
+class Absent:
+    def find_spec(self, name, *rest):
+        if name == "torch":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent())
 import numpy as np, opkiln
 from opkiln import ops
 x = np.arange(6, dtype="float32").reshape(2, 3)

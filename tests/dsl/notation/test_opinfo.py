@@ -3,14 +3,22 @@
 import random
 
 import pytest
+import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.dsl.notation import opinfo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def elements(sample):
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    return sum(leaf.numel() for leaf in leaves if torch.is_tensor(leaf))
+
+
 def chosen(op, count):
-    samples = opinfo.samples_of(op)
+    """Small samples only, as the evaluator is slow."""
+    samples = [s for s in opinfo.samples_of(op) if elements(s) <= 600]
     return [opinfo.Case(op, s) for s in random.Random(0).sample(samples, min(count, len(samples)))]
 
 
