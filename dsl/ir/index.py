@@ -93,11 +93,12 @@ def _degree(atom: Expr) -> tuple[int, list[int]]:
 
 def floordiv(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
-    if _is_below(a, b):
+    if a is ZERO or _is_below(a, b):
         return ZERO
     if b.op is not Op.CONST:
         times, rest = _without_multiples(a, b)
-        return add(times, ZERO if _is_below(rest, b) else node(Op.FLOORDIV, INDEX, (rest, b)))
+        is_whole = rest is ZERO or _is_below(rest, b)
+        return times if is_whole else add(times, node(Op.FLOORDIV, INDEX, (rest, b)))
     divisor = b.data
     if divisor <= 0:
         return floordiv(multiply(a, -1), -divisor) if divisor else ZERO
@@ -109,12 +110,10 @@ def floordiv(a: Index, b: Index) -> Expr:
 
 
 def _is_below(a: Expr, b: Expr) -> bool:
-    """Return whether `a // b` is 0, where a run-time size divides `a` or is in `b`."""
+    """Return whether `a // b` is 0, where a run-time size is in `b` or divides `a`."""
     if a.op is Op.FLOORDIV and a.args[1].op is not Op.CONST and least(a.args[1]) >= 0:
         return _is_below(a.args[0], multiply(a.args[1], b))
-    if b.op is Op.CONST:
-        return False
-    return a is ZERO or (least(a) >= 0 and least(subtract(b, a)) >= 1)
+    return b.op is not Op.CONST and least(a) >= 0 and least(subtract(b, a)) >= 1
 
 
 def _without_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
@@ -164,7 +163,7 @@ def floormod(a: Index, b: Index) -> Expr:
     if b.op is Op.CONST:
         return subtract(a, multiply(floordiv(a, b), b))
     rest = _without_multiples(a, b)[1]
-    return rest if _is_below(rest, b) else node(Op.FLOORMOD, INDEX, (rest, b))
+    return rest if rest is ZERO or _is_below(rest, b) else node(Op.FLOORMOD, INDEX, (rest, b))
 
 
 def minimum(a: Index, b: Index) -> Expr:

@@ -2,7 +2,9 @@
 
 import itertools
 import operator
+import random
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -75,3 +77,24 @@ def test_a_window_is_proved_to_stay_inside_a_run_time_size():
     out, tap = variable("out", (N - 3) // 2 + 1), variable("tap", 3)
     assert logic.within(out * 2 + tap, N) is TRUE
     assert logic.within(out * 2 + tap + 1, N) is not TRUE
+
+
+def test_dividing_by_run_time_sizes_keeps_every_value():
+    n, m = dimension("n"), dimension("m")
+    axes = [variable("i", n), variable("j", m), variable("k", n * m), variable("c", 3)]
+    factors = [*map(index.product, [(), (n,), (m,), (n, m), (n, n), (m, 2)]), n + 1, n - m]
+    rng = random.Random(0)
+    for _ in range(300):
+        terms = [rng.choice([*axes, n, m]) * rng.choice(factors) for _ in range(rng.randint(1, 3))]
+        a, b, c = sum(terms, rng.choice([0, 0, -1])), rng.choice(factors), rng.choice(factors)
+        results = a // b, a % b, a // b // c, a // b % c
+        for sizes in itertools.product(range(3), repeat=2):
+            point = dict(zip("nm", sizes, strict=True))
+            used = [axis for axis in axes if a.uses(axis)]
+            grid = np.indices([evaluate(axis.extent, point) for axis in used])
+            point |= {axis.data: line for axis, line in zip(used, grid, strict=True)}
+            x, y, z = (np.asarray(evaluate(e, point)) for e in (a, b, c))
+            with np.errstate(divide="ignore"):  # NumPy too gives 0 for a divisor of 0
+                expected = x // y, x % y, x // y // z, x // y % z
+            for result, value in zip(results, expected, strict=True):
+                assert np.all(evaluate(result, point) == value), (a, b, c, sizes)

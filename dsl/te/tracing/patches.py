@@ -193,7 +193,8 @@ _users = 0
 def patched() -> Iterator[None]:
     _count_user(1)
     try:
-        with notation("pytorch").watching() if sys.modules.get("torch") else contextlib.nullcontext():
+        has_torch = sys.modules.get("torch") is not None
+        with notation("pytorch").watching() if has_torch else contextlib.nullcontext():
             yield
     finally:
         _count_user(-1)
