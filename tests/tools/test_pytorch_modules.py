@@ -71,6 +71,18 @@ def test_parameters_are_inputs_and_attributes_are_watched(form, monkeypatch):
         assert_close(fused(X), Block.forward(block, X))
 
 
+def test_a_module_of_pytorchs_own_is_watched():
+    norm = nn.LayerNorm(4)
+    fused = opkiln.op(norm)
+    for change in (
+        norm.train,
+        lambda: setattr(norm, "eps", 0.5),
+        lambda: norm.register_forward_hook(lambda module, inputs, y: 2 * y),
+    ):
+        change()
+        assert_close(fused(X), norm(X))
+
+
 def test_functional_call_compile_and_export():
     block = FusedBlock()
     del block.unused  # a compiled graph gives it zeros for a gradient, and not None

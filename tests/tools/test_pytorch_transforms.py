@@ -152,6 +152,11 @@ def test_defvjp_holds_under_every_transform():
         func.jvp(snap, (X, X), (X, X))
 
 
+def test_the_older_batching_is_refused():
+    with pytest.raises(opkiln.Error, match=r"use torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(layer, (X, W), vectorize=True)
+
+
 def test_an_extern_is_refused():
     running = opkiln.op(lambda x: topi.cumsum(x, 0))
     with pytest.raises(opkiln.Error, match=r"te\.extern, which cannot be given a batch axis"):

@@ -67,6 +67,8 @@ class Reads:
         if is_library(module):
             caller = frame.f_back
             is_called = caller and (id(caller.f_code) in self.called or _key(caller) in self.own)
+            # A module of PyTorch's own may be the whole declaration.
+            is_called = is_called or str(module).startswith("torch.nn.modules.")
             if is_called and "importlib" not in str(module):
                 self.called[id(code)] = code
         elif _key(frame) not in self.own and not self._is_importing(frame):

@@ -4,11 +4,13 @@ Its arguments are the tensors and a key, which stands for the op and its attribu
 """
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.tools.jit.pytorch import launch
 from opkiln.tools.jit.pytorch.autograd import Transformable, with_autograd
 from opkiln.tools.jit.pytorch.fake import fake_outputs
@@ -43,11 +45,19 @@ def _run_transformed(inputs: Sequence[torch.Tensor], key: str) -> list[torch.Ten
     return list(functional.wrap_tensors(tuple(outputs)))
 
 
+def _refuse_old_batching(inputs: Sequence[torch.Tensor], key: str) -> NoReturn:
+    raise UnsupportedError(
+        "an op cannot run under is_grads_batched=True or vectorize=True of torch.autograd; "
+        "use torch.func.jacrev, jacfwd or vmap"
+    )
+
+
 _library = torch.library.Library("opkiln", "FRAGMENT")
 _library.define("call(Tensor[] inputs, str key) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
 _library.impl("call", _run, "CompositeExplicitAutograd")
 _library.impl("call", _run_with_autograd, "Autograd")
 _library.impl("call", _run_transformed, "FuncTorchDynamicLayerFrontMode")
+_library.impl("call", _refuse_old_batching, "Batched")
 torch.library.register_fake("opkiln::call", _run_fake, lib=_library)
 
 CALL = torch.ops.opkiln.call.default
