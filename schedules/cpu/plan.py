@@ -1,10 +1,13 @@
 """The passes from a stage graph to a program for a CPU, in the order in which they run."""
 
 import functools
+from dataclasses import dataclass
 
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
+from opkiln.schedules.analysis.chains.sinks import Domain
+from opkiln.schedules.analysis.chains.sweeps import Sweep, with_sweeps
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scatters import has_scatter
@@ -20,6 +23,7 @@ from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
+from opkiln.schedules.rewrites.chains import fuse_chains
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
@@ -34,7 +38,12 @@ RULES: dict[str, Rule] = {
     "contraction": direct,
     "streaming": streaming,
 }
-RULE_NAMES = (*RULES, "tiles")
+RULE_NAMES = (*RULES, "chain", "tiles")
+
+
+@dataclass(frozen=True)
+class ChainsConfig:
+    fused: bool  # else their products are stored, or computed again by each reader
 
 
 @room_to_recurse()
@@ -55,7 +64,7 @@ def schedule(
         preview = functools.partial(Decision.preview, choices=choices)
         context = Context(machine, allowed, frugal, plan.constants, plan.scratch, preview)
 
-        rewritten = _rewrite(graph, context)
+        rewritten = _rewrite(graph, context, choices, plan)
         _mark_constants(rewritten, context, plan)
         groups = group_stages(rewritten, lambda stage: _stands_alone(stage, rewritten, context))
         Dispatcher(context, choices, plan, RULES).add_groups(groups, rewritten.results)
@@ -67,25 +76,38 @@ def schedule(
     return within_limits(attempt, allowed, machine.threads)
 
 
-def _rewrite(graph: Graph, context: Context) -> Graph:
+def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
     if not context.is_frugal:
         graph = verified(widen_long_scatters(graph), "widen_long_scatters")
     graph = verified(share_extremes(graph), "share_extremes")
     graph = verified(recognise_extremes(graph), "recognise_extremes")
     graph = verified(pad_short_ranges(graph), "pad_short_ranges")
-    graph = verified(inline(graph, context.constants, frugal=context.is_frugal), "inline")
+    domains: list[Domain] = []
+    if not context.is_frugal:
+        chains = fuse_chains(graph)
+        plan.remarks += chains.remarks
+        if chains.domains and _fuses_chains(choices):
+            graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
+    graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
+    graph = verified(graph, "inline")
     if not context.is_frugal:
         graph = verified(keep_channels_innermost(graph), "keep_channels_innermost")
         graph = verified(transpose_small_operands(graph), "transpose_small_operands")
         graph = verified(separate_windows(graph), "separate_windows")
-    return graph
+    return with_sweeps(graph, domains)
+
+
+def _fuses_chains(choices: Choices) -> bool:
+    """Decide whether to fuse. A whole config that has no word of chains is for a plan with none."""
+    is_usual = not (choices.strict and choices.given) or any(".chain" in k for k in choices.given)
+    return choices.pick("chains", ChainsConfig(is_usual), fused=(False, True)).fused
 
 
 def _mark_constants(graph: Graph, context: Context, plan: Plan) -> None:
     """Add the intermediates that can be computed at build time to the plan's constants."""
     for stage in graph.stages:
-        is_inner = set(stage.outputs).isdisjoint(graph.results)
+        is_inner = set(stage.outputs).isdisjoint(graph.results) and not isinstance(stage, Sweep)
         if is_inner and stage.reads and context.is_constant(*stage.values, *stage.axes):
             plan.constants.update(stage.outputs)
 
@@ -94,6 +116,7 @@ def _stands_alone(stage: Stage, graph: Graph, context: Context) -> bool:
     """Return whether `stage` stays out of every group. Only such a stage is sure to meet RULES."""
     return (
         context.is_frugal
+        or isinstance(stage, Sweep)
         or stage.outputs[0] in context.constants
         or stage.outputs[0] in graph.statuses
         or is_contraction(stage)

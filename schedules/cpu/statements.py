@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 
 
@@ -44,9 +44,19 @@ class When:
     condition: Expr
     body: tuple["Statement", ...]
     description: str  # the condition in words
+    is_rare: bool = False
 
 
-Statement = Nest | Loop | When
+@dataclass(frozen=True)
+class Let:
+    """The body, with `variable` standing for `value`, which must lie in that variable's range."""
+
+    variable: Expr
+    value: Expr
+    body: tuple["Statement", ...]
+
+
+Statement = Nest | Loop | When | Let
 
 
 @dataclass
@@ -64,6 +74,7 @@ class Plan:
     constants: set[Tensor]  # known at build time
     scratch: set[Tensor] = field(default_factory=set)  # each thread has its own, for one task
     groups: list[GroupPlan] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on no group, for `explain`
 
     def shared_tensors(self, step: Sequence[Statement]) -> list[Tensor]:
         return [tensor for tensor in tensors_of(step) if tensor not in self.scratch]
@@ -76,6 +87,12 @@ def loops(
     for axis in reversed(axes):
         statements = [Loop(axis, tuple(statements), parallel)]
     return statements
+
+
+def when(condition: Expr, body: Sequence[Statement], description: str) -> list[Statement]:
+    if condition is FALSE or not body:
+        return []
+    return list(body) if condition is TRUE else [When(condition, tuple(body), description)]
 
 
 def tasks_of(step: Sequence[Statement]) -> tuple[list[Expr], Sequence[Statement]]:
@@ -98,11 +115,17 @@ def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
             found.update(dict.fromkeys(hint.tensor for hint in statement.prefetches))
             found.update(dict.fromkeys(t for write in statement.writes for t in write.data))
         else:
-            roots = [statement.condition if isinstance(statement, When) else statement.axis.extent]
+            roots = [_head_of(statement)]
             found.update(dict.fromkeys(tensors_of(statement.body)))
         reads = frozenset[Tensor]().union(*(root.reads for root in roots))
         found.update(dict.fromkeys(sorted(reads, key=lambda tensor: tensor.serial)))
     return list(found)
+
+
+def _head_of(statement: Loop | When | Let) -> Expr:
+    if isinstance(statement, Loop):
+        return statement.axis.extent
+    return statement.condition if isinstance(statement, When) else statement.value
 
 
 def nests_of(statements: Sequence[Statement]) -> Iterator[Nest]:

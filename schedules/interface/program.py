@@ -1,5 +1,7 @@
 """The result of scheduling: functions to compile, and plain data on how to call them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -75,12 +77,17 @@ class Interface:
 
 @dataclass(frozen=True)
 class Program:
-    module: Any  # a tvm.IRModule, already low-level: flat buffers and explicit vectors
+    emit: Callable[[], Any]  # takes longer than all the rest, and a tuner rejects many plans
     interface: Interface
     config: str  # JSON
     explanation: str
     space: Settings  # the legal values of each setting in `config`, while the others stay
     reproducible: bool  # the same bits on every run, with any number of threads
+
+    @functools.cached_property
+    def module(self) -> Any:
+        """A tvm.IRModule, already low-level: flat buffers and explicit vectors."""
+        return self.emit()
 
     @property
     def rules(self) -> frozenset[str]:

@@ -8,11 +8,12 @@ from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, Token, node
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin, first_extreme
+from opkiln.dsl.ir.reductions import Reducer, Reduction, first_extreme
 from opkiln.dsl.ir.rewrite import substitute, substitute_all, transform
 from opkiln.dsl.ir.values import cast, load
 from opkiln.dsl.te.reader.reducers import combined, only_compares, probes
 from opkiln.dsl.te.trace import MAX_RANK
+from opkiln.schedules.analysis.extremes import extreme_kind
 from opkiln.schedules.analysis.stores import Store
 
 _NUMBERED = [Token(f"axis{i}") for i in range(4 * MAX_RANK)]
@@ -78,22 +79,10 @@ def _key(stage: Stage) -> object:
     if stage.values[0].op is not Op.RESULT:
         return None
     reduction = Reduction.of(stage.values[0])
-    if (kind := _extreme_kind(reduction.reducer)) is None:
+    if (kind := extreme_kind(reduction.reducer)) is None:
         return None
     renamed: dict[Expr, Expr] = {}
     for axis, token in zip((*stage.axes, *reduction.axes), _NUMBERED, strict=False):
         renamed[axis] = node(Op.VAR, INDEX, (substitute(axis.extent, renamed),), token)
     parts = substitute_all([reduction.where, reduction.sources[0]], renamed)
     return kind, len(stage.axes), *renamed.values(), *parts
-
-
-def _extreme_kind(reducer: Reducer) -> Op | None:
-    if reducer.kind is not None or not only_compares(reducer):
-        return reducer.kind if reducer.kind in (Op.MAX, Op.MIN) else None
-    a, b = probes(reducer, 2)
-    values = combined(reducer, reducer.results[0], a, b)
-    for kind, expected in ((Op.MAX, np.maximum), (Op.MIN, np.minimum)):
-        starts_alike = reducer.identity[0] is builtin(kind, reducer.left[0].dtype).identity[0]
-        if starts_alike and np.array_equal(values, expected(a[0], b[0]), equal_nan=True):
-            return kind
-    return None

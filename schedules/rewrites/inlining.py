@@ -1,7 +1,7 @@
 """Which tensors are stored, and which are recomputed where they are read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
 from opkiln.schedules.analysis import scatters
+from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import (
     cost,
@@ -46,9 +47,14 @@ class _Use(NamedTuple):
     within: tuple[Expr, ...]  # the reduction axes that repeat it
 
 
-def inline(graph: Graph, constants: Set[Tensor], *, frugal: bool = False) -> Graph:
-    """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be."""
-    return replace(graph, stages=_Inliner(graph, constants, frugal).run())
+def inline(
+    graph: Graph, constants: Set[Tensor], *, frugal: bool = False, domains: Sequence[Domain] = ()
+) -> Graph:
+    """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be.
+
+    The sinks of `domains` keep their form.
+    """
+    return replace(graph, stages=_Inliner(graph, constants, frugal, domains).run())
 
 
 def bytes_at_ends(graph: Graph) -> int:
@@ -56,9 +62,11 @@ def bytes_at_ends(graph: Graph) -> int:
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, constants: Set[Tensor], frugal: bool) -> None:
+    def __init__(
+        self, graph: Graph, constants: Set[Tensor], frugal: bool, domains: Sequence[Domain]
+    ) -> None:
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
-        self.constants, self.ends = set(constants), bytes_at_ends(graph)
+        self.constants, self.ends, self.domains = set(constants), bytes_at_ends(graph), domains
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )
@@ -69,12 +77,15 @@ class _Inliner:
     def run(self) -> tuple[Stage, ...]:
         for position in range(len(self.stages)):
             stage = self.stages[position]
-            if stage.reads and stage.reads <= self.constants:
+            if stage.reads and stage.reads <= self.constants and not self._is_sink(stage):
                 self.constants.update(stage.outputs)
             inner = [tensor for tensor in stage.outputs if tensor not in self.results]
-            if inner and not self._try_inlining(position, inner):
+            if inner and (self._is_sink(stage) or not self._try_inlining(position, inner)):
                 self._write_results_directly(position)
         return tuple(map(scatters.with_all_results, needed_stages(self.stages, self.results)))
+
+    def _is_sink(self, stage: Stage) -> bool:
+        return any(domain.holds(stage) for domain in self.domains)
 
     def _set(self, position: int, stage: Stage) -> None:
         self.stages[position] = stage
@@ -100,7 +111,7 @@ class _Inliner:
             return False
         if len({(use.reader, use.load.args) for use in uses}) > 1:
             stage = _rounding_alike(stage)
-        changed = {i: _with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
+        changed = {i: with_inlined(self.stages[i], stage) for i in self._readers_of(tensors)}
         is_scatter = scatters.has_scatter(stage.axes, stage.values)
         for i, reader in changed.items():
             most = _LARGEST_EXPRESSION * (8 if self.frugal or is_huge else 1)
@@ -176,11 +187,15 @@ class _Inliner:
             is_inner = source.data not in self.results and source.data not in self.constants
             if source is value and is_inner:
                 self._rename(position, source.data, result)
-            elif scatters.has_scatter(stage.axes, stage.values) or source.data in self.constants:
+            elif (
+                scatters.has_scatter(stage.axes, stage.values)
+                or source.data in self.constants
+                or self._is_sink(stage)
+            ):
                 continue
             else:
                 moved = dict(zip(copy.axes, Store.of(stage).indices, strict=True))
-                values = substitute_all(_with_inlined(copy, stage).values, moved)
+                values = substitute_all(with_inlined(copy, stage).values, moved)
                 both = replace(stage, outputs=(*stage.outputs, result))
                 self._set(position, replace(both, values=(*stage.values, *values)))
             self.stages[i] = Stage((), copy.axes, ())
@@ -192,7 +207,7 @@ class _Inliner:
         )
         alias = Stage((old,), stage.axes, (load(new, stage.axes),))
         for i in self._readers_of([old]):
-            self._set(i, _with_inlined(self.stages[i], alias))
+            self._set(i, with_inlined(self.stages[i], alias))
 
 
 def _rounding_alike(stage: Stage) -> Stage:
@@ -212,7 +227,7 @@ def _long_reductions(stage: Stage) -> list[Expr]:
     ]
 
 
-def _with_inlined(reader: Stage, producer: Stage) -> Stage:
+def with_inlined(reader: Stage, producer: Stage) -> Stage:
     def inlined(e: Expr) -> Expr | None:
         is_read = e.op is Op.LOAD and e.data in producer.outputs
         return producer.value_at(e.data, e.args) if is_read else None

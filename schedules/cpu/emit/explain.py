@@ -7,7 +7,7 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.cpu.statements import Loop, Nest, Plan, Statement, tasks_of
+from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement, tasks_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
 
@@ -26,6 +26,7 @@ def explain(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> str
         for step in group.steps:
             details += _step(step)
         lines += [f"  {line}" for line in details]
+    lines += plan.remarks
     kept = {
         tensor.name for group in plan.groups for stage in group.stages for tensor in stage.outputs
     }
@@ -52,6 +53,8 @@ def _statements(statements: Sequence[Statement], indent: str = "") -> Iterator[s
         elif isinstance(statement, Loop):
             yield f"{indent}for {_range(statement.axis)}"
             yield from _statements(statement.body, indent + "  ")
+        elif isinstance(statement, Let):
+            yield from _statements(statement.body, indent)
         else:
             yield f"{indent}{statement.description}"
             yield from _statements(statement.body, indent + "  ")

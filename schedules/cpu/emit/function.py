@@ -15,9 +15,18 @@ from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, variable
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loops import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Environment, Scope
-from opkiln.schedules.cpu.statements import Loop, Nest, Statement, nests_of, tasks_of, tensors_of
+from opkiln.schedules.cpu.statements import (
+    Let,
+    Loop,
+    Nest,
+    Statement,
+    nests_of,
+    tasks_of,
+    tensors_of,
+)
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import ALIGNMENT, CODE_SIZE
+from opkiln.schedules.lowering.memory import with_fetches
 from opkiln.schedules.lowering.tir import Value, sequence
 from opkiln.schedules.lowering.workspace import aligned_size
 
@@ -51,6 +60,8 @@ class StepEmitter:
         """Return the step's function and those that it calls, whose names begin with its own."""
         begin, end, task = (tirx.Var(label, "int64") for label in ("begin", "end", "task"))
         pointers, scope = self._enter(tensors_of(self._task))
+        # A condition between nests may read what one of them has written.
+        scope.shared.written = frozenset(self._offsets)
         counter = variable("task", self.tasks)
         inside = scope.child({counter.data: task})
         positions = index.unravel(counter, [axis.extent for axis in self._axes])
@@ -111,11 +122,17 @@ class StepEmitter:
                 self._emit_all(inside, statement.body, pointers, {**counters, **own})
                 count = scope.value(statement.axis.extent)
                 scope.statements.append(tir.loop(counter, tir.number(0), count, inside.statements))
+            elif isinstance(statement, Let):
+                own = {statement.variable.data: scope.bind(_value(scope, statement.value))}
+                inside = scope.child(own)
+                self._emit_all(inside, statement.body, pointers, {**counters, **own})
+                scope.statements += inside.statements
             else:
                 inside = scope.child()
                 self._emit_all(inside, statement.body, pointers, counters)
-                condition = scope.value(statement.condition)
+                condition = _value(scope, statement.condition)
                 scope.statements.append(tir.branch(condition, inside.statements))
+            scope.forget(tuple(self._offsets))
 
     def _outline(self, nest: Nest, around: Sequence[Token]) -> str:
         name = f"{self._name}_nest{len(self._functions)}"
@@ -125,6 +142,10 @@ class StepEmitter:
         emit_nest(scope, nest)
         self._define(name, [*pointers, *counters.values()], scope)
         return name
+
+
+def _value(scope: Scope, e: Expr) -> Value:
+    return scope.value(with_fetches([e])[0])
 
 
 def _pointer(name: str, dtype: str) -> Any:

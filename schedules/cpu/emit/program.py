@@ -1,7 +1,7 @@
 """Turning a plan's steps into a program: functions, buffers and the formulas for their sizes."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 
@@ -11,10 +11,11 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
 from opkiln.schedules.cpu.emit.explain import explain
 from opkiln.schedules.cpu.emit.function import StepEmitter
-from opkiln.schedules.cpu.statements import Loop, Nest, Plan, Statement
+from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program, Step
@@ -23,7 +24,7 @@ from opkiln.schedules.lowering.sizes import to_formula
 
 
 def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> Program:
-    functions: dict[str, Any] = {}
+    emitters = list[StepEmitter]()
     setup = [step for group in plan.groups for step in group.setup]
     steps = [step for group in plan.groups for step in group.steps]
     prepared = [tensor for step in setup for tensor in plan.shared_tensors(step)]
@@ -31,7 +32,7 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
 
     def emit(name: str, body: Sequence[Statement]) -> Step:
         step = StepEmitter(name, body, machine, placement.slots, graph.dimensions)
-        functions.update(step.emit())
+        emitters.append(step)
         return Step(name, *map(to_formula, (step.tasks, _cycles(body), step.scratch_bytes)))
 
     interface = placement.interface(
@@ -39,13 +40,18 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
         [emit(f"step{i}", body) for i, body in enumerate(steps)],
     )
     return Program(
-        tvm.IRModule(functions),
+        functools.partial(_module, emitters),
         interface,
         choices.to_json(),
         f"{explain(graph, plan, machine, choices)}\n{placement.explain()}",
         choices.space,
         reproducible=True,  # tasks share no sums, so the order in which they run changes no bit
     )
+
+
+@room_to_recurse()
+def _module(steps: Sequence[StepEmitter]) -> tvm.IRModule:
+    return tvm.IRModule({name: f for step in steps for name, f in step.emit().items()})
 
 
 def _trips(axes: Sequence[Expr]) -> Expr:
@@ -70,4 +76,6 @@ def _cycles(statements: Sequence[Statement]) -> Expr:
             total += _trips(statement.axes) * _operations(statement.writes) // lanes
         elif isinstance(statement, Loop):
             total += _trips([statement.axis]) * _cycles(statement.body)
+        elif isinstance(statement, Let) or not statement.is_rare:
+            total += _cycles(statement.body)
     return total

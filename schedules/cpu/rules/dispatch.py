@@ -1,13 +1,17 @@
-"""Giving each group of stages to the first rule that matches it, or else to `fusion`."""
+"""Giving each group of stages to the first rule that matches it, or else to `fusion`.
+
+A sweep has been matched by the rewrite that made it, and goes to `chain`.
+"""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
+from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.cpu.rules import fusion, prefetching
+from opkiln.schedules.cpu.rules import chain, fusion, prefetching
 from opkiln.schedules.cpu.rules.context import Builder, Rule
 from opkiln.schedules.cpu.rules.grouping import Group, single
 from opkiln.schedules.cpu.rules.vectorise import nest
@@ -24,12 +28,17 @@ class Dispatcher(Builder):
         for number, group in enumerate(groups):
             self.choices.group = number
             self.plan.groups.append(GroupPlan(group.stages))
-            if len(group.stages) == 1:
-                self.add_stage(group.stages[0])
+            outputs = [tensor for stage in group.stages for tensor in stage.outputs]
+            read_later = {tensor for tensor in outputs if last_read.get(tensor, -1) > number}
+            if isinstance(first := group.stages[0], Sweep):
+                self.choices.adopt("chain")
+                self.remark(f"rule chain for {first.label}: chosen")
+                chain.apply(self, first, read_later)
+            elif len(group.stages) == 1:
+                self.add_stage(first)
             else:
                 self._remark_on_declines(group.stages)
-                outputs = [tensor for stage in group.stages for tensor in stage.outputs]
-                self._add_tiled(group, {t for t in outputs if last_read.get(t, -1) > number})
+                self._add_tiled(group, read_later)
 
     def add_stage(self, stage: Stage) -> None:
         if (statements := self._by_rule(stage.axes, Store.of(stage), stage.label)) is not None:

@@ -1,5 +1,6 @@
 """From a plan's kernels to a program, and to the text that explains it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import tvm
@@ -28,7 +29,7 @@ def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Pro
         functions[name] = launch.attach(emit_kernel(name, kernel, tensors, graph.dimensions))
         steps.append(Step(name, to_formula(kernel.block.extent), cycles=0, scratch_bytes=0))
     return Program(
-        tvm.IRModule(functions),
+        functools.partial(tvm.IRModule, functions),
         placement.interface((), steps),
         choices.to_json(),
         "\n".join([*_explain(groups, choices), placement.explain()]),

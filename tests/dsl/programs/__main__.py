@@ -10,7 +10,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from tests.dsl.programs.generator import program_for
+from tests.dsl.programs.generator import OPENINGS, program_for
 from tests.dsl.programs.trial import Outcome, describe_failure, rules_for, try_seed
 
 HANG_SECONDS = 300
@@ -65,10 +65,14 @@ def main():
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, nargs="?", help="one past the last; by default, first + 1")
     parser.add_argument("--target", default="llvm", choices=["llvm", "cuda-emu", "cuda"])
+    motifs = {opening.__name__: place for place, opening in enumerate(OPENINGS)}
+    parser.add_argument("--motif", choices=motifs, help="run only the seeds that open with it")
     options = parser.parse_args()
     seeds = range(options.first, options.first + 1 if options.end is None else options.end)
     if not seeds:
         parser.error(f"end is {options.end}; it must be above first")
+    if options.motif:
+        seeds = [seed for seed in seeds if seed % len(OPENINGS) == motifs[options.motif]]
     with tempfile.TemporaryDirectory(prefix="opkiln-") as cache:
         os.environ["OPKILN_CACHE_DIR"] = cache
         return 1 if run(seeds, options.target) else 0

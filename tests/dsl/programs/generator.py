@@ -2,7 +2,7 @@
 
 from random import Random
 
-from tests.dsl.programs import motifs
+from tests.dsl.programs import chains, motifs
 from tests.dsl.programs.program import Program
 from tests.dsl.programs.writer import Writer
 
@@ -19,6 +19,7 @@ OPENINGS = [
     motifs.long_reduction,
     motifs.general,
     motifs.general,
+    chains.chain,
 ]
 
 
@@ -43,4 +44,6 @@ def program_for(seed):
     if "te.power" in source:  # te has none for bfloat16
         dtypes = [dtype for dtype in dtypes if dtype != "bfloat16"]
     data = writer.pick(["gaussian", "gaussian", "ties", "special"])
+    if data == "special" and "te.exp" in source and writer.chance(3 / 4):
+        data = "rare"  # or a sum of so many would always be NaN
     return Program(source, writer.pick(dtypes), tuple(writer.inputs), writer.sizes, data, seed)

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.dsl.dtypes import numpy_dtype
+from opkiln.dsl.marks import stop_gradient
 from opkiln.dsl.operators.selection import selector
 
 SPECIALS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-30, 1e30]
@@ -20,15 +21,20 @@ class Program:
     # For each input its shape, and "data", ("index", limit) or ("offsets", limit).
     inputs: tuple
     sizes: dict  # of the run-time dimensions, which the shapes name
-    data: str  # "gaussian", "ties" or "special"
+    data: str  # "gaussian", "ties", "special" or "rare"
     seed: int
 
     def __repr__(self):
         fields = (self.dtype, self.inputs, self.sizes, self.data, self.seed)
         return f'Program("""\n{self.source}\n""", {", ".join(map(repr, fields))})'
 
+    @property
+    def is_special(self):
+        return self.data in ("special", "rare")
+
     def function(self):
         names = {"te": te, "tirx": tirx, "product": PRODUCT, "argmax": selector()}
+        names["stop_gradient"] = stop_gradient
         names["c"] = lambda value: tirx.const(value, self.dtype)
         exec(self.source, names)
         return names["program"]
@@ -48,7 +54,8 @@ class Program:
         values = np.asarray(rng.standard_normal(shape))
         if self.data == "ties":
             values = np.rint(values)
-        if self.data == "special":
-            values = np.where(rng.random(shape) < 0.1, rng.choice(SPECIALS, shape), values)
+        if self.is_special:
+            share = 0.1 if self.data == "special" else 0.7 / max(values.size, 1)
+            values = np.where(rng.random(shape) < share, rng.choice(SPECIALS, shape), values)
         with np.errstate(over="ignore"):
             return np.asarray(values).astype(numpy_dtype(self.dtype))

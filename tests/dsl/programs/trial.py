@@ -40,7 +40,7 @@ def describe_failure(seed, target, outcome):
 
 def try_seed(seed, target):
     program, random, kernels = program_for(seed), Random(f"config {seed}"), []
-    is_special = program.data == "special"
+    is_special = program.is_special
 
     def build(fn, shapes, dtypes, *, attrs, target):
         # Winograd's algorithm spreads a NaN over its tile.

@@ -28,7 +28,7 @@ ROW_BLOCKS = (12, 24, 48, 72, 96, 120, 168, 264, 384, 576, 1152)
 COLUMN_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768)
 # Rows this far apart along the depth would each fall on a page of their own.
-_FAR_STRIDE = 512
+FAR_STRIDE = 512
 _TASK_CYCLES = 400  # to start a task
 _WRITE_CYCLES = 0.1  # for an output that goes straight from its register
 _STREAMED = 0.1  # the share of rows read in place that takes up room in L2
@@ -73,7 +73,7 @@ class Sides:
     def is_read_in_place(self, operand: Expr) -> bool:
         if operand.op is not Op.LOAD or inside(operand.args, operand.data.shape) is not TRUE:
             return False
-        return stride(flat_offset(operand), self.depth[-1]) < _FAR_STRIDE
+        return stride(flat_offset(operand), self.depth[-1]) < FAR_STRIDE
 
     def depth_block(self) -> int:
         """Return a deep block: changing blocks costs more than a panel that outgrows L1."""

@@ -80,7 +80,7 @@ def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) ->
         exact = flatten((declared.with_gaps or declared.store).at(tiling.positions(cuts)))
         writes = reductions.rewrite(exact, reductions.blocked)
         repair = Nest(tuple(tiling.inner_axes(cuts)), tuple(writes), splits_borders=False)
-        body.append(When(is_hazardous, (repair,), "if an operand is not finite"))
+        body.append(When(is_hazardous, (repair,), "if an operand is not finite", is_rare=True))
     return loops(tiling.outer_axes(cuts), body, parallel=True)
 
 

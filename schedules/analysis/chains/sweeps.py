@@ -1,0 +1,172 @@
+"""Gathering the sinks of each domain into one unit of work, with the stages that finish them."""
+
+import graphlib
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.autodiff.inversion import Contribution, invert
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, node
+from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.numeric import Assume
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis.chains.sinks import Domain, Sink
+from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.stores import Store
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A stage that needs only one row's results at a time, over the axes of the sink it follows."""
+
+    stage: Stage
+    sink: Sink
+    store: Store
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sweep(Stage):
+    """Sinks and epilogues, which stand in a graph as one stage. A task takes a block of rows."""
+
+    domain: Domain
+    sinks: tuple[Sink, ...]
+    epilogues: tuple[Epilogue, ...]
+    # For a sink that keeps the columns, the copy of its output that is written in place of that.
+    copies: Mapping[Sink, Epilogue]
+
+    @property
+    def folds_rows(self) -> bool:
+        return any(sink.kept is self.domain.columns for sink in self.sinks)
+
+
+def with_sweeps(graph: Graph, domains: Sequence[Domain]) -> Graph:
+    """Replace the sinks of each of `domains` with a `Sweep`."""
+    stages = list(graph.stages)
+    for domain in domains:
+        if members := [stage for stage in stages if domain.holds(stage)]:
+            sinks = tuple(Sink.of(stage, domain) for stage in members)
+            domain = _oriented(domain, sinks)
+            epilogues = _epilogues(stages, domain, sinks, graph.statuses.keys())
+            copies = _copies(stages, domain, sinks, graph.results)
+            members += [each.stage for each in (*epilogues, *copies.values())]
+            sweep = Sweep(
+                **vars(_joined(members)),
+                domain=domain,
+                sinks=sinks,
+                epilogues=tuple(epilogues),
+                copies=copies,
+            )
+            stages = in_order([*(stage for stage in stages if stage not in members), sweep])
+    return replace(graph, stages=tuple(stages))
+
+
+def can_be_ordered(stages: Sequence[Stage], domains: Sequence[Domain]) -> bool:
+    """Return whether no two sweeps each wait for the other."""
+    units = [stage for stage in stages if not any(domain.holds(stage) for domain in domains)]
+    units += [_joined([stage for stage in stages if domain.holds(stage)]) for domain in domains]
+    try:
+        in_order(units)
+    except graphlib.CycleError:
+        return False
+    return True
+
+
+def in_order(stages: Sequence[Stage]) -> list[Stage]:
+    """Return `stages` with each after those that it reads."""
+    writers = {tensor: stage for stage in stages for tensor in stage.outputs}
+    places = {stage: place for place, stage in enumerate(stages)}
+    earlier = {
+        stage: sorted(
+            {writers.get(t, stage) for t in stage.reads} - {stage}, key=places.__getitem__
+        )
+        for stage in stages
+    }
+    return list(graphlib.TopologicalSorter(earlier).static_order())
+
+
+def _joined(stages: Sequence[Stage]) -> Stage:
+    outputs = tuple(tensor for stage in stages for tensor in stage.outputs)
+    values = tuple(value for stage in stages for value in stage.values)
+    return Stage(outputs, (), values, tuple(note for stage in stages for note in stage.notes))
+
+
+def _oriented(domain: Domain, sinks: Sequence[Sink]) -> Domain:
+    """Give the rows to the side with the larger results, as the other's are summed by parts."""
+
+    def size(side: Expr) -> int:
+        outputs = (t for sink in sinks if sink.kept is side for t in sink.stage.outputs)
+        return sum(size_in_bytes(tensor, Assume.STORED) for tensor in outputs)
+
+    return domain if size(domain.rows) >= size(domain.columns) else domain.transposed()
+
+
+def _epilogues(
+    stages: Sequence[Stage], domain: Domain, sinks: Sequence[Sink], statuses: Set[Tensor]
+) -> list[Epilogue]:
+    # Where a task has each tensor: at the indices that it has just written.
+    at_hand = {
+        tensor: (sink, sink.stage.axes)
+        for sink in sinks
+        if sink.kept is domain.rows
+        for tensor in sink.stage.outputs
+    }
+    later = {tensor for sink in sinks for tensor in sink.stage.outputs}
+    found = []
+    for stage in stages:
+        if stage.reads.isdisjoint(later) or domain.holds(stage):
+            continue
+        is_map = not isinstance(stage, Sweep) and not outer_reductions(stage.values)
+        is_ready = stage.reads & later <= at_hand.keys() and statuses.isdisjoint(stage.outputs)
+        if is_map and is_ready and (epilogue := _following(stage, at_hand)):
+            found.append(epilogue)
+            at_hand |= dict.fromkeys(stage.outputs, (epilogue.sink, epilogue.store.indices))
+        later.update(stage.outputs)
+    return found
+
+
+def _copies(
+    stages: Sequence[Stage], domain: Domain, sinks: Sequence[Sink], results: Sequence[Tensor]
+) -> dict[Sink, Epilogue]:
+    found = {}
+    for sink in sinks:
+        output, *others = sink.stage.outputs
+        readers = [stage for stage in stages if output in stage.reads]
+        if (
+            sink.kept is domain.columns
+            and not others
+            and output not in results
+            and len(readers) == 1
+        ):
+            is_copy = [value.op for value in readers[0].values] == [Op.LOAD]
+            if is_copy and (copy := _following(readers[0], {output: (sink, sink.stage.axes)})):
+                found[sink] = copy
+    return found
+
+
+def _following(
+    stage: Stage, at_hand: dict[Tensor, tuple[Sink, tuple[Expr, ...]]]
+) -> Epilogue | None:
+    """Return `stage` over a sink's axes, if it reads each element that is at hand just once."""
+    store, axes = Store.of(stage), tuple(axis for axis in stage.axes if axis.extent is not ONE)
+    reads = [e for e in find(Op.LOAD, *store.values) if e.data in at_hand]
+    if not reads:
+        return None
+    lead = max(reads, key=lambda e: size_in_bytes(e.data))
+    sink, written = at_hand[lead.data]
+    if index.product(lead.data.shape) is not index.product(stage.outputs[0].shape):
+        return None
+    element = node(Op.LOAD, stage.outputs[0].dtype, store.indices, stage.outputs[0])
+    pieces = list(invert(Contribution(axes, lead.args, TRUE, element), lead.data.shape))
+    if len(pieces) != 1 or pieces[0].summed or pieces[0].where is not TRUE:
+        return None
+    placements = pieces[0].placements
+    if tuple(p.axis.extent for p in placements) != lead.data.shape:
+        return None
+    moved = {p.axis: position for p, position in zip(placements, written, strict=True)}
+    inverse = substitute_all(pieces[0].value.args, moved)
+    store = store.at({a: i for a, i in zip(store.indices, inverse, strict=True) if a is not ZERO})
+    reads = [e for e in find(Op.LOAD, *store.values) if e.data in at_hand]
+    return (
+        Epilogue(stage, sink, store) if all(e.args == at_hand[e.data][1] for e in reads) else None
+    )

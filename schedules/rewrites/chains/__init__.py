@@ -1,0 +1,118 @@
+"""Rewriting the readers of a matrix product as the sinks of sweeps, so that it is never stored.
+
+The result is an ordinary graph, in which each sink computes the product for itself. A rule that
+knows the sweeps computes it once for all their sinks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opkiln.dsl.ir.expr import Expr, Tensor, find
+from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
+from opkiln.dsl.ir.numeric import Assume, volume
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.rewrite import transform
+from opkiln.schedules.analysis import scatters
+from opkiln.schedules.analysis.chains.sinks import Domain, Sink
+from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
+from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.rewrites.chains.domains import place_readers
+from opkiln.schedules.rewrites.chains.merging import merge_scatters
+from opkiln.schedules.rewrites.chains.passes import Passes
+from opkiln.schedules.rewrites.chains.products import as_product, depth_of
+from opkiln.schedules.rewrites.inlining import bytes_at_ends, with_inlined
+
+# These thresholds are rough estimates.
+_SHALLOW = 256  # a depth at which computing an element again costs no more than storing it
+_LARGE_BYTES = 32 << 20
+_SPARSE = 16  # a reader of fewer than one element in so many computes those for itself
+_MOST_SWEEPS = 4
+
+
+class Chains(NamedTuple):
+    graph: Graph
+    domains: list[Domain]
+    remarks: list[str]  # why each other product is stored
+
+
+def fuse_chains(graph: Graph) -> Chains:
+    chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
+    # The largest first: to attention's scores, the products before and after are only operands.
+    for product in sorted(products, key=lambda stage: -_bytes(stage.outputs[0])):
+        (tensor,) = product.outputs
+        writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
+        is_intact = writer is not None and writer.reads == product.reads
+        if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= _LARGE_BYTES):
+            found = _fused(chains.graph, product, chains.domains)
+            if isinstance(found, Declined):
+                chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
+            else:
+                chains = Chains(found[0], [*chains.domains, *found[1]], chains.remarks)
+    return chains
+
+
+def _bytes(tensor: Tensor) -> int:
+    return size_in_bytes(tensor, Assume.STORED)
+
+
+def _fused(
+    graph: Graph, product: Stage, earlier: Sequence[Domain]
+) -> tuple[Graph, list[Domain]] | Declined:
+    (tensor,) = product.outputs
+    stages, readers = _with_maps_inlined(merge_scatters(graph), product)
+    if any(domain.holds(reader) for domain in earlier for reader in readers):
+        return Declined("it is an operand of another")
+    if not any(outer_reductions(reader.values) for reader in readers):
+        return Declined("no reduction reads it")
+    if isinstance(placed := place_readers(readers, product, stages), Declined):
+        return placed
+    passes = Passes()
+    for stage in stages:
+        if stage not in placed:
+            passes.keep(stage)
+        elif declined := passes.split(placed[stage]):
+            return declined
+    kept, domains = needed_stages(passes.stages, graph.results), passes.domains
+    sinks = [Sink.of(stage, d) for d in domains for stage in kept if d.holds(stage)]
+    stores = sum(sink.kept is None for sink in sinks)
+    if stores and stores >= sum(sink.operand is not None for sink in sinks):
+        return Declined("a tensor of its size is stored in any case")
+    is_cheap = depth_of(product) <= _SHALLOW or _bytes(tensor) >= bytes_at_ends(graph)
+    if len(domains) > (_MOST_SWEEPS if is_cheap else 1):
+        return Declined(f"it would be computed {len(domains)} times")
+    if not can_be_ordered(kept, [*earlier, *domains]):
+        return Declined("its sweep and another would each wait for the other")
+    return replace(graph, stages=kept), domains
+
+
+def _with_maps_inlined(graph: Graph, product: Stage) -> tuple[list[Stage], list[Stage]]:
+    """Move what is computed from each element into its readers. Return all stages, and those."""
+    maps, stages, readers = list[Stage](), list[Stage](), list[Stage]()
+    for stage in graph.stages:
+        for earlier in maps:
+            if not stage.reads.isdisjoint(earlier.outputs):
+                stage = with_inlined(stage, earlier)
+        if product.outputs[0] in stage.reads:
+            stage = _with_few_inlined(stage, product)
+        if product.outputs[0] in stage.reads:
+            is_map = not any(product.outputs[0] in e.reads for e in outer_reductions(stage.values))
+            is_inner = set(stage.outputs).isdisjoint(graph.results)
+            (maps if is_map and is_inner else readers).append(stage)
+        stages.append(stage)
+    return stages, readers
+
+
+def _with_few_inlined(stage: Stage, product: Stage) -> Stage:
+    """Let a read of few elements, such as each row's label, compute those for itself."""
+    size = volume(product.axes, Assume.STORED)
+    is_scatter = scatters.has_scatter(stage.axes, stage.values)
+
+    def computed(e: Expr) -> Expr | None:
+        if e.op is not Op.LOAD or e.data not in product.outputs:
+            return None
+        is_few = is_scatter or _SPARSE * volume(find(Op.VAR, e), Assume.STORED) <= size
+        return product.value_at(e.data, e.args) if is_few else None
+
+    return replace(stage, values=tuple(transform(stage.values, computed)))
