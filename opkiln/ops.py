@@ -10,6 +10,7 @@ from tvm import te
 from opkiln.dsl import marks, notation
 from opkiln.dsl.notation.operands import constant
 from opkiln.dsl.operators import adaptive, backward, convolution, normalization, pooling, reductions
+from opkiln.dsl.operators.attention import attention as _attention
 from opkiln.dsl.operators.matmul import matmul as _matmul
 from opkiln.dsl.operators.scatter import scatter as _scatter
 from opkiln.dsl.te.trace import call_declaring
@@ -28,6 +29,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "attention",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -39,6 +41,7 @@ __all__ = [
     "conv2d",
     "conv3d",
     "cos",
+    "cross_entropy",
     "einsum",
     "elu",
     "embedding",
@@ -142,6 +145,7 @@ argmax = op(reductions.argmax)
 argmin = op(reductions.argmin)
 
 matmul = op(_matmul)
+attention = op(_attention)
 softmax = op(normalization.softmax)
 layer_norm = op(normalization.layer_norm)
 scatter = op(_scatter)
@@ -177,6 +181,16 @@ def log_softmax(x: te.Tensor, axis: int = -1, *, dim: int | None = None) -> te.T
 def rms_norm(x: te.Tensor, weight: te.Tensor, eps: float = 1e-6) -> te.Tensor:
     """Return x / sqrt(mean(x * x) + eps) * weight, over the trailing axes of weight."""
     return notation.call("F.rms_norm", x, weight.shape, weight, eps)
+
+
+@op
+def cross_entropy(
+    logits: te.Tensor, labels: te.Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> te.Tensor:
+    """Return -log_softmax(logits) at each label, as PyTorch does: the classes are on axis 1."""
+    return notation.call(
+        "F.cross_entropy", logits, labels, ignore_index=ignore_index, reduction=reduction
+    )
 
 
 abs = _notation("abs")

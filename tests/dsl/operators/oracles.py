@@ -132,3 +132,7 @@ def scatter(values, indices, shape, reduce="sum"):
 
 def layer_norm(x, gamma, beta, eps=1e-5):
     return F.layer_norm(x, gamma.shape, gamma, beta, eps)
+
+
+def attention(q, k, v, scale=None, causal=False):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)

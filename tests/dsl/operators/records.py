@@ -120,6 +120,12 @@ def with_indices(values, indices, shape, reduce="sum"):
     return values, np.arange(indices.size).reshape(indices.shape) * 7 % 11 % shape[0]
 
 
+def with_labels(logits, labels, ignore_index=-100, reduction="mean"):
+    labels = np.arange(labels.size).reshape(labels.shape) * 7 % logits.shape[1]
+    labels.flat[1] = ignore_index
+    return logits, labels
+
+
 def backward(y, **attrs):
     return S((2, 2, 7, 6, 16), *[(2, 2, *y, 16)] * 2, **attrs)
 
@@ -231,6 +237,42 @@ RECORDS = [
             R("beta has shape", (4, 5), (5,), (4,)),
             R("eps is -1", (4, 5), (5,), (5,), eps=-1),
         ],
+    ),
+    Record("log_softmax", lambda x, axis=-1: x.log_softmax(axis), [S((5, 37)), S((3, 6), axis=0)]),
+    Record(
+        "rms_norm",
+        lambda x, weight, eps=1e-6: torch.nn.functional.rms_norm(x, weight.shape, weight, eps),
+        [S((5, 37), (37,)), S((2, 3, 4, 5), (4, 5), eps=0.1)],
+    ),
+    Record(
+        "attention",
+        oracles.attention,
+        [
+            S((2, 2, 9, 8), (2, 2, 11, 8), (2, 2, 11, 5)),
+            S((1, 4, 70, 8), (1, 2, 70, 8), (1, 2, 70, 8), causal=True, scale=0.5),
+            S((1, 2, 1, 8), (1, 1, 40, 8), (1, 1, 40, 8)),
+        ],
+        [
+            R(r"q has shape \(3, 4\).*heads", (3, 4), (1, 1, 3, 4), (1, 1, 3, 4)),
+            R("k has 2 heads; that must divide the 3", (1, 3, 5, 4), *[(1, 2, 5, 4)] * 2),
+            R("v has shape .* a value for each key", *[(1, 2, 5, 4)] * 2, (1, 2, 6, 4)),
+            R("mask is 1; it must be a function", *[(1, 2, 5, 4)] * 3, mask=1),
+            R("scale is nan", *[(1, 2, 5, 4)] * 3, scale=float("nan")),
+        ],
+    ),
+    Record(
+        "cross_entropy",
+        torch.nn.functional.cross_entropy,
+        [
+            S((9, 37), (9,)),
+            S((9, 5), (9,), ignore_index=2, reduction="none"),
+            S((2, 5, 3), (2, 3), reduction="sum"),
+        ],
+        [
+            R("target has shape", (3, 4), (4,), dtypes=["float32", "int64"]),
+            R("reduction is 'max'", (3, 4), (3,), dtypes=["float32", "int64"], reduction="max"),
+        ],
+        prepare=with_labels,
     ),
     Record(
         "scatter",

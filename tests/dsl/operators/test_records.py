@@ -90,7 +90,9 @@ def assert_trains(record, sample, arrays, shapes=None):
 
 
 def test_every_operator_has_a_record():
-    assert sorted(record.name for record in RECORDS) == sorted(ops.__all__)
+    # The others are names for notation, which OpInfo's samples test.
+    own = [name for name in ops.__all__ if not getattr(ops, name).__doc__.startswith("PyTorch's")]
+    assert sorted(record.name for record in RECORDS) == sorted({*own} - {"compute", "constant"})
 
 
 @each("samples")
