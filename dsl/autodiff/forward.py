@@ -10,7 +10,7 @@ from tvm import te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.autodiff.reducers import seeds_of
-from opkiln.dsl.autodiff.reverse import _Pass, differentiate
+from opkiln.dsl.autodiff.reverse import ReversePass, differentiate
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir import logic
@@ -35,15 +35,12 @@ def push_forward(
         return _ForwardPass(list(outputs), list(inputs)).tangents(tangents)
 
 
-class _ForwardPass(_Pass):
+class _ForwardPass(ReversePass):
     """Shares the reverse pass's reading of the stages, and its analysis of what is active."""
 
     def tangents(self, given: Sequence[te.Tensor]) -> list[te.Tensor]:
         self._tangents = dict(zip(*map(self.reader.read, (self.inputs, given)), strict=True))
         self._pushed: dict[marks.CustomGradient, list[Tensor | None]] = {}
-        for stage in self.forward:
-            if any(tensor not in self.writer.tensors for tensor in stage.outputs):
-                self.writer.write(stage)  # a part of a te operation
         for stage in self._differentiated():
             if custom := self._custom(stage):
                 position = int(self.reader.mark(stage, marks.CUSTOM_GRADIENT)[1])

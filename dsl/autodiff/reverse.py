@@ -41,7 +41,7 @@ def differentiate(output: Tensors, inputs: Tensors, head: Tensors) -> list[te.Te
             f"there are {len(outputs)} outputs and {len(heads)} heads; give one each"
         )
     with declaring(None):
-        return _Pass(outputs, _as_list("inputs", inputs)).gradients(heads)
+        return ReversePass(outputs, _as_list("inputs", inputs)).gradients(heads)
 
 
 def _as_list(name: str, tensors: Any) -> list[te.Tensor]:
@@ -63,7 +63,9 @@ def _as_list(name: str, tensors: Any) -> list[te.Tensor]:
     return listed
 
 
-class _Pass:
+class ReversePass:
+    """The stages behind `outputs`, and which of their tensors vary with `inputs`."""
+
     def __init__(self, outputs: list[te.Tensor], inputs: list[te.Tensor]) -> None:
         self.outputs, self.inputs = outputs, inputs
         self.names: dict[Any, str] = {}
@@ -72,8 +74,8 @@ class _Pass:
         has_float64 = trace.has_float64 if trace else any(str(x.dtype) == "float64" for x in inputs)
         self.reader = StageReader(self._dimension_of, has_float64=has_float64)
         self.reader.read([*inputs, *outputs])
-        self.forward = list(self.reader.stages)
         self.writer = Writer(self.reader.origins, self.variables, outputs)
+        self.forward = self._forward_stages()
         self.adjoints: dict[Tensor, Adjoint] = {}
         self.totals: dict[Tensor, Tensor | None] = {}
         self.active = set(self.reader.read(inputs))
@@ -89,12 +91,10 @@ class _Pass:
                 self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
             self._follow_bits(stage)
 
-    def gradients(self, heads: list[te.Tensor]) -> list[te.Tensor]:
-        for stage in self.forward:
-            if any(tensor not in self.writer.tensors for tensor in stage.outputs):
-                self.writer.write(stage)  # a part of a te operation
+    def gradients(self, heads: Sequence[te.Tensor | None]) -> list[te.Tensor]:
         for output, head in zip(self.outputs, heads, strict=True):
-            self._receive(output, head, "the head")
+            if head is not None:
+                self._receive(output, head, "the head")
         first_of_custom = {self._custom(stage): stage for stage in reversed(self.forward)}
         for stage in reversed(self.forward):
             custom = self._custom(stage)
@@ -114,6 +114,13 @@ class _Pass:
             self.writer.like(self._total(self.reader.tensor_of(x)), x, f"d_{x.op.name}")
             for x in self.inputs
         ]
+
+    def _forward_stages(self) -> list[Stage]:
+        """Return the stages to differentiate, all of them declared."""
+        for stage in self.reader.stages:
+            if any(tensor not in self.writer.tensors for tensor in stage.outputs):
+                self.writer.write(stage)  # a part of a te operation
+        return list(self.reader.stages)
 
     def _follow_bits(self, stage: Stage) -> None:
         """Note the values that hold an active value's bits, or a float made straight from those."""

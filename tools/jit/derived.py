@@ -9,6 +9,8 @@ from typing import Any
 from tvm import te
 
 from opkiln.dsl.autodiff import push_forward
+from opkiln.dsl.autodiff.joint import Label
+from opkiln.dsl.autodiff.saving import backward_from_saved, forward_saving
 from opkiln.dsl.batching import map_over_batch
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.te.trace import as_outputs, name_of
@@ -30,6 +32,37 @@ def gradient(function: Specializer, wrt: Positions, used: Positions) -> Speciali
     selection.__name__ = name_of(fn)
     backward = backward_of(selection, wrt, with_outputs=False, heads=len(used))
     return function.follower(_named(backward, "grad", fn), used)
+
+
+def saving(function: Specializer, wrt: Positions, labels: tuple[Label, ...]) -> Specializer:
+    """Return `function` with more outputs: the tensors of `labels`, for the gradients of `wrt`."""
+    fn = function.fn
+
+    def forward(*tensors: te.Tensor) -> Any:
+        outputs = as_outputs(fn, fn(*tensors))
+        return tuple(forward_saving(outputs, [tensors[position] for position in wrt], labels))
+
+    forward.__name__, forward.__wrapped__ = name_of(fn), fn  # type: ignore[attr-defined]
+    return Specializer(forward, function.dynamic)
+
+
+def gradient_from_saved(
+    saver: Specializer, wrt: Positions, labels: tuple[Label, ...], used: Positions
+) -> Specializer:
+    """Return the backward pass of `saver`. It takes the inputs, and then a tensor for each output
+    in `used`: the head of one of the function's own, or else the saved output itself.
+    """
+    fn = saver.fn.__wrapped__  # type: ignore[attr-defined]
+
+    def backward(*tensors: te.Tensor) -> Any:
+        inputs, given = tensors[: -len(used)], dict(zip(used, tensors[-len(used) :], strict=True))
+        outputs = as_outputs(fn, fn(*inputs))
+        heads = [fitted(given[i], y) if i in given else None for i, y in enumerate(outputs)]
+        saved = {label: given[i] for i, label in enumerate(labels, len(outputs))}
+        moved = [inputs[position] for position in wrt]
+        return tuple(backward_from_saved(outputs, moved, heads, saved, fitted))
+
+    return saver.follower(_named(backward, "grad", fn), used)
 
 
 def tangent(function: Specializer, wrt: Positions) -> Specializer:

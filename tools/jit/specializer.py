@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opkiln.dsl.autodiff.joint import Label
 from opkiln.dsl.te.nodes import operations_in_order
 from opkiln.dsl.te.trace import Declaration, name_of, trace
 from opkiln.tools.build import announced
@@ -12,6 +13,7 @@ from opkiln.tools.jit.captures.reads import Reads
 from opkiln.tools.jit.captures.watching import Captures
 from opkiln.tools.jit.chooser import Axes, Call, Chooser, Dynamic, fingerprint
 from opkiln.tools.jit.layouts import Orders, filtered_inputs
+from opkiln.tools.jit.saving import labels_to_save
 from opkiln.tools.runtime.caller import Shapes
 from opkiln.tools.runtime.kernel import Kernel
 
@@ -95,6 +97,16 @@ class Specializer:
             _remember(self._copied, (shapes, dtypes), copied)
         return tuple([() if i in copied else order for i, order in enumerate(orders)])
 
+    def worth_saving(self, shapes: Shapes, dtypes: Dtypes, wrt: Sequence[int]) -> tuple[Label, ...]:
+        """Return the tensors that a forward pass should keep for the gradients of `wrt`."""
+        self.refresh()
+        if (labels := self._saved.get((shapes, dtypes, wrt))) is None:
+            with BUILDING:
+                self.declaration(shapes, dtypes)
+                labels = labels_to_save(self.fn, shapes, dtypes, wrt)
+            _remember(self._saved, (shapes, dtypes, wrt), labels)
+        return labels
+
     def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Dtypes) -> bool:
         """Return whether the function computes what it did when `declarations` was `before`."""
         if (shapes, dtypes) not in before:
@@ -109,6 +121,7 @@ class Specializer:
         self._kernels: dict[Any, Kernel] = {}
         self._unread: dict[Any, frozenset[int]] = {}
         self._copied: dict[Any, frozenset[int]] = {}
+        self._saved: dict[Any, tuple[Label, ...]] = {}
         self._choices: dict[Any, tuple[Call, Axes]] = {}
         self._choosers = {t: Chooser(self.fn, self.dynamic, t) for t in ("llvm", "cuda")}
         self._why = why

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from opkiln.dsl.autodiff.joint import Label
 from opkiln.dsl.errors import ExecutionError
 from opkiln.dsl.te.trace import name_of
 from opkiln.tools.jit import derived as derive
@@ -62,7 +63,7 @@ def _forward(function: Specializer, tensors: Tensors) -> tuple[torch.Tensor, ...
 
 def _save(ctx: Any, function: Specializer, tensors: Tensors, outputs: Tensors) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.function, ctx.declarations = function, function.declarations
+    ctx.function, ctx.declarations, ctx.labels = function, function.declarations, ()
     # A head of zeros for an unused output would turn an infinite slope of it into NaN.
     ctx.set_materialize_grads(False)
     ctx.floating = [tensor.is_floating_point() for tensor in outputs]
@@ -74,7 +75,8 @@ def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | Non
     results: list[torch.Tensor | None] = [None] * len(needed)
     if not used:
         return None, *results
-    inputs = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
+    kept = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
+    inputs, saved = kept[: len(needed)], kept[len(needed) :]
     function.refresh()
     if ctx.declarations is not function.declarations and not function.declares_as_before(
         ctx.declarations, *describe(inputs)
@@ -83,13 +85,36 @@ def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | Non
             f"a value that {name_of(function.fn)} reads was changed between its forward and "
             "backward passes; change it after backward, or pass it as an attribute"
         )
-    wrt = tuple([position for position, is_needed in enumerate(needed) if is_needed])
-    dense = map(_dense, used.values())
-    gradients = apply(derived(function, derive.gradient, wrt, tuple(used)), [*inputs, *dense])
+    wrt = _wanted(ctx)
+    given = [*inputs, *map(_dense, used.values())]
+    # What was saved has no history, so a gradient that needs one starts from the inputs.
+    if saved and not torch.is_grad_enabled():
+        saver = derived(function, derive.saving, *(how := (wrt, ctx.labels)))
+        outputs = (*used, *range(len(heads), len(heads) + len(saved)))
+        gradients = apply(
+            derived(saver, derive.gradient_from_saved, *how, outputs), [*given, *saved]
+        )
+    else:
+        gradients = apply(derived(function, derive.gradient, wrt, tuple(used)), given)
     for position, gradient in zip(wrt, gradients, strict=True):
         # A scalar on the host may meet tensors on a GPU.
         results[position] = gradient if gradient.is_cpu else gradient.to(inputs[position].device)
     return None, *results
+
+
+def _wanted(ctx: Any) -> tuple[int, ...]:
+    """Return the positions of the inputs that need a gradient."""
+    return tuple([i for i, is_needed in enumerate(ctx.needs_input_grad, -1) if is_needed])
+
+
+def _worth_saving(function: Specializer, tensors: Tensors, wrt: Sequence[int]) -> tuple[Label, ...]:
+    """Return what to save. Sizes that are symbols may stand for shapes with other stages."""
+    if is_observed(tensors) and any(
+        tensor.is_nested or not all(isinstance(size, int) for size in tensor.shape)
+        for tensor in tensors
+    ):
+        return ()
+    return function.worth_saving(*describe(tensors), wrt)
 
 
 def _dense(head: torch.Tensor) -> torch.Tensor:
@@ -106,8 +131,16 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Specializer, *tensors: torch.Tensor) -> Tensors:
-        outputs = _forward(function, tensors)
-        _save(ctx, function, tensors, outputs)
+        wrt = _wanted(ctx)
+        if not (labels := _worth_saving(function, tensors, wrt)):
+            outputs = _forward(function, tensors)
+            _save(ctx, function, tensors, outputs)
+            return outputs
+        results = _forward(derived(function, derive.saving, wrt, labels), tensors)
+        outputs, saved = results[: -len(labels)], results[-len(labels) :]
+        record(function).single = function.declaration(*describe(tensors)).single
+        _save(ctx, function, [*tensors, *saved], outputs)
+        ctx.labels = labels
         return outputs
 
 
