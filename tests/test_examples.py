@@ -26,3 +26,10 @@ def test_the_learned_pooling_trains_as_it_does_in_pytorch():
     output = printed("digits.py")
     assert float(re.search(r"opkiln +held-out accuracy ([\d.]+)%", output)[1]) > 95
     assert float(re.search(r"more than (\S+)", output)[1]) < 1e-3
+
+
+def test_the_transformer_trains_as_it_does_in_pytorch():
+    output = printed("transformer.py", "6")
+    first, last = map(float, re.search(r"opkiln +loss (\S+) -> (\S+),", output).groups())
+    assert last < first - 1
+    assert float(re.search(r"more than (\S+)", output)[1]) < 1e-4

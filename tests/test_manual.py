@@ -24,6 +24,7 @@ def test_a_first_example_checks_and_exports(page, library, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     "page",
     [
+        "chains.md",
         "harness.md",
         "operators.md",
         "irregular.md",

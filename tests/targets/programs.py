@@ -88,7 +88,7 @@ def program(functions, buffers, steps, *, setup=(), requirements=(), workspace=0
     module = tvm.IRModule({function.attrs["global_symbol"]: function for function in functions})
     used = tuple(i for i in range(len(buffers)) if i not in unused)
     interface = Interface(("n",), buffers, requirements, setup, steps, workspace, used)
-    return Program(module, interface, "{}", "by hand", {}, reproducible=True)
+    return Program(lambda: module, interface, "{}", "by hand", {}, reproducible=True)
 
 
 def lookup_program(name="indices"):

@@ -33,6 +33,10 @@ def small(row):
     if row.op == "group_norm":
         attrs["groups"] = 4
     ranges = {0: (0, 12)} if row.op == "embedding" else row.ranges
+    if row.op == "linear_cross_entropy":
+        ranges = ranges | {2: (0, 12)}
+    if row.op == "attention" and shapes[0][1] % shapes[1][1]:
+        shapes[1][1] = shapes[2][1] = 4
     update = {"shapes": list(map(tuple, shapes)), "attrs": attrs, "ranges": ranges}
     return row.model_copy(update=update)
 

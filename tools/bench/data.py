@@ -45,7 +45,7 @@ def check(
         if result.shape != wanted.shape:
             raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
         if wanted.dtype.kind == "f":
-            part = tolerance or _TOLERANCES[row.input_dtypes[-1]]
+            part = tolerance or max(_TOLERANCES.get(dtype, 0) for dtype in row.input_dtypes)
             allowed = part * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted))))
             wrong = result.size - np.count_nonzero(np.abs(result - wanted) <= allowed)
         else:

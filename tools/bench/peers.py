@@ -27,16 +27,20 @@ class Peer:
         return [name for name in self.packages if importlib.util.find_spec(name) is None]
 
 
-def _torch(row: Row, arrays: Sequence[np.ndarray], threads: int, compiled: bool = False) -> Call:
+def _torch(row: Row, arrays: Sequence[np.ndarray], threads: int, way: str = "eager") -> Call:
     import torch
 
-    from opkiln.tools.bench import torch_forms
+    from opkiln.tools.bench import attention_forms, torch_forms
 
     torch.set_num_threads(threads)
-    forward = functools.partial(getattr(torch_forms, row.op), **row.attrs)
-    if compiled:
+    forward = torch_forms.form_of(row)
+    if way in ("compile", "flex"):
         torch.compiler.reset()  # or rows that share a function would use up its recompilations
+    if way == "compile":
         forward = torch.compile(forward, dynamic=False)
+    elif way != "eager":
+        fused = attention_forms.fused_attention if way == "sdpa" else attention_forms.flex_attention
+        forward = fused(row.shapes, **row.attrs)
     return torch_forms.step(forward, list(map(torch.from_numpy, arrays)), len(row.shapes))
 
 
@@ -59,7 +63,7 @@ def _onnx_model(row: Row, arrays: Sequence[np.ndarray], names: list[str]) -> byt
     from opkiln.tools.bench import torch_forms
 
     torch.set_num_threads(1)
-    forward = functools.partial(getattr(torch_forms, row.op), **row.attrs)
+    forward = torch_forms.form_of(row)
     tensors = [torch.from_numpy(array) for array in arrays]
 
     class Model(torch.nn.Module):
@@ -79,13 +83,28 @@ def _numpy(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
     return lambda: [np.matmul(*arrays)]
 
 
+def _is_plain_attention(row: Row) -> bool:
+    return row.in_pytorch and row.op == "attention" and "cap" not in row.attrs
+
+
 PEERS = {
     "torch": Peer("PyTorch", ("torch",), lambda row: True, _torch),
     "compile": Peer(
-        "torch.compile", ("torch",), lambda row: True, functools.partial(_torch, compiled=True)
+        "torch.compile", ("torch",), lambda row: True, functools.partial(_torch, way="compile")
+    ),
+    "sdpa": Peer("SDPA", ("torch",), _is_plain_attention, functools.partial(_torch, way="sdpa")),
+    # On a CPU it has no backward pass.
+    "flex": Peer(
+        "FlexAttention",
+        ("torch",),
+        lambda row: _is_plain_attention(row) and not row.is_training,
+        functools.partial(_torch, way="flex"),
     ),
     "onnx": Peer(
-        "ONNX Runtime", ("onnxruntime", "onnx", "torch"), lambda r: not r.is_training, _onnx_runtime
+        "ONNX Runtime",
+        ("onnxruntime", "onnx", "torch"),
+        lambda row: not (row.is_training or row.in_pytorch),
+        _onnx_runtime,
     ),
     "numpy": Peer("NumPy", (), lambda row: row.op == "matmul" and not row.is_training, _numpy),
 }

@@ -1,6 +1,5 @@
 """Seeded inputs for a row, and its results in float64."""
 
-import functools
 import zlib
 from collections.abc import Sequence
 
@@ -36,9 +35,11 @@ def _from_torch(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
     from opkiln.tools.bench import torch_forms
 
-    form = getattr(torch_forms, f"{row.op}_reference", None) or getattr(torch_forms, row.op)
     wide = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
-    forward, tensors = functools.partial(form, **row.attrs), list(map(torch.from_numpy, wide))
+    forward, tensors = (
+        torch_forms.form_of(row, for_reference=True),
+        list(map(torch.from_numpy, wide)),
+    )
     return [t.numpy() for t in torch_forms.step(forward, tensors, len(row.shapes))()]
 
 

@@ -99,12 +99,14 @@ def _groups(results: Results) -> Table:
 
 
 def _figures(results: Results) -> Table:
-    table = _table("row", "run-time batch", "run-time image", "10x batch", "its workspace")
+    table = _table(
+        "row", "run-time batch", "run-time image", "run-time length", "10x batch", "its workspace"
+    )
     table.caption = "Each is given over that of the row as it stands."
     for row in results.rows:
         if len(row.opkiln) > 1:
             fixed, larger = row.opkiln["fixed"], row.opkiln.get("larger")
-            sides = [row.opkiln.get(variant) for variant in ("batch", "image", "larger")]
+            sides = [row.opkiln.get(variant) for variant in ("batch", "image", "length", "larger")]
             table.add_row(
                 row.name,
                 *(_times(ratio(side.seconds, fixed.seconds)) if side else "" for side in sides),

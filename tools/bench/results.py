@@ -41,7 +41,9 @@ class RowResult(BaseModel):
     array_bytes: int  # of the inputs and outputs
     operations: int
     floor_seconds: float
-    opkiln: dict[str, Side]  # by variant: "fixed", and perhaps "batch", "image" and "larger"
+    opkiln: dict[
+        str, Side
+    ]  # by variant: "fixed", and perhaps "batch", "image", "length" and "larger"
     peers: dict[str, Side]
 
     @computed_field  # type: ignore[prop-decorator]

@@ -56,7 +56,7 @@ def _probe(kind: str, lanes: int) -> Kernel:
     buffers = (Buffer("x", "input", "float32", shape), Buffer("y", "output", "float32", shape))
     interface = Interface(("n",), buffers, (), (), (Step("probe", "n", 2**40, 0),), 0, (0, 1))
     module = tvm.IRModule({"probe": _function(kind, lanes)})
-    program = Program(module, interface, "{}", kind, {}, reproducible=True)
+    program = Program(lambda: module, interface, "{}", kind, {}, reproducible=True)
     target = resolve("llvm")
     return kernel_of(target, Compiled(target.compile(program), {}, True, lambda: program))
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from opkiln.dsl.errors import ArgumentError
 
-SUITES = ("main", "user", "irregular")
+SUITES = ("main", "user", "irregular", "attention")
 
 Step = Literal["forward", "train"]
 
@@ -30,6 +30,8 @@ class Row(_Record):
     name: str
     group: str
     op: str  # in `declarations`, or else in `opkiln.ops`; and in `torch_forms`
+    # It is in `attention_forms` instead, and opkiln too is called on torch tensors, under autograd.
+    in_pytorch: bool = False
     shapes: list[tuple[int, ...]]
     dtypes: list[str] = ["float32"]  # one for all inputs, or one for each
     attrs: dict[str, Any] = {}
@@ -40,6 +42,7 @@ class Row(_Record):
     ranges: dict[int, tuple[float, float]] = {}  # inputs that are uniform, not Gaussian
     batched: list[int] = [0]  # the inputs whose first axis is the batch
     image_axes: list[int] = []  # of the first input
+    lengths: dict[int, list[int]] = {}  # by input, the axes that have one length
     figures: bool = False  # time run-time dimensions and a larger batch too, by default
     terms: int | None = None  # of the forward reductions, where counting the declared ones is wrong
     tolerance: float | None = None  # for peers, where the usual one is too tight for them

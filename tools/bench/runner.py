@@ -22,6 +22,8 @@ from opkiln.tools.measure.worker import Failure, Worker
 _THREAD_VARIABLES = ("OPKILN_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # These would keep OpenBLAS from choosing its best kernels.
 _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+# With these glibc never gives memory back, so no side pays for page faults.
+_KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _LONGEST_JOB_SECONDS = 86_400
 
 
@@ -39,6 +41,8 @@ def run(
     results = []
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(bench_environment(threads))
+        if any(row.in_pytorch for row in rows):
+            stack.enter_context(environment(_KEEPING_MEMORY))
         processes = {
             name: stack.enter_context(Worker(worker.start, fresh=True))
             for name in ("opkiln", *installed)
@@ -67,7 +71,12 @@ def run(
 
 
 def _variants(row: Row, figures: bool) -> list[str]:
-    possible = {"batch": row.batched, "image": row.image_axes, "larger": row.batched}
+    possible = {
+        "batch": row.batched,
+        "image": row.image_axes,
+        "length": row.lengths,
+        "larger": row.batched,
+    }
     return ["fixed", *(variant for variant, axes in possible.items() if figures and axes)]
 
 

@@ -23,6 +23,7 @@ from opkiln.tools.bench.rows import Row
 from opkiln.tools.build import build
 from opkiln.tools.gradients import value_and_grad
 from opkiln.tools.jit.backward import floating_positions, with_heads
+from opkiln.tools.op import op
 from opkiln.tools.runtime.kernel import Kernel
 
 GROWTH = 10
@@ -30,9 +31,9 @@ GROWTH = 10
 
 @dataclass(frozen=True)
 class Built:
-    kernel: Kernel
     call: Callable[[], Any]
     seconds: float
+    kernel: Kernel | None = None  # if there is just one
 
 
 def forward_of(row: Row, shapes: Sequence[Any] | None = None) -> Declaration:
@@ -74,7 +75,9 @@ def operations(row: Row) -> int:
 
 
 def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
-    """Build a `variant`: "fixed", "batch" or "image" (its run-time axes), or "larger"."""
+    """Build a `variant`: "fixed", "batch", "image" or "length" (run-time axes), or "larger"."""
+    if row.in_pytorch:
+        return _in_pytorch(row, arrays, variant)
     shapes: list[list[Any]] = [list(shape) for shape in row.shapes]
     if variant in ("batch", "larger"):
         for position in row.batched:
@@ -91,7 +94,27 @@ def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
     kernel = build(step_of(row), shapes, dtypes, attrs=row.attrs, constants=constants)
     seconds = time.perf_counter() - start
     passed = [array for position, array in enumerate(arrays) if position not in constants]
-    return Built(kernel, functools.partial(kernel, *passed), seconds)
+    return Built(functools.partial(kernel, *passed), seconds, kernel)
+
+
+def _in_pytorch(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
+    """Return the row as a peer runs it. Its first call builds the forward and backward kernels."""
+    import torch
+
+    from opkiln.tools.bench import torch_forms
+
+    dynamic = {
+        position: ["length" if axis in axes else None for axis in range(len(row.shapes[position]))]
+        for position, axes in row.lengths.items()
+        if variant == "length"
+    }
+    forward = functools.partial(op(_operator(row), dynamic=dynamic), **row.attrs)
+    call = torch_forms.step(forward, list(map(torch.from_numpy, arrays)), len(row.shapes))
+    start = time.perf_counter()
+    call()
+    first = time.perf_counter()
+    call()
+    return Built(call, (first - start) - (time.perf_counter() - first))
 
 
 def grown(array: np.ndarray) -> np.ndarray:
@@ -108,4 +131,8 @@ def tiny_call() -> Callable[[], Any]:
 
 
 def _operator(row: Row) -> Callable[..., Any]:
+    if row.in_pytorch:
+        from opkiln.tools.bench import attention_forms
+
+        return getattr(attention_forms, row.op)
     return getattr(declarations, row.op, None) or getattr(ops, row.op)

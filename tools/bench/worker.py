@@ -1,5 +1,6 @@
 """The jobs of one side's process: preparing a row, checking it, and timing it."""
 
+import os
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,8 @@ INPUTS, EXPECTED = "inputs.npz", "expected.npz"
 # Untimed calls open each round, until caches are warm.
 _WARMING_SECONDS = 0.03
 _TIMING_SECONDS = 0.06
+_MOST_TURNS = 4
+_MOST_STOLEN = 0.02  # of a turn
 
 _calls: dict[str, Callable[[], Any]] = {}
 
@@ -49,12 +52,13 @@ def prepare_opkiln(variant: str, row: Row, folder: Path, threads: int) -> dict[s
 
     built = subject.prepare(row, data.load(folder / INPUTS), variant)
     result, expected = built.call(), data.load(folder / EXPECTED)
-    results = list(result) if isinstance(result, tuple) else [result]
+    results = list(result) if isinstance(result, tuple | list) else [result]
     if variant == "larger":
         results = _shrunk(row, results, expected, subject.GROWTH)
     data.check(row, results, expected)
     _calls[variant] = built.call
-    return {"build_seconds": built.seconds, "workspace_bytes": built.kernel.workspace_bytes}
+    sizes = {"workspace_bytes": built.kernel.workspace_bytes} if built.kernel else {}
+    return {"build_seconds": built.seconds, **sizes}
 
 
 def call_overhead() -> float:
@@ -65,12 +69,22 @@ def call_overhead() -> float:
 
 
 def time_round(name: str) -> float:
-    """Return the median time of a call, in seconds."""
-    times = call_times(_calls[name], _WARMING_SECONDS)
-    if times[0] <= 5 * _TIMING_SECONDS:  # else too long a call for warming to matter
-        times = call_times(_calls[name], _TIMING_SECONDS)
+    """Return the median time of a call, in seconds. A turn that the host disturbed is repeated."""
+    for _ in range(_MOST_TURNS):
+        stolen = _stolen_seconds()
+        times = call_times(_calls[name], _WARMING_SECONDS)
+        if times[0] <= 5 * _TIMING_SECONDS:  # else too long a call for warming to matter
+            stolen, times = _stolen_seconds(), call_times(_calls[name], _TIMING_SECONDS)
+        if _stolen_seconds() - stolen <= _MOST_STOLEN * sum(times):
+            break
     wait_until_idle()
     return statistics.median(times)
+
+
+def _stolen_seconds() -> float:
+    """Return how long a hypervisor has kept this machine's cores from running."""
+    with open("/proc/stat") as file:
+        return int(file.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 def forget() -> None:

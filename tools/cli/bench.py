@@ -14,12 +14,12 @@ def bench(
     names: Annotated[
         list[str] | None, Argument(help="Rows to run, by name or by a pattern such as 'conv*'.")
     ] = None,
-    suite: Annotated[list[str] | None, Option(help="main, user or irregular.")] = None,
+    suite: Annotated[list[str] | None, Option(help="main, user, irregular or attention.")] = None,
     group: Annotated[
-        list[str] | None, Option(help="pool, reduce, conv, fused, user or irregular.")
+        list[str] | None, Option(help="pool, reduce, conv, fused, user, irregular or attention.")
     ] = None,
     peers: Annotated[
-        str, Option(help="Some of torch,compile,onnx,numpy; or all, or none.")
+        str, Option(help="Some of torch,compile,sdpa,flex,onnx,numpy; or all, or none.")
     ] = "all",
     rounds: Annotated[int, Option(min=1, help="How often the sides take turns.")] = 5,
     figures: Annotated[

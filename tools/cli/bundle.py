@@ -20,6 +20,6 @@ def bundle(
     from opkiln.tools.bench.bundle.packing import pack
     from opkiln.tools.harness import cases
 
-    chosen = cases.select([], case or [], None), rows.select([], [], row or [])
+    chosen = cases.select([], case or [], None), rows.select(rows.SUITES[:3], [], row or [])
     pack(path, *chosen, arch or ["sm_80", "sm_90"], scale)
     print(f"wrote {path}, {path.stat().st_size / 1e6:.1f} MB; run it with python on a GPU")
