@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.notation import sizes
 from opkiln.dsl.notation.joins import stack
@@ -199,6 +199,8 @@ def device(x: te.Tensor) -> Any:
 
 define("Tensor.dim Tensor.ndimension")(lambda x: x.ndim)
 define("numel Tensor.nelement")(lambda x: tirx.convert(wide(sizes.count(shape_of(x)))))
+define("Tensor.element_size")(lambda x: itemsize(dtype_of(x)))
+define("torch.result_type")(lambda tensor, other: ir.PrimType(common_dtype(tensor, other)))
 define("is_floating_point")(lambda x: dtype_of(x) in FLOATS)
 define("is_complex Tensor.is_cuda Tensor.is_nested")(lambda x: False)
 define("Tensor.is_contiguous")(lambda x: True)

@@ -11,10 +11,10 @@ from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from opkiln.dsl.notation import sizes, views
 from opkiln.dsl.notation.operands import constant, literal
 from opkiln.dsl.notation.sizes import axis_of, expect, replaced, require
-from opkiln.dsl.notation.stages import choose, dtype_of, stage, view
+from opkiln.dsl.notation.stages import cast, choose, dtype_of, stage, view
 from opkiln.dsl.notation.table import define, refuse
 from opkiln.dsl.operators.scatter import scatter
-from opkiln.dsl.operators.sizes import Size, ceil_div, is_static, shape_of, show, wide
+from opkiln.dsl.operators.sizes import Size, ceil_div, is_static, row_major, shape_of, show, wide
 
 
 @define("Tensor.__getitem__")
@@ -53,14 +53,14 @@ def assigned(x: Any, key: Any, value: Any) -> te.Tensor:
         return x.masked_fill(key[0][(..., *[None] * (x.ndim - key[0].ndim))], value)
     parts = _spelt_out(x, key)
     if any(part is None or isinstance(part, te.Tensor) for part in parts):
-        refuse("assigning at a tensor of indices, or None,", "use scatter or index_add")
+        return _put(scattered, x, key, value)
     ranges = [
         _range(part, size) if isinstance(part, slice) else (_position(part, size), 1, 1)
         for part, size in zip(parts, shape_of(x), strict=True)
     ]
     kept = [axis for axis, part in enumerate(parts) if isinstance(part, slice)]
     if isinstance(value, te.Tensor):
-        value = views.expand(value, tuple(ranges[axis][1] for axis in kept))
+        value = _spread_over(value, tuple(ranges[axis][1] for axis in kept))
 
     def element(*i: Any) -> Any:
         cells, tests = [], []
@@ -71,6 +71,61 @@ def assigned(x: Any, key: Any, value: Any) -> te.Tensor:
         return te.if_then_else(te.all(True, *tests), literal(new, dtype), x(*i))
 
     return stage("assigned", shape_of(x), element, marks.IN_RANGE)
+
+
+def _spread_over(value: te.Tensor, shape: tuple[Size, ...]) -> te.Tensor:
+    """Broadcast a value that is assigned. It may have more axes than its place, of size 1."""
+    extra = max(value.ndim - len(shape), 0)
+    return views.expand(views.reshape(value, shape_of(value)[extra:]) if extra else value, shape)
+
+
+def _put(combine: Any, x: te.Tensor, key: tuple[Any, ...], value: Any) -> te.Tensor:
+    """Scatter `value` to the elements that `x[key]` would read."""
+    shape = shape_of(x)
+    places = subscript(stage("places", shape, lambda *i: wide(row_major(i, shape))), key)
+    if isinstance(value, te.Tensor):
+        value = views.flatten(_spread_over(cast(value, dtype_of(x)), shape_of(places)))
+    return views.reshape(combine(views.flatten(x), 0, views.flatten(places), value), shape)
+
+
+@define("index_put")
+def index_put(x: Any, indices: Any, values: te.Tensor, accumulate: bool = False) -> te.Tensor:
+    return _put(scatter_add, x, indices, values) if accumulate else assigned(x, indices, values)
+
+
+@define("index_fill")
+def index_fill(x: Any, dim: int, index: te.Tensor, value: Any) -> te.Tensor:
+    rows, axis = views.at_least(x, 1), axis_of(dim, x.ndim)
+    mask = assigned(rows.new_zeros(shape_of(rows)[axis], dtype="bool"), (index,), True)
+    return rows.masked_fill(mask[(..., *[None] * (rows.ndim - axis - 1))], value).view_as(x)
+
+
+@define("Tensor.fill_diagonal")
+def fill_diagonal(x: Any, fill_value: Any, wrap: bool = False) -> te.Tensor:
+    if wrap or x.ndim != 2:
+        refuse("wrap, or a rank other than 2,", "use masked_fill")
+    is_diagonal = stage("diagonal", shape_of(x), lambda i, j: tirx.convert(i.equal(j)))
+    return x.masked_fill(is_diagonal, fill_value)
+
+
+@define("torch.isin")
+def isin(
+    elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
+) -> te.Tensor:
+    if not isinstance(test_elements, te.Tensor):
+        found = elements == test_elements
+    else:
+        probes = elements[..., None] if isinstance(elements, te.Tensor) else elements
+        found = views.flatten(test_elements).eq(probes).any(-1)
+    return ~found if invert else found
+
+
+@define("torch.bucketize")
+def bucketize(x: Any, boundaries: Any, *, out_int32: bool = False, right: bool = False) -> Any:
+    require(boundaries.ndim == 1, f"boundaries has rank {boundaries.ndim}; it must be a vector")
+    probes = x[..., None] if isinstance(x, te.Tensor) else x
+    is_passed = ~(boundaries.gt(probes) if right else boundaries.ge(probes))  # NaN comes last
+    return is_passed.sum(-1, dtype="int32" if out_int32 else "int64")
 
 
 def _spelt_out(x: te.Tensor, key: tuple[Any, ...]) -> list[Any]:

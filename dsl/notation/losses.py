@@ -308,3 +308,17 @@ def poisson_nll_loss(
         stirling = target * target.log() - target + 0.5 * (2 * math.pi * target).log()
         losses = losses + stirling.masked_fill(target <= 1, 0)
     return _reduced(losses, reduction)
+
+
+@_loss("gaussian_nll_loss")
+def gaussian_nll_loss(
+    x: Any, target: Any, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> te.Tensor:
+    if not isinstance(var, te.Tensor):
+        var = x.new_full((), var)
+    elif var.ndim == x.ndim - 1 > 0:
+        var = var[..., None]
+    # The floor holds for the value, and the gradient passes it. PyTorch raises below 0.
+    floored = var.detach().clamp(min=eps).masked_fill(var < 0, math.nan) + (var - var.detach())
+    losses = (floored.log() + (x - target).square() / floored) * 0.5
+    return _reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)

@@ -17,12 +17,12 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import UnsupportedAttributeError
 from opkiln.dsl.notation import sizes, table
 from opkiln.dsl.notation.operands import dtype_name, is_array, plain
-from opkiln.dsl.notation.overwriting import key_in_place, overwrite
+from opkiln.dsl.notation.overwriting import keeping_history, key_in_place, overwrite
 from opkiln.dsl.notation.stages import lifted
 from opkiln.dsl.notation.table import FUNCTIONS, call
 from opkiln.dsl.operators.sizes import shape_of
 from opkiln.dsl.te.tracing.questions import Original, has_axis, is_scalar
-from opkiln.dsl.te.tracing.state import caller, current, is_library
+from opkiln.dsl.te.tracing.state import caller, current, instruction, is_library, users_line
 
 PROPERTIES = ("T", "mT", "data", "device", "is_cuda", "is_nested")
 # By the name of Python's special method.
@@ -88,13 +88,13 @@ def apply_operator(name: str, is_reflected: bool, original: Original, *operands:
         label = OPERATORS[name]
         operands = tuple(table.run(label, _same, [o], {}) if _is_whole(o) else o for o in operands)
     elif isinstance(operands[0], te.Tensor) or name not in _MIRRORED:
-        return table.as_autograd_has_it(_by_topi(name, original, operands))
+        return table.as_autograd_has_it(_by_topi(name, is_reflected, original, operands))
     if name in _MIRRORED and not isinstance(operands[0], te.Tensor):
         name, operands = _MIRRORED[name], operands[::-1]
     return getattr(operator, name)(*operands[:: -1 if is_reflected else 1])
 
 
-def _by_topi(name: str, original: Original, operands: tuple[Any, ...]) -> Any:
+def _by_topi(name: str, is_reflected: bool, original: Original, operands: tuple[Any, ...]) -> Any:
     tensors = [operand for operand in operands if isinstance(operand, te.Tensor)]
     if name == "truediv" and not any(_dtype(operand) in FLOATS for operand in operands):
         frame = caller()
@@ -108,8 +108,8 @@ def _by_topi(name: str, original: Original, operands: tuple[Any, ...]) -> Any:
     try:
         return original(*operands)
     except RuntimeError:
-        call(OPERATORS[name], *operands)  # which says in plain words what does not fit
-        raise
+        # The table divides by a zero that TVM refuses, and says in plain words what does not fit.
+        return call(OPERATORS[name], *operands[:: -1 if is_reflected else 1])
 
 
 def _same(value: Any) -> Any:
@@ -137,6 +137,8 @@ def subscript(original: Original, x: Any, key: Any) -> Any:
         return call("Tensor.__getitem__", tensor, parts)
     if len(parts) > tensor.ndim:
         return call("Tensor.__getitem__", tensor, parts)
+    if len(parts) == tensor.ndim and not (table.is_recording() or any(map(_varies, parts))):
+        tensor = marks.stop_gradient(tensor)
     pairs = zip(parts, tensor.shape, strict=False)
     sliced = te.TensorSlice(tensor, tuple(n + p if _is_from_end(p) else p for p, n in pairs))
     if len(parts) == tensor.ndim or any(map(_varies, parts)):
@@ -161,14 +163,34 @@ def _is_from_end(part: Any) -> bool:
 
 def assignment(original: Original, x: te.Tensor, key: Any, value: Any) -> None:
     parts = key if isinstance(key, tuple) else (key,)
+    overwrites, frame = current().overwrites, caller()
+    # `x[key] += y` has changed a view that nothing else holds, and now stores it.
+    is_augmented = instruction(frame) == "STORE_SUBSCR" and instruction(frame, back=1) == "SWAP"
+    is_latest = overwrites and isinstance(value, te.Tensor) and overwrites[-1].new.same_as(value.op)
+    if is_augmented and is_latest:
+        overwrites.pop()
     overwrite("x[...] = y", "Tensor.__setitem__", x, parts, value)
 
 
 def augmented(name: str, original: Original, x: te.Tensor, other: Any) -> Any:
     """Carry out `x += y`. It binds the name to a new tensor, unless that would hide a change."""
-    if _is_notation() or not marks.mark_of(x, marks.VIEW):
+    if _is_notation():
         return NotImplemented
-    return overwrite("an augmented assignment", OPERATORS[name], x, other)
+    if marks.mark_of(x, marks.VIEW):
+        return overwrite("an augmented assignment", OPERATORS[name], x, other)
+    if table.is_recording():
+        return NotImplemented
+    new = getattr(operator, f"__{name}__")(x, other)
+    return keeping_history(x, new) if new.shape == x.shape else new
+
+
+def set_attribute(original: Original, x: te.Tensor, name: str, value: Any) -> None:
+    if name in ("data", "requires_grad"):
+        raise UnsupportedAttributeError(
+            f"assigning to {name} is not supported in a declaration: use x.detach(), or "
+            f"x + (y - x).detach() for the values of y with the gradient of x ({users_line()})"
+        )
+    original(x, name, value)
 
 
 def length(original: Original, x: te.Tensor) -> int:

@@ -17,6 +17,13 @@ from opkiln.dsl.operators.sizes import Shape, equal, shape_of, show
 _EPSILONS = {"float64": 2.0**-52}  # and float32's for the rest, which are computed in it
 
 
+@define("torch._weight_norm")
+def weight_norm(v: Any, g: Any, dim: int = 0) -> te.Tensor:
+    """Return the weight of a module under `torch.nn.utils.parametrizations.weight_norm`."""
+    others = tuple(axis for axis in range(v.ndim) if axis != dim)
+    return v * (g / (vector_norm(v, 2, others, True) if others else v.abs()))
+
+
 def _affine(name: str, y: Any, scale: Any, weight: Any, bias: Any) -> te.Tensor:
     """Return `y * scale * weight + bias` in the dtype of `y`. The last two may be None."""
 

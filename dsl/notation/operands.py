@@ -32,7 +32,7 @@ def plain(value: Any) -> Any:
     """Return an argument in the form that the table's functions take. Sequences become tuples."""
     if isinstance(value, te.Tensor | str):
         return value
-    if isinstance(value, tuple | list | tvm_ffi.Array):
+    if isinstance(value, tuple | list | range | tvm_ffi.Array):
         return tuple(map(plain, value))
     if isinstance(value, slice):
         return slice(plain(value.start), plain(value.stop), plain(value.step))

@@ -15,6 +15,7 @@ from opkiln.dsl.notation import table
 from opkiln.dsl.notation.sizes import require_shape
 from opkiln.dsl.notation.stages import cast, dtype_of, stage
 from opkiln.dsl.operators.sizes import shape_of
+from opkiln.dsl.te.trace import call_declaring
 from opkiln.dsl.te.tracing.state import Overwrite, current, users_line
 
 # These change a tensor's shape or its place in autograd, and not its values.
@@ -42,6 +43,18 @@ def new_value(name: str, key: str, x: Any, /, *args: Any, **options: Any) -> te.
     return table.run(name, fitted, (x, table.call(key, x, *args, **options)), {})
 
 
+def keeping_history(old: te.Tensor, new: te.Tensor) -> te.Tensor:
+    """Return `new`. Autograd does not see a change under `no_grad`, so its gradient is `old`'s."""
+    if table.is_recording() or dtype_of(old) not in FLOATS:
+        return new
+
+    def unchanged(heads: Any) -> list[te.Tensor]:
+        return [call_declaring(table.call, ("Tensor.type_as", heads[0], source), {})]
+
+    source = old.op.output(old.value_index)
+    return marks.with_gradient([source], [new], unchanged)[0]
+
+
 def refusal(name: str) -> str:
     return (
         f"{name} changes a tensor that the declaration did not make, or whose old value or a view "
@@ -61,6 +74,7 @@ def overwrite(name: str, key: str, x: Any, /, *args: Any, **options: Any) -> te.
     # A gradient may keep the operands, which must go on meaning the old value.
     old = x.op.output(x.value_index)
     result = new_value(name, key, old, *(old if a is x else a for a in args), **options)
+    result = keeping_history(old, result)
     current().overwrites.append(Overwrite(base.op, result.op, refusal(name)))
     x.__init_handle_by_constructor__(te._ffi_api.OpGetOutput, result.op, 0)
     return x

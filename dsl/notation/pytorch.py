@@ -20,9 +20,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tvm import ir, te, tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
-from opkiln.dsl.notation import methods, table
+from opkiln.dsl.notation import custom, methods, table
 from opkiln.dsl.notation.operands import dtype_name, plain
 from opkiln.dsl.notation.overwriting import key_in_place, new_value, overwrite, refusal
+from opkiln.dsl.te.tracing.questions import forgive_probe
 from opkiln.dsl.te.tracing.state import DECLARING, Overwrite, current
 
 _HOMES = {
@@ -177,6 +178,7 @@ class _Declaring(TorchFunctionMode):
         leaves: list[Any] = []
         _mapped((args, options), leaves.append)
         if any(map(_is_symbolic, leaves)):
+            forgive_probe()
             return declared(function, args, options)
         args, options = _mapped((args, options), _concrete)
         result = function(*args, **options)
@@ -296,17 +298,20 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     },
     **{(torch.Tensor, name): functools.partial(_packed, 1) for name in _OF_SIZES.split()},
 }
+# These are put in place as they are, and see to other threads themselves.
+REPLACEMENTS: dict[tuple[Any, str], Any] = {(custom.BASE, "apply"): classmethod(custom.apply)}
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Run a declaration on real tensors and with gradients on, whatever its caller has set.
+    """Run a declaration on real tensors, with gradients on and autocast off, whatever is set.
 
     So `requires_grad` shows on all that is made from a parameter, and `no_grad` is its own.
     """
     with (
         _disable_current_modes(),
         torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
         torch.inference_mode(False),
         torch.enable_grad(),
         _Declaring(),

@@ -22,7 +22,7 @@ from opkiln.dsl.notation.stages import (
 from opkiln.dsl.notation.table import define, refuse
 from opkiln.dsl.operators.reductions import reduce, without
 from opkiln.dsl.operators.selection import selector
-from opkiln.dsl.operators.sizes import Size, larger, row_major, shape_of, show, wide
+from opkiln.dsl.operators.sizes import Size, is_known, larger, row_major, shape_of, show, wide
 from opkiln.dsl.te.trace import call_declaring
 
 _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
@@ -77,6 +77,18 @@ def _dropped(kept: Any, axes: Sequence[int], keepdim: bool) -> te.Tensor:
 @define("sum")
 def total(x: te.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return reduce(te.sum, _accumulated(x, dtype), reduced_axes(x, dim), keepdim, "sum")
+
+
+@define("Tensor.sum_to_size")
+def sum_to_size(x: Any, *given: Any, size: Any = None) -> Any:
+    shape = sizes.spread(given, size)
+    sizes.require(len(shape) <= x.ndim, f"the shape {show(shape)} must broadcast to the input's")
+    padded, own = (*[1] * (x.ndim - len(shape)), *shape), shape_of(x)
+    axes = [a for a in range(x.ndim) if not sizes.is_same(padded[a], own[a])]
+    axes = [a for a in axes if is_known(padded[a], 1)]
+    summed = total(x, tuple(axes), True) if axes else x
+    sizes.require_shape("the sum", shape_of(summed), padded)
+    return summed.reshape(shape)
 
 
 @define("prod")

@@ -38,7 +38,12 @@ _ADVICE = {
     "choose with torch.where",
     "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal "
     "gumbel_softmax": "a kernel draws no random numbers; draw them outside, and pass them in",
-    "index_put index_copy index_fill masked_scatter": "use scatter, index_add or torch.where",
+    "index_copy index_reduce scatter_reduce masked_scatter": "use x[indices] = y, scatter, "
+    "index_add or torch.where",
+    "requires_grad requires_grad_ grad register_hook retain_grad backward": "one declaration "
+    "serves calls with and without gradients; use detach, or a torch.autograd.Function",
+    "_is_all_true": "it checks values, which are known only when the kernel runs; give a "
+    "distribution validate_args=False",
     "view_as_complex view_as_real polar complex": "there are no complex numbers; keep the two "
     "parts apart, as in x[..., 0::2] and x[..., 1::2]",
 }
@@ -90,10 +95,12 @@ def run(name: str, function: Callable[..., Any], args: Any, options: dict[str, A
 
 def as_autograd_has_it(result: Any) -> Any:
     """Return `result`, with no gradient if the declaration made it under `torch.no_grad()`."""
+    return result if is_recording() else each_tensor(result, marks.stop_gradient)
+
+
+def is_recording() -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or torch.is_grad_enabled():
-        return result
-    return each_tensor(result, marks.stop_gradient)
+    return torch is None or torch.is_grad_enabled()
 
 
 def each_tensor(result: Any, change: Callable[..., te.Tensor], *args: Any) -> Any:

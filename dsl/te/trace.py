@@ -99,6 +99,7 @@ def _tracing(inputs: Sequence[Any], guards: Guards | None) -> Iterator[Trace]:
             yield state
     finally:
         TRACE.reset(outer)
+        state.probe = None  # a frame, which would keep the user's locals alive
         # This also explains the KeyError of such a lookup.
         for handle in state.lookups.keys() - state.keys.keys():
             raise state.lookups[handle][1]

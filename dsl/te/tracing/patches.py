@@ -158,6 +158,7 @@ NOTATION: dict[tuple[Any, str], Callable[..., Any]] = {
         for special, meaning in _OPERATORS.items()
     },
     **{(owner, "__getitem__"): _method("subscript") for owner in (te.Tensor, te.TensorSlice)},
+    (te.Tensor, "__setattr__"): _method("set_attribute"),
     (te.Tensor, "__setitem__"): _method("assignment"),
     **{(te.Tensor, f"__i{name}__"): _method("augmented", name) for name in _BINARY},
     (te.Tensor, "__iter__"): _method("rows"),
@@ -224,6 +225,7 @@ def _swaps() -> list[tuple[Any, str, Any, Any]]:
         for (owner, name), patch in notation("pytorch").PATCHES.items():
             named = functools.wraps(getattr(owner, name), updated=())
             made[owner, name] = named(_dispatcher(owner, name, patch, None))
+        made |= notation("pytorch").REPLACEMENTS
     return [(*place, vars(place[0]).get(place[1], _ABSENT), new) for place, new in made.items()]
 
 

@@ -4,6 +4,7 @@ Each function takes TVM's own method first, for the cases that keep TVM's meanin
 """
 
 import operator
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -110,9 +111,29 @@ def conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
         is_fixed = isinstance(e, tirx.IntImm | tirx.FloatImm)
         if is_library(caller()) and not is_fixed:
             return original(e, *more)
+        if convert is operator.index and not is_fixed:
+            _note_probe()
         return convert(number(e), *more)
 
     return method
+
+
+def _note_probe() -> None:
+    trace, frame = current(), caller()
+    if trace.guards and (trace.probe is None or trace.probe[:2] != (frame, frame.f_lasti)):
+        trace.probe = frame, frame.f_lasti, trace.guards.unanswered
+
+
+def forgive_probe() -> None:
+    """Forget that the call under way asked for a size as a number, as it has taken the symbol.
+
+    PyTorch's parser tries `__index__` on an argument before it hands the call over.
+    """
+    trace = current()
+    if trace.guards and trace.probe:
+        (asker, place, earlier), trace.probe = trace.probe, None
+        if asker.f_lasti == place and any(f is asker for f, _ in traceback.walk_stack(None)):
+            trace.guards.unanswered = earlier
 
 
 def hash_of(original: Original, e: Any) -> int:

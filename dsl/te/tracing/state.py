@@ -40,6 +40,8 @@ class Trace:
     # By id, each torch tensor that the declaration has made: a weak reference, and how.
     recipes: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     overwrites: list[Overwrite] = field(default_factory=list)
+    # The frame and the instruction that last asked for `__index__`, and what was unanswered before.
+    probe: tuple[FrameType, int, Any] | None = None
 
 
 TRACE = ContextVar[Trace | None]("trace", default=None)
@@ -73,9 +75,9 @@ def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     return "in a library"
 
 
-def instruction(frame: FrameType) -> str:
-    """Return the name of the bytecode instruction that `frame` is carrying out."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+def instruction(frame: FrameType, back: int = 0) -> str:
+    """Return the name of the bytecode instruction that `frame` is at, or of one before it."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti - 2 * back]]
 
 
 def is_library(frame: FrameType) -> bool:

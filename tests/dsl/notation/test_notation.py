@@ -1,6 +1,7 @@
 """The spellings, the errors, and how notation mixes with `te` and with captured arrays."""
 
 import concurrent.futures
+import operator
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from opkiln.dsl.ir.expr import find, walk
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.te.reader import read_graph
 from opkiln.dsl.te.trace import trace
+from opkiln.dsl.te.tracing.guards import sizes_at_hand
 
 X = np.random.default_rng(0).standard_normal((3, 4), dtype="float32")
 W, ROWS = torch.tensor(X.T.copy()), torch.tensor([2, 0, -1])
@@ -52,6 +54,21 @@ def masked_in_place(x):
     return x @ mask + row
 
 
+def augmented_in_parts(x):
+    y = x.clone()
+    y[:, 0] += y[:, 1]
+    y[1] *= 2
+    y[0] = x[-1:]
+    return y
+
+
+def assigned_at_indices(x):
+    y = x.clone()
+    y[torch.arange(x.size(0)), ROWS] = x[:, 1]
+    y[:, [0, 2]] += 1
+    return (y.T @ y).fill_diagonal_(-9)[range(3)]
+
+
 LIKE_PYTORCH = {
     "matmul": lambda x: x @ x.T + (x @ W).mT,
     "array on the left": lambda x: W @ x + (W.T[:1] < x).sum() + (2**x).mean(),
@@ -71,6 +88,11 @@ LIKE_PYTORCH = {
     "in place": changed_in_place,
     "a torch accumulator": accumulated,
     "a torch tensor changed": masked_in_place,
+    "augmented in parts": augmented_in_parts,
+    "assigned at indices": assigned_at_indices,
+    "a zero divisor": lambda x: (x / 0.0).clamp(-1, 1),
+    "about dtypes": lambda x: x.to(torch.result_type(x, x.double())) * x.element_size(),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1], 0),
 }
 
 
@@ -174,6 +196,105 @@ def test_gradients_at_ties_and_kinks_are_pytorchs(fn):
     np.testing.assert_allclose(actual, expected.numpy(), rtol=1e-6)
 
 
+class Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias, scale):
+        y = x.round() + bias
+        ctx.save_for_backward(x, y)
+        ctx.scale = scale
+        return y
+
+    @staticmethod
+    def backward(ctx, head):
+        x, y = ctx.saved_tensors
+        gradient = head.clone()
+        gradient[x < 0] = 0
+        return gradient * y * ctx.scale, head if ctx.needs_input_grad[1] else None, None
+
+
+class Several(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * 2, x.argmax(-1), x + 1, x * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_non_differentiable(output[3])
+
+    @staticmethod
+    def backward(ctx, first, index, second, constant):
+        return first * 7 - second
+
+
+masked = Masked.apply  # bound before any declaration runs
+
+
+def changed_unseen(x):
+    y, z = x * 2, x * 3
+    with torch.no_grad():
+        y.clamp_(-1, 1)
+        z += y
+        corner = x[0, 0]
+    return y * z * corner
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: masked(x, x[0], 3.0),
+        lambda x: Masked.apply(x, x, 0.5),
+        lambda x: sum(y * x for y in Several.apply(x) if y.ndim == 2),
+        changed_unseen,
+    ],
+)
+def test_what_autograd_is_told_holds_in_a_declaration(fn):
+    def step(x):
+        y = fn(x)
+        return torch.stack([y, *opkiln.differentiate(y, [x], x.cos())])
+
+    y = fn(x := torch.tensor(X, requires_grad=True))
+    expected = torch.stack([y, *torch.autograd.grad(y, x, x.cos())]).detach()
+    np.testing.assert_allclose(evaluated(step)[0], expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x + torch.full((n, n), -1.0).triu(1) + torch.eye(n),
+        lambda x, n: torch.triu(torch.reshape(x, (n, n)), n - 2),
+        lambda x, n: torch.roll(torch.tile(x, (n, 1)), n - 1, 0),
+    ],
+)
+def test_a_size_that_pytorchs_parser_probes_stays_open(fn):
+    x = X[:, :3].copy()
+    with sizes_at_hand([("n", "n")], [x.shape]):
+        actual, _ = evaluated(lambda x: fn(x, x.size(0)), ("n", "n"), x)
+        with pytest.raises(opkiln.Error, match="needs n as a number"):
+            trace(lambda x: fn(x, x.size(0)) * is_index(x.size(0)) + torch.eye(1), [("n", "n")])
+    np.testing.assert_allclose(actual, fn(torch.tensor(x), 3))
+
+
+def is_index(size):
+    try:
+        return operator.index(size) >= 0
+    except TypeError:
+        return False
+
+
+def test_the_callers_autocast_does_not_round_a_constant():
+    with torch.autocast("cpu"):
+        actual, _ = evaluated(lambda x: x @ (W @ W.T))
+    np.testing.assert_allclose(actual, X @ (X.T @ X), rtol=1e-5, atol=1e-5)
+
+
+def stored_elsewhere(x):
+    y = x * 2
+    column = y[:, 0]
+    column += 1
+    y[:, 1] = column
+    return y
+
+
 def through_a_view(x):
     y = x * 2
     column = y[:, 0]
@@ -206,6 +327,8 @@ def under_a_view(x):
         (lambda x: x + torch.randn(4) * 2, "drawn at random"),
         (lambda x: x * (PARAMETER + 1), "requires a gradient.*argument.*module.*detach"),
         (lambda x: x.add_(1), "add_ changes a tensor"),
+        (lambda x: setattr(x, "data", x.sign()), "assigning to data"),
+        (stored_elsewhere, "augmented assignment changes a tensor"),
         (through_a_view, "augmented assignment changes a tensor"),
         (under_a_view, "add_ changes a tensor"),
     ],
