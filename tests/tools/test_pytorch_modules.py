@@ -154,3 +154,32 @@ def test_an_op_that_is_no_method_does_not_bind():
         double = opkiln.op(lambda x: x * 2)
 
     assert_close(Holder().double(X), 2 * X)
+
+
+class Centring(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.update = update
+        self.register_buffer("rates", torch.arange(4.0))
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, x):
+        self.centre = self.update(self, x)
+        return x - self.centre
+
+
+@pytest.mark.parametrize("update", [lambda m, x: x.mean(0), lambda m, x: m.centre + 1])
+def test_an_update_of_a_buffer_is_refused_and_not_lost(update):
+    with pytest.raises(opkiln.Error, match="updates the buffer centre"):
+        opkiln.op(Centring(update))(X)
+
+
+def test_a_buffer_may_cache_what_each_call_can_make_again():
+    module = Centring(lambda m, x: m.rates.cos() * x.size(0))
+    assert_close(opkiln.op(module)(X), module(X))
+
+
+@pytest.mark.parametrize("form", [lambda m: m, opkiln.op, lambda m: opkiln.op(m.forward)])
+def test_check_takes_a_module(form):
+    module = nn.Linear(4, 2)
+    assert opkiln.check(form(module), inputs=[X], reference=module).ok

@@ -21,6 +21,7 @@ from opkiln.tools.check.report import Finding, Report
 from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 from opkiln.tools.jit.backward import floating_positions, with_heads
+from opkiln.tools.jit.modules import frozen
 from opkiln.tools.measure.comparison import ANY_FINITE, as_tuple, compare, derived_tolerance
 from opkiln.tools.measure.samples import concrete, gaussian, sample_inputs
 from opkiln.tools.runtime.arrays import dtype_name, is_torch
@@ -57,7 +58,7 @@ def check(
         shapes = [array.shape for array in arrays] if shapes is None else shapes
     checked = check_shapes(shapes)
     with sizes_at_hand(checked, concrete(checked) if arrays is None else [a.shape for a in arrays]):
-        checker = _Checker(fn, checked, check_dtypes(dtypes, len(checked)), attrs, target)
+        checker = _Checker(frozen(fn), checked, check_dtypes(dtypes, len(checked)), attrs, target)
         values, gradients = checker.check(arrays, wrt, reference, any(map(is_torch, inputs or ())))
 
     words = [name_of(fn), repr(list(checked))]

@@ -7,11 +7,11 @@ from typing import Any
 
 from tvm import te
 
-from opkiln.dsl.errors import Error
+from opkiln.dsl.errors import Error, UnsupportedError
 from opkiln.dsl.te.nodes import operations_in_order
 from opkiln.dsl.te.trace import as_outputs
 from opkiln.tools.jit.function import Function
-from opkiln.tools.jit.modules import Held, held, stand_ins
+from opkiln.tools.jit.modules import Held, held, named_tensors, stand_ins
 from opkiln.tools.jit.scalars import Slot
 from opkiln.tools.jit.template import tensors_in
 
@@ -37,11 +37,12 @@ def _with_state(op: Function, modules: Sequence[tuple[Slot, Held]]) -> Callable[
         tensors, places = kwargs.pop(STATE)
         try:
             named = {name: tensors[place] for name, place in places.items()}
-            result = _declare(op, stand_ins(dict(modules), named), args, kwargs)
+            result = _declare(op, twins := stand_ins(dict(modules), named), args, kwargs)
         except Error:
             if (result := _as_numbers(op, modules, args, kwargs)) is None:
                 raise
             return result
+        _refuse_updates(op, twins, named, tensors_in((args, kwargs)))
         if tensors and _placeholders(as_outputs(op._fn, result)).isdisjoint(_placeholders(tensors)):
             numbers = _as_numbers(op, modules, args, kwargs)
             return result if numbers is None else numbers
@@ -53,6 +54,25 @@ def _with_state(op: Function, modules: Sequence[tuple[Slot, Held]]) -> Callable[
     declare.__name__ = op.__name__
     declare.__dict__["__signature__"] = signature.replace(parameters=parameters)
     return declare
+
+
+def _refuse_updates(
+    op: Function, twins: Mapping[Slot, Any], given: Mapping[str, Any], inputs: Sequence[te.Tensor]
+) -> None:
+    """Refuse a buffer that is made of the call's data or of its own past, as it would be lost.
+
+    One that the next call can make again, such as a table of rotations, is only a cache.
+    """
+    for slot, twin in twins.items():
+        for name, new in named_tensors(twin, str(slot)):
+            old = given.get(name)
+            if not isinstance(new, te.Tensor) or new is old:
+                continue
+            if _placeholders([new]) & _placeholders(inputs if old is None else [*inputs, old]):
+                raise UnsupportedError(
+                    f"{op.__name__} updates the buffer {name.partition('.')[2]}, but an op cannot "
+                    "change its module; return the new value, and store it outside the op"
+                )
 
 
 def _as_numbers(

@@ -81,6 +81,21 @@ def stand_ins(modules: Mapping[Any, Held], tensors: Mapping[str, Any] | None) ->
     return twins
 
 
+def frozen(fn: Any) -> Callable[..., Any]:
+    """Return `fn` with the tensors of its own module, if it has one, as constants."""
+    if (owner := fn._owner if hasattr(type(fn), "_declare") else owner_of(fn)) is None:
+        return fn
+    tensors = {name: tensor.detach() for name, tensor in named_tensors(owner, "0")}
+
+    @functools.wraps(fn, updated=())
+    def declare(*args: Any, **kwargs: Any) -> Any:
+        twin = stand_ins({0: held(owner)}, tensors)[0]
+        return _rebound(fn, {id(vars(owner)): twin})(*args, **kwargs)
+
+    declare.__name__ = getattr(fn, "__name__", type(fn).__name__)
+    return declare
+
+
 def tensors_of(values: Iterable[Any]) -> list[Any]:
     """Return the tensors of the modules among `values`, each once."""
     found = [t for value in values if is_module(value) for _, t in named_tensors(value, "")]
