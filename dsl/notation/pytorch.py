@@ -23,6 +23,7 @@ from opkiln.dsl.errors import Error, UnsupportedError
 from opkiln.dsl.notation import custom, methods, table
 from opkiln.dsl.notation.operands import dtype_name, plain
 from opkiln.dsl.notation.overwriting import key_in_place, new_value, overwrite, refusal
+from opkiln.dsl.te.tracing.guards import Guards
 from opkiln.dsl.te.tracing.questions import forgive_probe
 from opkiln.dsl.te.tracing.state import DECLARING, Overwrite, current
 
@@ -287,9 +288,34 @@ def _packed(skip: int, original: Callable[..., Any], *args: Any, **options: Any)
     return original(*args, **options)
 
 
+def _dtype_of_mask(original: Callable[..., Any], mask: Any) -> Any:
+    return _concrete(mask.dtype) if isinstance(mask, te.Tensor) else original(mask)
+
+
+def _is_causal(original: Callable[..., Any], mask: Any, hint: Any = None, size: Any = None) -> bool:
+    """Take only the caller's word for it. PyTorch would look at the values, to save some time."""
+    return hint is True
+
+
+def _checked(original: Callable[..., Any], kind: Any, cond: Any, *rest: Any, **named: Any) -> Any:
+    """Serve `torch._check`, which takes nothing but a bool. A condition on sizes is a guard."""
+    if isinstance(cond, ir.Expr | tirx.expr.ExprOp):
+        guards = current().guards or Guards({})
+        cond = guards.truth(guards.read(tirx.convert(cond)), None)
+    return original(kind, cond, *rest, **named)
+
+
+# What PyTorch's attention layers ask of a mask, by means that no `__torch_function__` sees.
+_OF_ATTENTION: dict[tuple[Any, str], Callable[..., Any]] = {
+    (torch, "_check_with"): _checked,
+    (torch.nn.functional, "_none_or_dtype"): _dtype_of_mask,
+    (torch.nn.modules.transformer, "_detect_is_causal_mask"): _is_causal,
+    (torch.backends.mha, "get_fastpath_enabled"): lambda original: False,
+}
 _OF_SIZES = "view reshape expand repeat tile new_zeros new_ones new_empty"
 # By owner and name, as in `dsl/te/tracing/patches.py`, which puts them in place.
 PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
+    **{place: patch for place, patch in _OF_ATTENTION.items() if hasattr(*place)},
     **{(torch, name): _limits for name in ("finfo", "iinfo")},
     (torch, "is_tensor"): lambda original, x: isinstance(x, te.Tensor) or original(x),
     **{

@@ -211,6 +211,18 @@ class Encoder(nn.Module):
         return self.layer(x + table)
 
 
+class PaddedEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 8, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x, labels):
+        is_padding = (labels < 4) & (torch.arange(x.size(1)) > 0)
+        is_later = torch.full((x.size(1), x.size(1)), True).triu(1)
+        return self.encoder(x, mask=is_later, src_key_padding_mask=is_padding)
+
+
 MODULES = [
     *(RMSNorm, ResponseNorm, Rotary, InterleavedRotary, GatedMLP, CausalAttention),
     *(WindowedAttention, GroupedAttention, Router, Quantizer, Contrastive, LanguageLoss),

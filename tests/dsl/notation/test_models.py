@@ -12,7 +12,9 @@ from opkiln.dsl.evaluator import evaluate
 from opkiln.dsl.ir import numeric
 from opkiln.dsl.te.trace import trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
-from tests.dsl.notation.models import CLASSES, MODULES, WIDTH
+from tests.dsl.notation.models import CLASSES, MODULES, WIDTH, PaddedEncoder
+
+DECLARED = [*MODULES, PaddedEncoder]  # the last would take long to build
 
 
 class Trial:
@@ -57,7 +59,7 @@ def assert_agree(results, expected):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5 * max(abs(wanted).max(), 1))
 
 
-@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize("kind", DECLARED)
 def test_with_fixed_sizes(kind):
     trial = Trial(kind)
     arrays, expected = trial.sample(3, 7)
@@ -75,7 +77,7 @@ def test_one_kernel_serves_run_time_sizes(kind):
         assert_agree(kernel(*arrays), expected)
 
 
-@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize("kind", DECLARED)
 def test_the_sizes_of_a_call_leave_its_dimensions_open(kind):
     """No size is needed as a number, and the guards let other sizes pass."""
     trial = Trial(kind)
