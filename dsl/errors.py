@@ -1,10 +1,5 @@
 """The errors that opkiln raises. Each is an `Error` and also the fitting built-in exception."""
 
-NO_SCAN = (
-    "te.scan, which is not supported; write each step as a reduction over the steps before it, "
-    "or the whole loop as a te.extern"
-)
-
 
 class Error(Exception):
     """Base of every error that opkiln raises."""

@@ -11,6 +11,7 @@ from opkiln.dsl.errors import UnsupportedError
 STOP_GRADIENT = "opkiln.stop_gradient"
 CUSTOM_GRADIENT = "opkiln.custom_gradient"
 REQUIREMENT = "opkiln.requirement"
+# The axis of the stage on which indices from data place its terms.
 SCATTER = "opkiln.scatter"
 DERIVED_FROM = "opkiln.derived_from"
 NOTE = "opkiln.note"
@@ -24,6 +25,8 @@ IN_RANGE = "opkiln.in_range"
 VIEW = "opkiln.view"
 # The stage copies a placeholder that is no argument, and whose values are known.
 CONSTANT = "opkiln.constant"
+# The stage holds what one stage of a scan's step was at every step. It names the scan and that.
+STEPS_OF = "opkiln.steps_of"
 
 # From a head per output to a gradient, or None, per input.
 Pullback = Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]]
@@ -93,6 +96,19 @@ def with_gradient(
 def require(tensor: te.Tensor, condition: Any, message: str) -> te.Tensor:
     """Return `tensor`, and make its kernel refuse sizes for which `condition` is false."""
     return _marked(tensor, REQUIREMENT, [condition, message])
+
+
+def steps_of(scan: Any, inner: te.Tensor) -> te.Tensor:
+    """Return `inner`, a stage of the step of `scan`, for use outside: a row for each step."""
+    first = scan.init[0].shape[0].astype("int64")
+    length = inner.shape[0].astype("int64")
+    is_whole = isinstance(first, tirx.IntImm) and first.value == 0
+    return te.compute(
+        [length if is_whole else te.max(length - first, 0), *inner.shape[1:]],
+        lambda t, *i: inner(t + first, *i),
+        name=inner.op.name,
+        attrs={STEPS_OF: [scan.output(0), inner]},
+    )
 
 
 def with_truth(tensor: te.Tensor, answer: bool) -> te.Tensor:

@@ -9,11 +9,21 @@ from tvm import te
 
 from opkiln.dsl import marks, notation
 from opkiln.dsl.notation.operands import constant
-from opkiln.dsl.operators import adaptive, backward, convolution, normalization, pooling, reductions
+from opkiln.dsl.operators import (
+    adaptive,
+    backward,
+    convolution,
+    normalization,
+    pooling,
+    reductions,
+    scans,
+)
 from opkiln.dsl.operators.attention import attention as _attention
 from opkiln.dsl.operators.matmul import matmul as _matmul
 from opkiln.dsl.operators.scatter import scatter as _scatter
 from opkiln.dsl.te.trace import call_declaring
+from opkiln.dsl.te.tracing.state import DECLARING
+from opkiln.tools.jit.template import tensors_in
 from opkiln.tools.op import op
 
 __all__ = [
@@ -42,6 +52,9 @@ __all__ = [
     "conv3d",
     "cos",
     "cross_entropy",
+    "cummax",
+    "cumprod",
+    "cumsum",
     "einsum",
     "elu",
     "embedding",
@@ -59,6 +72,7 @@ __all__ = [
     "linear",
     "log",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "matmul",
     "max",
@@ -86,6 +100,7 @@ __all__ = [
     "rms_norm",
     "roll",
     "rsqrt",
+    "scan",
     "scatter",
     "sigmoid",
     "silu",
@@ -144,6 +159,11 @@ min = op(reductions.min)
 argmax = op(reductions.argmax)
 argmin = op(reductions.argmin)
 
+cumsum = op(scans.cumsum)
+cumprod = op(scans.cumprod)
+logcumsumexp = op(scans.logcumsumexp)
+cummax = op(scans.cummax)
+
 matmul = op(_matmul)
 attention = op(_attention)
 softmax = op(normalization.softmax)
@@ -158,6 +178,26 @@ mean_ad = op(backward.mean_ad)
 def compute(shape: Any, formula: Callable[..., Any], name: str = "compute") -> Any:
     """Return `te.compute(shape, formula)`, with reductions anywhere in the formula."""
     return call_declaring(te.compute, (shape, formula, name), {})
+
+
+def scan(
+    step: Callable[[Any, Any], Any], init: Any, xs: Any, *, axis: int = 0, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Return the last carry, and each `y` of `carry, y = step(carry, x)` stacked along `axis`.
+
+    Each of `init`, `xs`, `carry` and `y` is a tensor or a tuple of them, and `y` may be None.
+    """
+    if DECLARING.get() or any(isinstance(t, te.Tensor) for t in tensors_in((init, xs))):
+        options = {"axis": axis, "reverse": reverse}
+        return call_declaring(scans.scan, (step, init, xs), options)
+    results, count = _flat_scan(step, init, xs, axis, reverse), len(tensors_in(init))
+    ys = results[count:]
+    return scans.like(init, results[:count]), tuple(ys) if len(ys) > 1 else ys[0] if ys else None
+
+
+@op
+def _flat_scan(step: Any, init: Any, xs: Any, axis: int, reverse: bool) -> list[te.Tensor]:
+    return tensors_in(scans.scan(step, init, xs, axis=axis, reverse=reverse))
 
 
 def _notation(key: str) -> Any:

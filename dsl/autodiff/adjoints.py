@@ -32,6 +32,7 @@ class Adjoint:
     dense: list[tuple[Expr, Expr]] = field(default_factory=list)
     sparse: list[tuple[Expr, Expr]] = field(default_factory=list)
     has_exact_zeros: bool = False  # where a branch is not taken, or an element is not read
+    keeps_first_axis: bool = False  # each stage spans all of it, as in a recurrence
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Adjoint":
@@ -42,7 +43,9 @@ class Adjoint:
         return f"d_{self.tensor.name}"
 
     def add(self, contribution: Contribution, add_stage: AddStage) -> None:
-        for piece in invert(contribution, self.tensor.shape):
+        for piece in invert(
+            contribution, self.tensor.shape, keeps_first_axis=self.keeps_first_axis
+        ):
             own_axes = [placement.axis for placement in piece.placements]
             positions, is_placed = self._positions(piece)
             if piece.summed:
@@ -60,10 +63,11 @@ class Adjoint:
 
     def store(self, parts: Sequence[tuple[Expr, Expr]], add_stage: AddStage) -> Tensor | None:
         """Return a tensor that holds the sum of some of the terms, or None if there are none."""
-        if not parts:
-            return None
-        total = functools.reduce(Expr.__add__, (select(where, value, 0) for where, value in parts))
-        return add_stage(self.name, self.axes, [total], ())[0]
+        return add_stage(self.name, self.axes, [self.total(parts)], ())[0] if parts else None
+
+    @staticmethod
+    def total(parts: Sequence[tuple[Expr, Expr]]) -> Expr:
+        return functools.reduce(Expr.__add__, (select(where, value, 0) for where, value in parts))
 
     def _positions(self, piece: Piece) -> tuple[list[Expr], Expr]:
         """Return which element of `piece` belongs at `axes`, and whether one does."""

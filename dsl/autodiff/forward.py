@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from tvm import te, tirx
 
 from opkiln.dsl import marks
+from opkiln.dsl.autodiff.adjoints import Adjoint
+from opkiln.dsl.autodiff.carries import check_steps
 from opkiln.dsl.autodiff.reducers import seeds_of
 from opkiln.dsl.autodiff.reverse import ReversePass, differentiate
 from opkiln.dsl.dtypes import FLOATS
@@ -17,6 +19,7 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import Recurrence, stages_of
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.values import cast, const, load, select, working_dtype
 from opkiln.dsl.process import room_to_recurse
@@ -41,33 +44,76 @@ class _ForwardPass(ReversePass):
     def tangents(self, given: Sequence[te.Tensor]) -> list[te.Tensor]:
         self._tangents = dict(zip(*map(self.reader.read, (self.inputs, given)), strict=True))
         self._pushed: dict[marks.CustomGradient, list[Tensor | None]] = {}
-        for stage in self._differentiated():
-            if custom := self._custom(stage):
-                position = int(self.reader.mark(stage, marks.CUSTOM_GRADIENT)[1])
-                if tangent := self._push_through(custom)[position]:
-                    self._tangents[stage.outputs[0]] = tangent
-            elif extern := self.reader.extern_of(stage):
-                raise UnsupportedError(
-                    f"the derivative passes through {extern.name}, a te.extern, and cannot be "
-                    "derived; make that stage an op, and give it a defvjp"
-                )
+        for unit in self._differentiated():
+            if isinstance(unit, Recurrence):
+                self._push_recurrence(unit)
             else:
-                self._push(stage)
+                self._push_stage(unit)
         return [
             self.writer.like(self._tangents.get(self.reader.tensor_of(y)), y, f"t_{y.op.name}")
             for y in self.outputs
         ]
 
-    def _differentiated(self) -> list[Stage]:
-        """Return the stages whose tangents reach an output, and so none that a defvjp covers."""
-        wanted, stages = set(self.reader.read(self.outputs)), []
-        for stage in reversed(self.forward):
-            if not wanted & self.active & set(stage.outputs) - self._tangents.keys():
-                continue
-            stages.append(stage)
-            custom = self._custom(stage)
-            wanted.update(self.reader.read(custom.inputs) if custom else stage.reads)
-        return stages[::-1]
+    def _differentiated(self) -> list[Stage | Recurrence]:
+        """Return the units whose tangents reach an output, and so none that a defvjp covers."""
+        wanted, units = set(self.reader.read(self.outputs)), list[Stage | Recurrence]()
+
+        def is_wanted(stage: Stage) -> bool:
+            return bool(wanted & self.active & set(stage.outputs) - self._tangents.keys())
+
+        for unit in reversed(self.units):
+            stages = set[Stage]()
+            while found := [s for s in stages_of(unit) if s not in stages and is_wanted(s)]:
+                for stage in found:
+                    wanted.update(
+                        self.reader.custom_inputs(stage) if self._custom(stage) else stage.reads
+                    )
+                stages.update(found)
+            if stages and isinstance(unit, Recurrence):
+                unit = Recurrence(tuple(stage for stage in unit.stages if stage in stages))
+            units += [unit] if stages else []
+        return units[::-1]
+
+    def _push_recurrence(self, recurrence: Recurrence) -> None:
+        """Push through one step, at all steps at once, given the tangents of the earlier ones."""
+        promised = {
+            tensor: self.backlog.promise(f"t_{tensor.name}", tensor, working_dtype(tensor.dtype))
+            for tensor in recurrence.tensors
+            if tensor in self.active
+        }
+        self._tangents |= promised
+        for stage in recurrence.stages:
+            self._push_stage(stage)
+        formulas = []
+        for tensor, blank in promised.items():
+            axes, tangent = Adjoint.of(tensor).axes, self._tangents[tensor]
+            value = (
+                const(0, blank.dtype)
+                if tangent is blank
+                else cast(load(tangent, axes), blank.dtype)
+            )
+            formulas.append(Stage((blank,), axes, (value,)))
+            if tangent is blank:
+                del self._tangents[tensor]
+
+        def checked(stages: list[Stage]) -> list[Stage]:
+            check_steps(stages, recurrence.length, self.handwritten)
+            return stages
+
+        self.backlog.settle(formulas, checked)
+
+    def _push_stage(self, stage: Stage) -> None:
+        if custom := self._custom(stage):
+            position = int(self.reader.mark(stage, marks.CUSTOM_GRADIENT)[1])
+            if tangent := self._push_through(custom, stage)[position]:
+                self._tangents[stage.outputs[0]] = tangent
+        elif extern := self.reader.extern_of(stage):
+            raise UnsupportedError(
+                f"the derivative passes through {extern.name}, a te.extern, and cannot be "
+                "derived; make that stage an op, and give it a defvjp"
+            )
+        else:
+            self._push(stage)
 
     def _push(self, stage: Stage) -> None:
         results = [load(t, _here(stage)) for t in stage.outputs]
@@ -118,29 +164,32 @@ class _ForwardPass(ReversePass):
         known[e] = terms
         return terms
 
-    def _push_through(self, custom: marks.CustomGradient) -> list[Tensor | None]:
+    def _push_through(self, custom: marks.CustomGradient, stage: Stage) -> list[Tensor | None]:
         """Return the tangents of the outputs of an op with a defvjp, by transposing that."""
         if custom in self._pushed:
             return self._pushed[custom]
         heads = [_zeros_like(y) for y in custom.outputs]
-        pairs = [
-            (gradient, self.writer.like(tangent, x, "tangent"))
-            for x, gradient in zip(custom.inputs, custom.pullback(heads), strict=True)
-            if gradient is not None and (tangent := self._tangents.get(self.reader.tensor_of(x)))
-        ]
+        tangents = [self._tangents.get(x) for x in self.reader.custom_inputs(stage)]
         floating = [i for i, head in enumerate(heads) if str(head.dtype) in FLOATS]
-        found: dict[int, Tensor] = {}
-        if pairs:
-            gradients, tangents = zip(*pairs, strict=True)
-            transposed = differentiate(gradients, [heads[i] for i in floating], tangents)
-            found = dict(zip(floating, self.reader.read(transposed), strict=True))
-            used = needed_stages(self.reader.stages, found.values())
-            if any(not stage.reads.isdisjoint(self.reader.read(heads)) for stage in used):
-                raise UnsupportedError(
-                    f"the defvjp that gives {custom.outputs[0].op.name} its gradient is not linear "
-                    "in the head, so no forward-mode derivative follows from it; use reverse mode"
-                )
-        return self._pushed.setdefault(custom, [found.get(i) for i in range(len(heads))])
+
+        def transposed(given: Sequence[te.Tensor]) -> list[te.Tensor | None]:
+            triples = zip(custom.pullback(heads), given, tangents, strict=True)
+            pairs = [(g, t) for g, t, is_given in triples if g is not None and is_given]
+            found: dict[int, te.Tensor] = {}
+            if pairs:
+                gradients, own = zip(*pairs, strict=True)
+                results = differentiate(gradients, [heads[i] for i in floating], own)
+                found = dict(zip(floating, results, strict=True))
+            return [found.get(i) for i in range(len(heads))]
+
+        pushed = self._applied(stage, transposed, tangents, custom.inputs)
+        used = needed_stages(self.reader.stages, filter(None, pushed))
+        if any(not each.reads.isdisjoint(self.reader.read(heads)) for each in used):
+            raise UnsupportedError(
+                f"the defvjp that gives {custom.outputs[0].op.name} its gradient is not linear "
+                "in the head, so no forward-mode derivative follows from it; use reverse mode"
+            )
+        return self._pushed.setdefault(custom, pushed)
 
 
 def _here(stage: Stage) -> list[Expr]:

@@ -62,11 +62,15 @@ class Piece:
         return 0 if is_picked else self.size * volume(self.summed)
 
 
-def invert(contribution: Contribution, shape: Sequence[Expr]) -> Iterator[Piece]:
+def invert(
+    contribution: Contribution, shape: Sequence[Expr], *, keeps_first_axis: bool = False
+) -> Iterator[Piece]:
     """Split what `contribution` adds to a tensor of `shape` into pieces that can be gathered."""
     for case in _cases(contribution, _MOST_CASE_SPLITS):
         placements = tuple(
             _placement(f"i{i}", position, extent, tokens(case.axes))
+            if i or not keeps_first_axis
+            else Placement(variable("t", extent))
             for i, (position, extent) in enumerate(zip(case.indices, shape, strict=True))
         )
         piece = _System(case, placements).solve()

@@ -13,6 +13,7 @@ from opkiln.dsl.autodiff.reverse import ReversePass
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import in_units, stages_of
 from opkiln.dsl.ir.values import load
 from opkiln.dsl.te.writer import Writer
 
@@ -61,12 +62,13 @@ class JointPass(ReversePass):
         writer = Writer({**self.writer.tensors, **given}, self.writer.dimensions, [])
         open_stages = [s for s in self.stages if not given.keys() >= set(s.outputs)]
         changed = set(given) | self._replaced.keys()
-        for stage in needed_stages(open_stages, wanted):
-            is_changed = not (changed.isdisjoint(stage.reads) and changed.isdisjoint(stage.outputs))
-            if is_changed or any(tensor not in writer.tensors for tensor in stage.outputs):
-                writer.write(stage)
+        for unit in in_units(needed_stages(open_stages, wanted)):
+            outputs = {tensor for stage in stages_of(unit) for tensor in stage.outputs}
+            touched = outputs.union(*(stage.reads for stage in stages_of(unit)))
+            if not changed.isdisjoint(touched) or not writer.tensors.keys() >= outputs:
+                writer.write(unit)
                 writer.tensors |= given
-                changed.update(stage.outputs)
+                changed |= outputs
         return [writer.tensors[tensor] for tensor in wanted]
 
     def _forward_stages(self) -> list[Stage]:
@@ -77,7 +79,8 @@ class JointPass(ReversePass):
             is_known = all(tensor in self.writer.tensors for tensor in stage.outputs)
             if not is_known:
                 self.writer.write(stage)  # a part of a te operation
-            if is_known and (found := hoisted(stage, writers, self._is_plain)):
+            may_move = is_known and stage not in self.reader.scans
+            if may_move and (found := hoisted(stage, writers, self._is_plain)):
                 name, here = (
                     f"{stage.label}_sum",
                     [ZERO if a.extent is ONE else a for a in stage.axes],
@@ -104,7 +107,8 @@ class JointPass(ReversePass):
 
     def _is_plain(self, stage: Stage) -> bool:
         keys = (marks.STOP_GRADIENT, marks.CUSTOM_GRADIENT)
-        return not any(self.reader.mark(stage, key) is not None for key in keys)
+        is_marked = any(self.reader.mark(stage, key) is not None for key in keys)
+        return not is_marked and stage not in self.reader.scans
 
     def _is_view(self, stage: Stage) -> bool:
         """Return whether the stage only moves elements. Such stages come and go with the sizes."""

@@ -1,30 +1,33 @@
 """The walk over the stages, from the outputs back to the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tvm import te
 
 from opkiln.dsl import marks
 from opkiln.dsl.autodiff.adjoints import Adjoint
+from opkiln.dsl.autodiff.backlog import Backlog
 from opkiln.dsl.autodiff.backprop import Seed, backpropagate
+from opkiln.dsl.autodiff.carries import Carries
 from opkiln.dsl.autodiff.inversion import Contribution
 from opkiln.dsl.autodiff.reducers import seeds_of
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
-from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.ir.graph import Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import Recurrence, flattened, in_units, stages_of
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
-from opkiln.dsl.ir.values import cast, is_nan, load, select, working_dtype
+from opkiln.dsl.ir.values import cast, const, is_nan, load, select, working_dtype
 from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.reader.stages import StageReader
 from opkiln.dsl.te.trace import declaring
 from opkiln.dsl.te.tracing.state import TRACE
-from opkiln.dsl.te.writer import Writer
+from opkiln.dsl.te.writer import Writer, blank_head
 
 Tensors: TypeAlias = te.Tensor | Sequence[te.Tensor]
 
@@ -75,45 +78,82 @@ class ReversePass:
         self.reader = StageReader(self._dimension_of, has_float64=has_float64)
         self.reader.read([*inputs, *outputs])
         self.writer = Writer(self.reader.origins, self.variables, outputs)
-        self.forward = self._forward_stages()
+        self.backlog = Backlog(self.writer)
+        self.units = in_units(self._forward_stages())
+        self.forward = flattened(self.units)
         self.adjoints: dict[Tensor, Adjoint] = {}
         self.totals: dict[Tensor, Tensor | None] = {}
+        self.handwritten: set[Tensor] = set()  # by a defvjp in a scan's step
         self.active = set(self.reader.read(inputs))
         self.bits: set[Tensor | Expr] = set()  # integers made from the bits of an active value
-        for stage in self.forward:
-            custom = self._custom(stage)
-            extern = self.reader.extern_of(stage)
-            reads = extern.inputs if extern else stage.reads
-            reads = tuple(self.reader.read(custom.inputs)) if custom else reads
-            if not self.active.isdisjoint(reads) and not self.reader.mark(
-                stage, marks.STOP_GRADIENT
-            ):
-                self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
-            self._follow_bits(stage)
+        self._carries: Carries | None = None  # of the recurrence that is being differentiated
+        self._passed: set[Tensor] = set()  # those of the recurrences that have been
+        self._first_of_custom = {self._custom(stage): stage for stage in reversed(self.forward)}
+        for unit in self.units:
+            self._follow(unit)
 
     def gradients(self, heads: Sequence[te.Tensor | None]) -> list[te.Tensor]:
         for output, head in zip(self.outputs, heads, strict=True):
             if head is not None:
                 self._receive(output, head, "the head")
-        first_of_custom = {self._custom(stage): stage for stage in reversed(self.forward)}
-        for stage in reversed(self.forward):
-            custom = self._custom(stage)
-            if custom is not None:
-                if first_of_custom[custom] is stage:
-                    self._pull_back(custom)
-            elif extern := self.reader.extern_of(stage):
-                adjoint = self._adjoint(stage.outputs[0])
-                if (adjoint.dense or adjoint.sparse) and not self.active.isdisjoint(extern.inputs):
-                    raise UnsupportedError(
-                        f"the gradient passes through {extern.name}, a te.extern, and cannot be "
-                        "derived; make that stage an op, and give it a defvjp"
-                    )
-            elif not self.reader.mark(stage, marks.STOP_GRADIENT):
-                self._propagate(stage)
+        for unit in reversed(self.units):
+            if isinstance(unit, Recurrence):
+                self._reverse_recurrence(unit)
+            else:
+                self._reverse_stage(unit)
         return [
             self.writer.like(self._total(self.reader.tensor_of(x)), x, f"d_{x.op.name}")
             for x in self.inputs
         ]
+
+    def _reverse_stage(self, stage: Stage) -> None:
+        if custom := self._custom(stage):
+            if self._first_of_custom[custom] is stage:
+                self._pull_back(custom, stage)
+        elif extern := self.reader.extern_of(stage):
+            adjoint = self._adjoint(stage.outputs[0])
+            if (adjoint.dense or adjoint.sparse) and not self.active.isdisjoint(extern.inputs):
+                raise UnsupportedError(
+                    f"the gradient passes through {extern.name}, a te.extern, and cannot be "
+                    "derived; make that stage an op, and give it a defvjp"
+                )
+        elif not self.reader.mark(stage, marks.STOP_GRADIENT):
+            self._propagate(stage)
+
+    def _reverse_recurrence(self, recurrence: Recurrence) -> None:
+        """Differentiate one step, at all steps at once, given what the later steps hand back."""
+        adjoints = [self._adjoint(t) for t in recurrence.tensors if t in self.active]
+        if any(adjoint.dense or adjoint.sparse for adjoint in adjoints):
+            self._carries, states = (
+                Carries(recurrence, self.backlog, self._add_stage),
+                recurrence.states,
+            )
+            for adjoint in adjoints:
+                adjoint.dense, adjoint.sparse = adjoint.dense + adjoint.sparse, []
+                if adjoint.tensor in states:
+                    incoming = self._carries.incoming(adjoint.tensor)
+                    adjoint.dense.append((TRUE, load(incoming, adjoint.axes)))
+                    adjoint.has_exact_zeros = False
+            for stage in reversed(recurrence.stages):
+                self._reverse_stage(stage)
+            self._carries.close(self.handwritten)
+        self._carries = None
+        self._passed.update(recurrence.tensors)
+
+    def _follow(self, unit: Stage | Recurrence) -> None:
+        known = len(self.active) + len(self.bits)
+        for stage in stages_of(unit):
+            self._follow_activity(stage)
+            self._follow_bits(stage)
+        if isinstance(unit, Recurrence) and len(self.active) + len(self.bits) > known:
+            self._follow(unit)
+
+    def _follow_activity(self, stage: Stage) -> None:
+        extern = self.reader.extern_of(stage)
+        reads = extern.inputs if extern else stage.reads
+        reads = tuple(self.reader.custom_inputs(stage)) if self._custom(stage) else reads
+        if not self.active.isdisjoint(reads) and not self.reader.mark(stage, marks.STOP_GRADIENT):
+            self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
 
     def _forward_stages(self) -> list[Stage]:
         """Return the stages to differentiate, all of them declared."""
@@ -166,7 +206,7 @@ class ReversePass:
     ) -> Sequence[Tensor]:
         shape = tuple(axis.extent for axis in axes)
         outputs = tuple(Tensor(name, shape, value.dtype) for value in values)
-        self.writer.write(Stage(outputs, tuple(axes), tuple(values), tuple(notes)))
+        self.backlog.add(Stage(outputs, tuple(axes), tuple(values), tuple(notes)))
         return outputs
 
     def _adjoint(self, tensor: Tensor) -> Adjoint:
@@ -182,11 +222,20 @@ class ReversePass:
 
     def _receive(self, of: te.Tensor, gradient: Any, role: str) -> None:
         """Add a gradient that the user declared."""
+        self._add_whole(*self.reader.read([of, self._fitted(of, gradient, role)]))
+
+    def _add_whole(self, tensor: Tensor, given: Tensor) -> None:
+        adjoint = self._adjoint(tensor)
+        adjoint.dense.append((TRUE, cast(load(given, adjoint.axes), working_dtype(tensor.dtype))))
+
+    def _fitted(self, of: te.Tensor, gradient: Any, role: str) -> te.Tensor:
+        """Return `gradient`, with the requirement that it has the shape of `of`."""
         if not isinstance(gradient, te.Tensor):
             raise ArgumentTypeError(
                 f"{role} for {of.op.name} is {gradient!r}; it must be a te.Tensor"
             )
-        tensor, given = self.reader.read([of, gradient])
+        read = self.reader.expression_reader("a shape").position
+        tensor, given = (Tensor(t.op.name, tuple(map(read, t.shape)), "") for t in (of, gradient))
         differences = [
             index.subtract(a, b) for a, b in zip(tensor.shape, given.shape, strict=False)
         ]
@@ -203,25 +252,74 @@ class ReversePass:
                 for a, b in zip(of.shape, gradient.shape, strict=True)
             ]
             message = f"{role} must have the shape of {tensor.name}, {show_shape(tensor.shape)}"
-            (given,) = self.reader.read([marks.require(gradient, te.all(*sizes), message)])
-        adjoint = self._adjoint(tensor)
-        adjoint.dense.append((TRUE, cast(load(given, adjoint.axes), working_dtype(tensor.dtype))))
+            return marks.require(gradient, te.all(*sizes), message)
+        return gradient
 
-    def _pull_back(self, custom: marks.CustomGradient) -> None:
+    def _pull_back(self, custom: marks.CustomGradient, first: Stage) -> None:
         marked = {
             self.reader.mark(stage, marks.CUSTOM_GRADIENT)[1]: stage.outputs[0]
             for stage in self.forward
             if self._custom(stage) is custom
         }
         totals = {i: self._total(tensor) for i, tensor in marked.items() if tensor in self.active}
-        if any(totals.values()):
-            heads = [
-                self.writer.like(totals.get(i), y, "head") for i, y in enumerate(custom.outputs)
+        if not any(totals.values()):
+            return
+        inputs = self.reader.custom_inputs(first)
+
+        def pullback(heads: Sequence[te.Tensor]) -> list[te.Tensor | None]:
+            return [
+                self._fitted(x, gradient, "the gradient from defvjp")
+                if gradient is not None and tensor in self.active
+                else None
+                for x, tensor, gradient in zip(
+                    custom.inputs, inputs, custom.pullback(heads), strict=True
+                )
             ]
-            for x, gradient in zip(custom.inputs, custom.pullback(heads), strict=True):
-                if gradient is not None and self.reader.tensor_of(x) in self.active:
-                    self._receive(x, gradient, "the gradient from defvjp")
-                    self._adjoint(self.reader.tensor_of(x)).has_exact_zeros = True
+
+        heads = [totals.get(i) for i in range(len(custom.outputs))]
+        for tensor, gradient in zip(
+            inputs, self._applied(first, pullback, heads, custom.outputs), strict=True
+        ):
+            if gradient and tensor in self._passed:
+                raise UnsupportedError(
+                    f"stage {first.label}, in the step of a scan, has a defvjp for {tensor.name} "
+                    "but does not read it; give the whole scan a defvjp"
+                )
+            if gradient:
+                self._add_whole(tensor, gradient)
+                self._adjoint(tensor).has_exact_zeros = True
+
+    def _applied(
+        self,
+        stage: Stage,
+        function: Callable[[Sequence[te.Tensor]], Sequence[te.Tensor | None]],
+        arguments: Sequence[Tensor | None],
+        models: Sequence[te.Tensor],
+    ) -> list[Tensor | None]:
+        """Call a function that the defvjp of `stage` gives. None among `arguments` is zeros."""
+        if stage not in self.reader.scans:
+            pairs = zip(arguments, models, strict=True)
+            results = function([self.writer.like(tensor, model, "head") for tensor, model in pairs])
+            return [None if r is None else self.reader.read([r])[0] for r in results]
+        # In a step the arguments may not be declared yet, so its stages are read and written anew.
+        blanks = list(map(blank_head, models))
+        with self.reader.beside(stage):
+            results = function([declared for _, declared in blanks])
+            tensors = [None if r is None else self.reader.read([r])[0] for r in results]
+        stages = []
+        for blank, argument in zip(self.reader.read(b for b, _ in blanks), arguments, strict=True):
+            axes = Adjoint.of(blank).axes
+            value = cast(load(argument, axes), blank.dtype) if argument else const(0, blank.dtype)
+            stages.append(Stage((blank,), axes, (value,)))
+        for each in self.reader.stages:
+            if not any(t in self.writer.tensors or t in self.backlog.tensors for t in each.outputs):
+                stages.append(each)
+                self.handwritten.update(each.outputs)
+                self.writer.stopped.update(
+                    each.outputs if self.reader.mark(each, marks.STOP_GRADIENT) else ()
+                )
+        self.backlog.add(*needed_stages(stages, filter(None, tensors)))
+        return tensors
 
     def _propagate(self, stage: Stage) -> None:
         if self.active.isdisjoint(stage.reads) and self.bits.isdisjoint(stage.reads):
@@ -259,10 +357,14 @@ class ReversePass:
             gradient = seed.gradient
             if has_exact_zeros and not is_contraction:
                 gradient = _keeping_zeros(gradient, list(heads.values()))
+            conditions = logic.all_of([where, seed.where])
+            contribution = Contribution(axes, seed.node.args, conditions, gradient)
+            if self._carries and self._carries.is_carried(stage, seed.node):
+                self._carries.add(stage, seed.node, contribution)
+                continue
             adjoint = self._adjoint(seed.node.data)
             adjoint.has_exact_zeros |= has_exact_zeros
-            conditions = logic.all_of([where, seed.where])
-            adjoint.add(Contribution(axes, seed.node.args, conditions, gradient), self._add_stage)
+            adjoint.add(contribution, self._add_stage)
 
     def _store(
         self, stage: Stage, values: Sequence[Expr], more_axes: Sequence[Expr] = (), *notes: str

@@ -1,21 +1,18 @@
-"""Evaluate stages in order, each in blocks of points so that memory stays bounded."""
+"""Evaluate stages in order, freeing each tensor after its last use."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from opkiln.dsl.errors import ArgumentError, OutOfRangeError
 from opkiln.dsl.evaluator import values
-from opkiln.dsl.evaluator.reducers import Reducer
-from opkiln.dsl.evaluator.tape import Context, Key, Tape, key_of
+from opkiln.dsl.evaluator.computes import Compute
+from opkiln.dsl.evaluator.scans import Scan, Stage, Steps
+from opkiln.dsl.evaluator.tape import Context, Key, key_of
 from opkiln.dsl.evaluator.values import Estimate, Mode, Value
-
-_BLOCK_POINTS = 2**16
-_BLOCK_VALUES = 2**22  # over all the steps of a tape
 
 
 def evaluate(
@@ -31,12 +28,44 @@ class Evaluator:
     def __init__(self, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> None:
         self._inputs, self._outputs = list(inputs), [key_of(output) for output in outputs]
         self._dtypes = [str(output.dtype) for output in outputs]
-        self._stages = _in_order(outputs, {key_of(tensor) for tensor in inputs})
+        self._stages = _Stages({key_of(tensor) for tensor in inputs}).in_order(outputs)
 
     @property
     def tensors(self) -> list[te.Tensor]:
         """Return every tensor that is computed, producers first."""
         return [stage.op.output(i) for stage in self._stages for i in range(len(stage.dtypes))]
+
+    def marked(self, mark: str) -> list[te.Tensor]:
+        """Return the computed tensors that have `mark`, with those in the step of a scan."""
+        return [
+            t
+            for t in (*self.tensors, *self._inner().values())
+            if marks.mark_of(t, mark) is not None
+        ]
+
+    def values_of(self, tensors: Sequence[te.Tensor], arrays: Sequence[Any]) -> list[np.ndarray]:
+        """Return computed tensors, unrounded. One in a step has zeros for the rows of `init`."""
+        scans = {key_of(inner): scan for (scan, _), inner in self._inner().items()}
+        parts = [
+            (scan.init[0], marks.steps_of(scan, t))
+            if (scan := scans.get(key_of(t))) is not None
+            else (t,)
+            for t in tensors
+        ]
+        found = iter(
+            Evaluator(self._inputs, [t for p in parts for t in p]).values(arrays, rounding=False)
+        )
+        results = []
+        for part in parts:
+            *first, rows = (next(found) for _ in part)
+            results.append(np.insert(rows, [0] * len(first[0]), 0, axis=0) if first else rows)
+        return results
+
+    def _inner(self) -> dict[tuple[Any, Key], te.Tensor]:
+        """Return, by scan and key, each tensor that is computed only in a step."""
+        whole = {stage.op for stage in self._stages}
+        scans = [stage for stage in self._stages if isinstance(stage, Scan)]
+        return {(s.op, key_of(t)): t for s in scans for t in s.inner if t.op not in whole}
 
     @property
     def keeps_whole_numbers(self) -> bool:
@@ -91,143 +120,35 @@ class Evaluator:
         return [tensors[key] for key in self._outputs]
 
 
-class _Stage:
-    def __init__(self, op: Any) -> None:
-        if isinstance(op, te.PlaceholderOp):
-            raise ArgumentError(f"the placeholder {op.name} is read, but is not one of the inputs")
-        if not isinstance(op, te.ComputeOp):
-            raise UnsupportedError(
-                f"the evaluator cannot compute {op.name}, which is not a te.compute; "
-                "give check a reference"
-            )
-        self.op, body = op, op.body[0]
-        self.dtypes = [str(expression.ty.dtype) for expression in op.body]
-        axes = [axis.var for axis in op.axis]
-        self._shape = Tape([], [axis.dom.extent for axis in op.axis])
-        rounds = not marks.mark_of(op.output(0), marks.EXACT)
-        self._reducer = Reducer(body, rounds) if isinstance(body, tirx.Reduce) else None
-        if self._reducer is None:
-            self._body = Tape(axes, list(op.body), rounds)
-            self.tapes = [self._body]
-        else:
-            taps = [axis.var for axis in body.axis]
-            # The range of a reduction axis may depend on the output's axes and on earlier ones.
-            self._ranges = [
-                Tape([*axes, *taps[:depth]], [axis.dom.min, axis.dom.extent])
-                for depth, axis in enumerate(body.axis)
-            ]
-            self._start = Tape(axes, list(body.init or self._reducer.identity), rounds)
-            self._body = Tape([*axes, *taps], [body.condition, *body.source], rounds)
-            self.tapes = [*self._ranges, self._start, self._body, self._reducer.combine]
-        self._constant = marks.constant_of(op.output(0))
-        loads = [] if self._constant else [tensor for tape in self.tapes for tensor in tape.loads]
-        self.reads = dict.fromkeys(map(key_of, loads))
-        self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
+class _Stages:
+    """Makes the stage of each operation once. The tensors that are `given` have none."""
 
-    @property
-    def keeps_whole_numbers(self) -> bool:
-        return not self._constant and all(tape.keeps_whole_numbers for tape in self.tapes)
+    def __init__(self, given: set[Key]) -> None:
+        self._given = given
+        self._made: dict[Any, Stage] = {}
 
-    def compute(self, context: Context) -> list[Value]:
-        if self._constant:
-            return [Value(self._constant.values.astype(values.held_as(self.dtypes[0])))]
-        shape = tuple(max(int(extent.data), 0) for extent in self._shape.run(context, []))
-        size = math.prod(shape)
-        data = [np.empty((size, 1), values.held_as(dtype)) for dtype in self.dtypes]
-        errors = [np.zeros((size, 1)) if context.mode.bounded else None for _ in self.dtypes]
-        for begin in range(0, size, self._points):
-            end = min(begin + self._points, size)
-            axes = _unravel(np.arange(begin, end)[:, None], shape)
-            for rows, results in self._blocks(context, axes, end - begin):
-                for out, error, result in zip(data, errors, results, strict=True):
-                    out[begin:end][rows] = np.asarray(result.data).astype(out.dtype)
-                    if error is not None:
-                        error[begin:end][rows] = result.slack
-        is_sum = self._reducer is not None and self._reducer.is_float32_sum
-        if context.mode.spread and is_sum and self._body.multiplies:
-            largest = np.abs(data[0]).max(initial=0, where=np.isfinite(data[0]))
-            errors[0] += context.mode.spread * largest
-        return [
-            Value(out.reshape(shape), e.reshape(shape) if e is not None and e.any() else None)
-            for out, e in zip(data, errors, strict=True)
-        ]
+    def in_order(self, outputs: Sequence[te.Tensor], held: Set[Key] = frozenset()) -> list[Stage]:
+        """Return the stages that `outputs` need, producers first, given `held` too."""
+        given, seen, ordered = self._given | held, set(), dict[Any, Stage]()
+        pending = [output.op for output in outputs if key_of(output) not in given]
+        while pending:
+            op = pending[-1]
+            if op in seen:
+                ordered.setdefault(pending.pop(), self._made[op])
+            else:
+                seen.add(op)
+                pending += [key[0] for key in self._stage(op).reads if key not in given]
+        return list(ordered.values())
 
-    def _blocks(
-        self, context: Context, axes: list[Any], count: int
-    ) -> Iterator[tuple[slice, list[Value]]]:
-        """Yield slices of `count` output points, each with its results."""
-        arguments = [Value(axis) for axis in axes]
-        if self._reducer is None:
-            yield slice(None), self._checked(self._body.run(context, arguments))
-            return
-        box = self._box(context, arguments, count)
-        step = max(1, self._points // max(math.prod(box), 1))
-        step = step if self._reducer.is_associative else count  # each of its terms is a Python step
-        for row in range(0, count, step):
-            rows = slice(row, min(row + step, count))
-            part = [Value(axis[rows]) for axis in axes]
-            state = self._checked(self._start.run(context, part))
-            for taps, within in self._terms(context, part, rows.stop - row, box):
-                condition, *terms = self._body.run(context, [*part, *taps])
-                present = values.connect(False, within, condition)
-                present = Value(present.data.astype(bool), present.error, present.faults)
-                used = [values.only_where(term, present.data) for term in terms]
-                self._checked([present, *used])
-                state = self._reducer.fold(context, state, used, present)
-            yield rows, state
-
-    def _box(self, context: Context, axes: list[Value], count: int) -> list[int]:
-        """Return the largest extent that each reduction axis has at these `count` output points."""
-        box: list[int] = []
-        for tape in self._ranges:
-            earlier = box if tape.reads_parameters_from(len(axes)) else [min(n, 1) for n in box]
-            extents = (
-                tape.run(context, [*axes, *taps])[1].data
-                for taps, _ in self._terms(context, axes, count, earlier)
-            )
-            box.append(max([0, *(int(extent.max()) for extent in extents)]))
-        return box
-
-    def _terms(
-        self, context: Context, axes: list[Value], count: int, box: list[int]
-    ) -> Iterator[tuple[list[Value], Value]]:
-        """Yield blocks of `box`: the reduction axes, and whether they are within their ranges."""
-        size, step = math.prod(box), max(1, self._points // count)
-        for begin in range(0, size, step):
-            flat = np.arange(begin, min(begin + step, size))[None, :]
-            taps: list[Value] = []
-            within = Value(np.True_)
-            for tape, offset in zip(self._ranges, _unravel(flat, box), strict=False):
-                first, extent = tape.run(context, [*axes, *taps])
-                taps.append(Value(first.data + offset, first.error, first.faults))
-                position = Value(offset, None, first.faults)
-                inside = values.compare(np.less, context.mode, position, extent)
-                within = values.select(within, inside, Value(np.False_))
-            mask = np.broadcast_to(within.data, (count, flat.size))
-            yield taps, Value(mask, within.error, within.faults)
-
-    def _checked(self, results: list[Value]) -> list[Value]:
-        for read, mask in values.faults_of(*results).items():
-            where, *index = np.broadcast_arrays(mask, *read.index)
-            first = [int(position[where][0]) for position in index]
-            raise OutOfRangeError(
-                f"{self.op.name} reads {read.tensor} at {first}, outside its shape {read.shape}"
-            )
-        return results
-
-
-def _in_order(outputs: Sequence[te.Tensor], given: set[Key]) -> list[_Stage]:
-    seen: dict[Any, _Stage] = {}
-    ordered: dict[Any, _Stage] = {}
-    pending = [output.op for output in outputs if key_of(output) not in given]
-    while pending:
-        op = pending[-1]
-        if op in seen:
-            ordered.setdefault(pending.pop(), seen[op])
-        else:
-            seen[op] = _Stage(op)
-            pending += [key[0] for key in seen[op].reads if key not in given]
-    return list(ordered.values())
+    def _stage(self, op: Any) -> Stage:
+        if op not in self._made:
+            if isinstance(op, te.ScanOp):
+                self._made[op] = Scan(op, self.in_order)
+            elif marks.mark_of(op.output(0), marks.STEPS_OF):
+                self._made[op] = Steps(op, self.in_order)
+            else:
+                self._made[op] = Compute(op)
+        return self._made[op]
 
 
 def _bind(tensor: te.Tensor, shape: tuple[int, ...], dimensions: dict[Any, int]) -> None:
@@ -241,9 +162,3 @@ def _bind(tensor: te.Tensor, shape: tuple[int, ...], dimensions: dict[Any, int])
         raise ArgumentError(
             f"{tensor.op.name} has shape {shape}; it is declared as {tuple(tensor.shape)}"
         )
-
-
-def _unravel(flat: np.ndarray, shape: Sequence[int]) -> list[Any]:
-    if not shape:
-        return []
-    return [index.reshape(flat.shape) for index in np.unravel_index(flat.ravel(), shape)]

@@ -49,6 +49,7 @@ class Tape:
     ) -> None:
         """Record the steps of `expressions`. Casts to a half type round only if `rounds`."""
         self.loads: list[te.Tensor] = []
+        self.rows: list[Any] = []  # the first index of each load, if it has one
         self.keeps_whole_numbers, self.multiplies = True, False
         self._steps: list[tuple[Step, list[int]]] = []
         self._slots: dict[Any, int] = {variable: i for i, variable in enumerate(parameters)}
@@ -117,6 +118,7 @@ class Tape:
         if name == "tensor_load":
             tensor, *index = operands
             self.loads.append(tensor)
+            self.rows.append(index[0] if index else None)
             return functools.partial(_load, key_of(tensor), tensor.op.name), index
         if name in _LAZY:
             return _LAZY[name], operands

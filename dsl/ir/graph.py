@@ -1,4 +1,7 @@
-"""A declaration as stages over the expression language, in an order in which they can run."""
+"""A declaration as stages over the expression language, in an order in which they can run.
+
+The only cycles are those of `recurrences`.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -26,6 +29,11 @@ class Stage:
     @property
     def label(self) -> str:
         return ", ".join(dict.fromkeys(output.name for output in self.outputs))
+
+    @property
+    def parts(self) -> tuple["Stage", ...]:
+        """Return the plain stages in this one. A schedule may let several stand as one."""
+        return (self,)
 
     def value_at(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         value = self.values[self.outputs.index(tensor)]
@@ -62,16 +70,17 @@ class Graph:
 
 def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
     """Return `stages`, without the work that `results` do not depend on."""
-    wanted, kept = set(results), []
-    for stage in reversed(stages):
-        live = [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]
-        if live:
-            outputs = tuple(stage.outputs[i] for i in live)
-            kept.append(
-                Stage(outputs, stage.axes, tuple(stage.values[i] for i in live), stage.notes)
-            )
-            wanted |= kept[-1].reads
-    return tuple(reversed(kept))
+    values = {t: e for stage in stages for t, e in zip(stage.outputs, stage.values, strict=True)}
+    wanted, pending = set[Tensor](), set(results)
+    while pending:  # in no order, as a recurrence reads what comes after it
+        wanted.add(tensor := pending.pop())
+        pending |= values[tensor].reads - wanted if tensor in values else set()
+    kept = []
+    for stage in stages:
+        if live := [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]:
+            outputs, own = zip(*((stage.outputs[i], stage.values[i]) for i in live), strict=True)
+            kept.append(Stage(outputs, stage.axes, own, stage.notes))
+    return tuple(kept)
 
 
 def _hash(parts: object) -> str:

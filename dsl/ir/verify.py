@@ -7,6 +7,7 @@ from opkiln.dsl.dtypes import FLOATS, INTEGERS
 from opkiln.dsl.ir.expr import INDEX, Expr, tokens, walk
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.ops import Dtypes, Op
+from opkiln.dsl.ir.recurrences import recurrences_of
 from opkiln.dsl.ir.reductions import Reduction
 
 _ALLOWED = {
@@ -31,7 +32,9 @@ def verified(graph: Graph, after: str) -> Graph:
     if not is_enabled():
         return graph
     written = set(graph.inputs)
-    for stage in graph.stages:
+    stages = [part for stage in graph.stages for part in stage.parts]
+    steps = {s: set(each.tensors) for each in recurrences_of(stages) for s in each.stages}
+    for stage in stages:
         where = f"{after}, stage {stage.label}"
         verify([*stage.values, *stage.axes], where)
         for tensor, value in zip(stage.outputs, stage.values, strict=True):
@@ -41,8 +44,10 @@ def verified(graph: Graph, after: str) -> Graph:
                 raise MalformedError(f"after {where}: a {tensor.dtype} tensor gets {value.dtype}")
             if not value.free <= tokens(stage.axes):
                 raise MalformedError(f"after {where}: {value} has a variable that is no axis")
-        if early := [tensor.name for tensor in stage.reads - written]:
+        if early := [tensor.name for tensor in stage.reads - written - steps.get(stage, set())]:
             raise MalformedError(f"after {where}: {early} are read before they are written")
+        if any(tensor.shape[:1] != stage.outputs[0].shape[:1] for tensor in steps.get(stage, ())):
+            raise MalformedError(f"after {where}: the stages of a recurrence differ in length")
         written.update(stage.outputs)
     if missing := [tensor.name for tensor in graph.results if tensor not in written]:
         raise MalformedError(f"after {after}: no stage writes {missing}")

@@ -14,6 +14,7 @@ from opkiln.dsl.notation import (  # noqa: F401
     products,
     reductions,
     resampling,
+    scans,
     views,
     windows,
 )

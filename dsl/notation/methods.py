@@ -45,7 +45,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def _is_notation() -> bool:
-    return caller().f_globals["__name__"].startswith("opkiln.dsl.notation")
+    return caller().f_globals.get("__name__", "").startswith("opkiln.dsl.notation")
 
 
 def _is_row(value: Any) -> bool:

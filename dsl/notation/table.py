@@ -28,8 +28,6 @@ _KEYWORDS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 _PLACEMENT = ("device", "pin_memory", "non_blocking", "memory_format")
 _SUBSCRIPTS = {"Tensor.__getitem__": "x[...]", "Tensor.__setitem__": "x[...] = y"}
 _ADVICE = {
-    "cumsum cumprod cummax cummin logcumsumexp": "it is a scan; for a short axis, reduce under a "
-    "mask, as in x @ torch.ones(n, n).triu() for a running sum",
     "sort argsort topk kthvalue median nanmedian mode msort quantile": "it sorts; max(dim) and "
     "argmax give the first of the order, and a sorted tensor can be passed in",
     "nonzero argwhere masked_select unique unique_consecutive bincount": "its shape depends on "

@@ -42,5 +42,5 @@ def scatter(
         return reducer(values(*source, *out[1:]), axis=axes, where=equal(indices(*source), out[0]))
 
     return requirements.guard(
-        te.compute(out_shape, gather, name="scatter", attrs={marks.SCATTER: True})
+        te.compute(out_shape, gather, name="scatter", attrs={marks.SCATTER: 0})
     )

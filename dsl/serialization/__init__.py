@@ -7,7 +7,7 @@ and reducers, and a number in place of one is the position of an earlier entry:
     ["token", name]                     [operation, dtype, operands, data]
 
 `inputs`, `outputs`, `guards`, `constants` and `stages` refer to those. `gradients` has each defvjp,
-as stages that read its `heads`.
+as stages that read its `heads`. Format 2 lets stages form a recurrence.
 """
 
 from opkiln.dsl.serialization.loading import loads

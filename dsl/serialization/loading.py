@@ -15,6 +15,7 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import in_units
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.process import room_to_recurse
@@ -94,21 +95,33 @@ class _Loader:
         return te.placeholder(shape, dtype, tensor.name)
 
     def _write(self, stages: Sequence[Marked]) -> list[te.Tensor]:
-        written = []
-        for marked in stages:
-            attrs: dict[str, Any] = {marks.STOP_GRADIENT: True} if marked.stops else {}
-            attrs |= {marks.SCATTER: True} if marked.scatters else {}
-            if marked.requires:
-                (condition,) = self._sized(marked.requires[:1])
-                attrs[marks.REQUIREMENT] = [self.writer.expression(condition), marked.requires[1]]
-            if marked.gradient:
-                which, output = marked.gradient
-                attrs[marks.CUSTOM_GRADIENT] = [self._gradient(which), output]
-            stage = marked.stage
-            axes, values = (tuple(self._sized(part)) for part in (stage.axes, stage.values))
-            self.writer.rewrite(Stage(stage.outputs, axes, values), attrs)
-            written.append(self.writer.tensors[stage.outputs[0]])
-        return written
+        sized = {
+            Stage(
+                m.stage.outputs,
+                tuple(self._sized(m.stage.axes)),
+                tuple(self._sized(m.stage.values)),
+            ): m
+            for m in stages
+        }
+        for unit in in_units(list(sized)):
+            if isinstance(unit, Stage):
+                self._write_stage(sized[unit], unit)
+            else:
+                self.writer.write_scan(
+                    unit, lambda own, stage: self._write_stage(sized[own], stage)
+                )
+        return [self.writer.tensors[stage.outputs[0]] for stage in sized]
+
+    def _write_stage(self, marked: Marked, stage: Stage) -> None:
+        attrs: dict[str, Any] = {marks.STOP_GRADIENT: True} if marked.stops else {}
+        attrs |= {} if marked.scattered is None else {marks.SCATTER: marked.scattered}
+        if marked.requires:
+            (condition,) = self._sized(marked.requires[:1])
+            attrs[marks.REQUIREMENT] = [self.writer.expression(condition), marked.requires[1]]
+        if marked.gradient:
+            which, output = marked.gradient
+            attrs[marks.CUSTOM_GRADIENT] = [self._gradient(which), output]
+        self.writer.rewrite(stage, attrs)
 
     def _gradient(self, which: int) -> marks.CustomGradient:
         if which not in self.gradients:

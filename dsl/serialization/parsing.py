@@ -12,13 +12,15 @@ from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, node, tokens
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import cycles_of
 from opkiln.dsl.ir.reductions import Reducer
 from opkiln.dsl.ir.values import const
 from opkiln.dsl.ir.verify import MalformedError, verify
 from opkiln.dsl.te.nodes import MAX_DEPTH, MAX_STAGES
 from opkiln.dsl.te.trace import MAX_RANK
 
-FORMAT = 1
+FORMAT = 2
+PLAIN_FORMAT = 1  # has no recurrence, and is written where it will do
 MAX_BYTES = 64 << 20
 MAX_ENTRIES = 1_000_000
 MAX_TEXT = 1000  # characters in a name or a message
@@ -31,7 +33,7 @@ _Kind = TypeVar("_Kind")
 class Marked:
     stage: Stage
     stops: bool
-    scatters: bool
+    scattered: int | None  # the axis
     requires: tuple[Expr, str] | None
     gradient: tuple[int, int] | None  # which defvjp, and which of its outputs
 
@@ -64,7 +66,7 @@ def parse(text: str, name: str) -> Stored:
     try:
         data = json.loads(text)
         if (version := _typed(data["format"], int)) <= FORMAT:
-            _need(version == FORMAT, f"there is no format {version}")
+            _need(version >= PLAIN_FORMAT, f"there is no format {version}")
             return _Parser(data["entries"]).stored(data)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise ArgumentError(f"{subject} is damaged: {error!r:.200}") from None
@@ -131,18 +133,28 @@ class _Parser:
 
     def _stages(self, stages: Any, known: set[Tensor]) -> list[Marked]:
         _need(len(_typed(stages, list)) <= MAX_STAGES, f"it has over {MAX_STAGES} stages")
-        return [self._stage(_typed(stage, dict), known) for stage in stages]
+        listed = [self._stage(_typed(stage, dict)) for stage in stages]
+        steps: dict[Stage, frozenset[Tensor]] = {}
+        for cycle in cycles_of([marked.stage for marked in listed]):
+            lengths = {stage.outputs[0].shape[:1] for stage in cycle}
+            _need(len(lengths) == 1 and () not in lengths, "a recurrence has no one length")
+            steps |= dict.fromkeys(cycle, frozenset(t for stage in cycle for t in stage.outputs))
+        for stage in (marked.stage for marked in listed):
+            _need(
+                stage.reads - known <= steps.get(stage, set()),
+                "a tensor is read before it is written",
+            )
+            _need(known.isdisjoint(stage.outputs), "a stage does not fit its output")
+            known.update(stage.outputs)
+        return listed
 
-    def _stage(self, data: dict[str, Any], known: set[Tensor]) -> Marked:
+    def _stage(self, data: dict[str, Any]) -> Marked:
         axes, values = self._all(data["axes"], Expr), self._all(data["values"], Expr)
         stage = Stage(self._all(data["outputs"], Tensor), axes, values)
         _need(bool(values) and all(axis.op is Op.VAR for axis in axes), "a stage is misshapen")
-        _need(stage.reads <= known, "a tensor is read before it is written")
         for tensor, value in zip(stage.outputs, values, strict=True):
-            is_new = tensor not in known and value.free <= tokens(axes)
             fits = tensor.shape == tuple(a.extent for a in axes) and tensor.dtype == value.dtype
-            _need(is_new and fits, "a stage does not fit its output")
-        known.update(stage.outputs)
+            _need(fits and value.free <= tokens(axes), "a stage does not fit its output")
         requires, gradient = None, None
         if "requires" in data:
             condition, message = data["requires"]
@@ -151,7 +163,11 @@ class _Parser:
             which, output = data["gradient"]
             gradient = _typed(which, int), _typed(output, int)
         stops, scatters = (_typed(data.get(key, False), bool) for key in ("stops", "scatters"))
-        return Marked(stage, stops, scatters, requires, gradient)
+        scattered = (
+            _typed(data["scatters_on"], int) if "scatters_on" in data else 0 if scatters else None
+        )
+        _need(scattered is None or 0 <= scattered < len(axes), "a scatter has no such axis")
+        return Marked(stage, stops, scattered, requires, gradient)
 
     def _entry(self, kind: Any, *fields: Any) -> Any:
         match kind, fields:

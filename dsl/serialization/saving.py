@@ -12,11 +12,12 @@ from opkiln.dsl.errors import Error, OutOfRangeError, UnsupportedError
 from opkiln.dsl.ir.expr import Expr, Tensor, Token, dimension
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import cycles_of
 from opkiln.dsl.ir.reductions import Reducer
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import inside, select
 from opkiln.dsl.process import room_to_recurse
-from opkiln.dsl.serialization.parsing import FORMAT, MAX_BYTES, MAX_TEXT
+from opkiln.dsl.serialization.parsing import FORMAT, MAX_BYTES, MAX_TEXT, PLAIN_FORMAT
 from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.reader.ranges import checks_of
 from opkiln.dsl.te.reader.stages import StageReader
@@ -33,7 +34,7 @@ def dumps(declaration: Declaration) -> tuple[str, bool]:
     # A defvjp may call its own op, so those that only a defvjp uses are left out.
     gradients = [saver.gradient(custom) for custom in list(saver.customs)]
     data = {
-        "format": FORMAT,
+        "format": FORMAT if cycles_of(saver.reader.stages) else PLAIN_FORMAT,
         "inputs": inputs,
         "outputs": [[y, str(t.dtype)] for y, t in zip(outputs, declaration.outputs, strict=True)],
         "single": declaration.single,
@@ -64,6 +65,7 @@ class _Saver:
         self.entries: list[Any] = []
         self.customs: list[marks.CustomGradient] = []
         self.is_whole = True
+        self._marked: dict[marks.CustomGradient, Stage] = {}  # an output of each defvjp
         self._positions: dict[Any, int] = {}
         self._given = set(self.reader.read(declaration.inputs))
         self._saved_stages = 0
@@ -97,8 +99,9 @@ class _Saver:
         heads = self.reader.read(placeholder for placeholder, _ in blanks)
         self._given.update(heads)
         try:
-            results = custom.pullback([declared for _, declared in blanks])
-            numbers = [None if result is None else self.tensors([result])[0] for result in results]
+            with self.reader.beside(self._marked[custom]):
+                results = custom.pullback([declared for _, declared in blanks])
+                numbers = [None if r is None else self.tensors([r])[0] for r in results]
             stages = self.new_stages()
         except Error:
             return self.lost(custom)
@@ -118,7 +121,8 @@ class _Saver:
         outputs = [
             Tensor(y.op.name, tuple(map(read, y.shape)), str(y.dtype)) for y in custom.outputs
         ]
-        return {"inputs": self.tensors(custom.inputs), "outputs": self.numbers(outputs)}
+        inputs = self.reader.custom_inputs(self._marked[custom])
+        return {"inputs": self.numbers(inputs), "outputs": self.numbers(outputs)}
 
     def _stage(self, stage: Stage) -> dict[str, Any]:
         if extern := self.reader.extern_of(stage):
@@ -132,13 +136,16 @@ class _Saver:
             "axes": self.numbers(stage.axes),
             "values": self.numbers(values),
         }
-        for name, key in [("stops", marks.STOP_GRADIENT), ("scatters", marks.SCATTER)]:
-            saved |= {name: True} if self.reader.mark(stage, key) else {}
+        if self.reader.mark(stage, marks.STOP_GRADIENT):
+            saved["stops"] = True
+        if (axis := self.reader.mark(stage, marks.SCATTER)) is not None:
+            saved |= {"scatters_on": int(axis)} if axis else {"scatters": True}
         if required := self.reader.mark(stage, marks.REQUIREMENT):
             condition = self.reader.expression_reader("a requirement").value(required[0])
             saved["requires"] = [self._number(condition), _text(required[1])]
         if custom := self.reader.mark(stage, marks.CUSTOM_GRADIENT):
             self.customs += [custom[0]] if custom[0] not in self.customs else []
+            self._marked.setdefault(custom[0], stage)
             saved["gradient"] = [self.customs.index(custom[0]), int(custom[1])]
         return saved
 
@@ -168,7 +175,7 @@ class _Saver:
 
 def _may_leave_range(stage: Stage) -> bool:
     try:
-        return bool(checks_of(stage, scatters=False))
+        return bool(checks_of(stage))
     except OutOfRangeError:
         return True
 

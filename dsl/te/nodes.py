@@ -1,20 +1,21 @@
 """Looking into `te`'s expressions and operations, and the limits on their size."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import tvm_ffi
-from tvm import ir, te, tirx
+from tvm import ir, sym, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.errors import NO_SCAN, UnsupportedError
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 MAX_DEPTH = 1000  # of one stage's expression
 MAX_OPERATIONS = 50_000  # in one stage's expression
 MAX_STAGES = 10_000
 
-_COMPUTE_OP = te._ffi_api.ComputeOp
+_COMPUTE_OP, _SCAN_OP = te._ffi_api.ComputeOp, te._ffi_api.ScanOp
 (_BODY,) = te.ComputeOp.__tvm_ffi_type_info__.fields
 
 
@@ -45,12 +46,16 @@ def operands(e: Any) -> list[Any]:
 
 def variables_in(root: Any) -> list[Any]:
     """Return the variables that an expression mentions."""
-    seen, pending = {}, [root]
+    return [e for e in _nodes_in([root]) if isinstance(e, tirx.Var)]
+
+
+def _nodes_in(roots: Sequence[Any]) -> list[Any]:
+    seen, pending = {}, list(roots)
     while pending:
         if (e := pending.pop()).__chandle__() not in seen:
             seen[e.__chandle__()] = e
             pending += operands(e)
-    return [e for e in seen.values() if isinstance(e, tirx.Var)]
+    return list(seen.values())
 
 
 def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
@@ -78,7 +83,85 @@ def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
 
 
 def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterator[Any]:
-    """Yield the operations that `tensors` need, producers first, skipping those in `done`."""
+    """Yield the operations that `tensors` need, producers first, skipping those in `done`.
+
+    A scan stands for the stages of its step too.
+    """
+    known = functools.cache(_predecessors)
+
+    def outside(operation: Any) -> list[te.Tensor]:
+        if not isinstance(operation, te.ScanOp):
+            return known(operation)
+        step = step_of(operation, done, known)
+        own = {*step, *(state.op for state in operation.state_placeholder)}
+        return [t for each in (operation, *step) for t in known(each) if t.op not in own]
+
+    return _in_order(tensors, done, outside)
+
+
+def step_of(
+    scan: Any, done: Any = (), predecessors: Callable[[Any], list[te.Tensor]] | None = None
+) -> list[Any]:
+    """Return the operations that `scan` runs at each step, in order. None of them is in `done`."""
+    predecessors = predecessors or functools.cache(_predecessors)
+    states = {state.op for state in scan.state_placeholder}
+    behind = [each for each in _in_order(scan.update, done, predecessors) if each not in states]
+    step = set(states)
+    for operation in behind:
+        if any(tensor.op in step for tensor in predecessors(operation)):
+            step.add(operation)
+    if getattr(scan.init[0].shape[0], "value", None) != 0:
+        step |= _looking_back(scan, behind, step)
+    return [operation for operation in behind if operation in step]
+
+
+def _looking_back(scan: Any, behind: Sequence[Any], step: set[Any]) -> set[Any]:
+    """Return the stages that need no state, but have no value before the first step.
+
+    One is `y[t] = f(x[t - 1])`, where the step reads only `y[t]`.
+    """
+    is_timely = {update.op: True for update in scan.update}
+    loads: dict[Any, list[Any]] = {}
+    for operation in reversed(behind):
+        is_wanted = operation in step or is_timely.get(operation)
+        if is_wanted and _has_rows(operation, scan.update[0].shape[0]):
+            loads[operation] = [
+                e for e in _nodes_in(operation.body) if loaded_tensor(e) is not None
+            ]
+            for e in loads[operation]:
+                is_now = len(e.args) > 1 and e.args[1].same_as(operation.axis[0].var)
+                is_timely[e.args[0].op] = is_now and is_timely.get(e.args[0].op, True)
+    found = set[Any]()
+    for operation in (each for each in behind if each in loads and each not in step):
+        if any(e.args[0].op in found for e in loads[operation]) or _starts_early(operation):
+            found.add(operation)
+    return found
+
+
+def _has_rows(operation: Any, rows: Any) -> bool:
+    is_compute = isinstance(operation, te.ComputeOp) and len(operation.axis) > 0
+    is_own = is_compute and not marks.mark_of(operation.output(0), marks.STEPS_OF)
+    return is_own and _are_equal(operation.axis[0].dom.extent, rows)
+
+
+def _starts_early(operation: Any) -> bool:
+    """Return whether row `t` of a stage reads at `t - 1` or the like, and never tests `t`."""
+    time, parts = operation.axis[0].var, _nodes_in(operation.body)
+
+    def is_back(e: Any) -> bool:
+        if not isinstance(e, tirx.Sub):
+            return False
+        return is_back(e.a) or (e.a.same_as(time) and getattr(e.b, "value", 0) > 0)
+
+    tests = [e for e in parts if dtype_of(e) == "bool" and not tensors_read(operation.name, [e])]
+    is_guarded = any(v.same_as(time) for test in tests for v in variables_in(test))
+    indices = [i for e in parts if loaded_tensor(e) is not None for i in operands(e)]
+    return not is_guarded and any(map(is_back, indices))
+
+
+def _in_order(
+    tensors: Sequence[te.Tensor], done: Any, predecessors: Callable[[Any], list[te.Tensor]]
+) -> Iterator[Any]:
     seen, earlier = set(), len(done)
     stack = [(tensor.op, False) for tensor in reversed(tensors)]
     while stack:
@@ -90,7 +173,14 @@ def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterato
             if earlier + len(seen) > MAX_STAGES:
                 refuse_stages(tensors)
             stack.append((operation, True))
-            stack += [(tensor.op, False) for tensor in reversed(_predecessors(operation))]
+            stack += [(tensor.op, False) for tensor in reversed(predecessors(operation))]
+
+
+def follow_dependence(tensors: Sequence[te.Tensor], depends: dict[Any, bool]) -> None:
+    """Add to `depends` each operation behind `tensors`: whether it needs one that has True."""
+    predecessors = functools.cache(_predecessors)
+    for operation in _in_order(tensors, depends, predecessors):
+        depends[operation] = any(depends[tensor.op] for tensor in predecessors(operation))
 
 
 def reaches(tensors: Sequence[te.Tensor], wanted: Any, avoided: Any) -> bool:
@@ -109,6 +199,58 @@ def compute_op(name: str, tag: str, attrs: Any, axes: Sequence[Any], body: Seque
     operation = _COMPUTE_OP(name, tag, attrs, axes, _blank(body))
     _BODY.setter(operation, body)
     return operation
+
+
+def scan_op(
+    name: str,
+    tag: str,
+    attrs: Any,
+    inits: Sequence[te.Tensor],
+    updates: Sequence[te.Tensor],
+    states: Sequence[te.Tensor],
+) -> Any:
+    """Return a `te.ScanOp`. TVM's constructor fails on int64 extents, so it is given blanks."""
+    for init, update, state in zip(inits, updates, states, strict=True):
+        _check_state(name, init, update, state, (inits[0].shape[0], updates[0].shape[0]))
+    blanks = [te.placeholder((1,))] * len(states)
+    axis = tirx.IterVar((1, 1), "t", tirx.IterVar.Ordered)
+    operation = _SCAN_OP(name, tag, attrs, axis, blanks, blanks, blanks, [])
+    parts = {"init": inits, "update": updates, "state_placeholder": states}
+    for field in te.ScanOp.__tvm_ffi_type_info__.fields:
+        if field.name in parts:
+            field.setter(operation, list(parts[field.name]))
+    return operation
+
+
+def _check_state(
+    name: str, init: te.Tensor, update: te.Tensor, state: te.Tensor, rows: tuple[Any, Any]
+) -> None:
+    if not isinstance(state.op, te.PlaceholderOp) or not state.ndim:
+        raise ArgumentTypeError(f"a state of {name} must be a te.placeholder, with time first")
+    for role, tensor, first in (
+        ("init", init, rows[0]),
+        ("update", update, rows[1]),
+        ("placeholder", state, rows[1]),
+    ):
+        shape = [first, *state.shape[1:]]
+        if tensor.ndim != state.ndim or not all(map(_are_equal, tensor.shape, shape)):
+            raise ArgumentError(
+                f"the {role} of a state of {name} has shape {_shown(tensor.shape)}; "
+                f"it must be {_shown(shape)}"
+            )
+        if str(tensor.dtype) != str(state.dtype):
+            raise ArgumentTypeError(
+                f"the {role} of a state of {name} has dtype {tensor.dtype}; it must be "
+                f"{state.dtype}, as its placeholder has"
+            )
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return bool(sym.Analyzer().can_prove_equal(a.astype("int64"), b.astype("int64")))
+
+
+def _shown(shape: Sequence[Any]) -> str:
+    return f"({', '.join(str(getattr(n, 'value', getattr(n, 'name', n))) for n in shape)})"
 
 
 def comm_reducer(left: Any, right: Any, results: Any, identity: Any) -> Any:
@@ -173,7 +315,7 @@ def _predecessors(operation: Any) -> list[te.Tensor]:
     if isinstance(operation, te.PlaceholderOp):
         return []
     if isinstance(operation, te.ScanOp):
-        raise UnsupportedError(f"stage {operation.name} is {NO_SCAN}")
+        return [*operation.init, *operation.update]
     if isinstance(operation, te.ExternOp):
         return list(operation.inputs)
     if not isinstance(operation, te.ComputeOp):
@@ -181,6 +323,8 @@ def _predecessors(operation: Any) -> list[te.Tensor]:
             f"stage {operation.name} is a {type(operation).__name__}; use te.compute"
         )
     first = operation.output(0)
+    if steps := marks.mark_of(first, marks.STEPS_OF):
+        return [steps[0]]
     custom = marks.mark_of(first, marks.CUSTOM_GRADIENT)
     return [
         *(marks.mark_of(first, marks.DERIVED_FROM) or ()),

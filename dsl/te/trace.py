@@ -15,7 +15,7 @@ from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.dtypes import SUPPORTED
-from opkiln.dsl.errors import NO_SCAN, ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.nodes import operations_in_order, reaches
 from opkiln.dsl.te.tracing.guards import Guards
@@ -129,10 +129,6 @@ def call_declaring(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[s
     except (Error, MemoryError):
         raise
     except Exception as error:
-        if any(
-            frame.f_code is te.scan.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
-        ):
-            raise UnsupportedError(f"{name_of(fn)} uses {NO_SCAN}") from error
         # TVM puts a C++ backtrace first and the cause last, with a remark after each tensor.
         cause = (_REMARK.sub("", str(error)).strip().splitlines() or [""])[-1]
         kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentError
@@ -150,8 +146,8 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], attrs: Mapping[str, Any])
     before = [tensor.op.output(tensor.value_index) for tensor in given]
     result = fn(*args, **attrs)
     if isinstance(result, list | tuple) and not all(isinstance(y, te.Tensor) for y in result):
-        result = tuple(map(_as_tensor, result))
-    result = _as_tensor(result)
+        result = tuple(map(as_tensor, result))
+    result = as_tensor(result)
     while len(overwrites) > earlier:
         old, new, refusal = overwrites.pop()
         if reaches([*before, *_tensors_in(result)], old, new):
@@ -165,7 +161,7 @@ def _tensors_in(value: Any) -> list[te.Tensor]:
     return [value] if isinstance(value, te.Tensor) else []
 
 
-def _as_tensor(result: Any) -> Any:
+def as_tensor(result: Any) -> Any:
     """Return a single element, such as `x[0]`, or a torch tensor, as a `te.Tensor`."""
     torch = sys.modules.get("torch")
     is_element = isinstance(result, te.TensorSlice) or ir.is_prim_expr(result)

@@ -1,7 +1,7 @@
 """Writing stages back as `te`, with TVM's raw constructors, as its operators fold `x * 0`."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,14 @@ import tvm_ffi
 from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, Token, dimension, find, node, terms, walk
+from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, Tensor, Token, dimension, find, node, terms, walk
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import Recurrence, lag_of, redirected, reversed_in_time
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import working_dtype
-from opkiln.dsl.te.nodes import comm_reducer, compute_op
+from opkiln.dsl.te.nodes import comm_reducer, compute_op, scan_op
 from opkiln.dsl.te.reader.expressions import BINARY
 from opkiln.dsl.te.reader.stages import StageReader
 from opkiln.dsl.te.tracing.state import TRACE
@@ -52,6 +53,16 @@ class Dimensions:
         return dimension(self._names[var])
 
 
+def scan_from_nothing(name: str, updates: Sequence[te.Tensor], states: Sequence[te.Tensor]) -> Any:
+    """Return a scan whose `init` has no rows, as its step says what comes before the first."""
+
+    def init(state: te.Tensor) -> te.Tensor:
+        zero = tirx.const(0, str(state.dtype))
+        return te.compute([_wide(0), *state.shape[1:]], lambda *i: zero, name="init")
+
+    return scan_op(name, "", None, list(map(init, states)), updates, states)
+
+
 def blank_head(output: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     """Return a placeholder for the head of `output`, and that as a defvjp is given it."""
     dtype = str(output.dtype)
@@ -68,10 +79,44 @@ class Writer:
     ) -> None:
         """Add what is written to `tensors`, and mark it as derived from `sources`."""
         self.tensors, self.dimensions, self.sources = tensors, dimensions, sources
+        self.stopped: set[Tensor] = set()  # those through which no gradient is to flow
 
-    def write(self, stage: Stage) -> None:
-        """Declare `stage`, whose inputs have been declared."""
-        self._write(stage, {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(stage.notes)})
+    def write(self, unit: Stage | Recurrence) -> None:
+        """Declare a stage or a recurrence, whose inputs have been declared."""
+        if isinstance(unit, Stage):
+            attrs = {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(unit.notes)}
+            stops = {marks.STOP_GRADIENT: True} if unit.outputs[0] in self.stopped else {}
+            self._write(unit, attrs | stops)
+            return
+        forward, views = reversed_in_time(unit) if unit.is_reverse else (unit, [])
+        self.stopped.update(
+            flipped.outputs[0]
+            for flipped, stage in zip(forward.stages, unit.stages, strict=True)
+            if stage.outputs[0] in self.stopped
+        )
+        self.write_scan(forward, lambda _, stage: self.write(stage))
+        for view in views:
+            self.write(view)
+
+    def write_scan(self, recurrence: Recurrence, write: Callable[[Stage, Stage], None]) -> None:
+        """Declare a forward recurrence. `write` gets each stage, and the form to declare it in."""
+        lagged = recurrence.states
+        states = {t: Tensor(t.name, t.shape, t.dtype) for t in recurrence.tensors if t in lagged}
+        for stage in recurrence.stages:
+            shape = self._expressions([axis.extent for axis in stage.axes], {})
+            for tensor in (t for t in stage.outputs if t in states):
+                self.tensors[states[tensor]] = te.placeholder(shape, tensor.dtype, tensor.name)
+
+        def earlier(stage: Stage, e: Expr) -> Expr | None:
+            is_earlier = e.data in states and lag_of(stage, e) is not ZERO
+            return node(Op.LOAD, e.dtype, e.args, states[e.data]) if is_earlier else None
+
+        for stage in recurrence.stages:
+            write(stage, redirected(stage, functools.partial(earlier, stage)))
+        placeholders = [self.tensors.pop(state) for state in states.values()]
+        updates, name = [self.tensors[t] for t in states], next(iter(states)).name
+        scan = scan_from_nothing(name, updates, placeholders)
+        self.tensors |= {t: marks.steps_of(scan, self.tensors[t]) for t in recurrence.tensors}
 
     def rewrite(self, stage: Stage, attrs: Mapping[str, Any]) -> None:
         """Declare `stage` as a user would, with these marks. Its reads are checked again."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import INDEX, Expr, Tensor, find, walk
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -53,6 +54,10 @@ def elements(tensor: Tensor, dimension: Assume = Assume.TYPICAL) -> int:
 
 def size_in_bytes(tensor: Tensor, dimension: Assume = Assume.TYPICAL) -> int:
     return elements(tensor, dimension) * itemsize(tensor.dtype)
+
+
+def bytes_at_ends(graph: Graph) -> int:
+    return sum(size_in_bytes(tensor, Assume.STORED) for tensor in (*graph.inputs, *graph.outputs))
 
 
 def outer_reductions(roots: Sequence[Expr]) -> list[Expr]:

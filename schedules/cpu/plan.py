@@ -7,11 +7,13 @@ from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.chains.sinks import Domain
-from opkiln.schedules.analysis.chains.sweeps import Sweep, with_sweeps
+from opkiln.schedules.analysis.chains.sweeps import with_sweeps
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.matching import Decision
+from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.analysis.scatters import has_scatter
 from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cpu.emit.program import emit_program
 from opkiln.schedules.cpu.rules import scatter, streaming, winograd
 from opkiln.schedules.cpu.rules.context import Context, Rule
@@ -28,6 +30,10 @@ from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extreme
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
+from opkiln.schedules.rewrites.scans import outside_scans
+from opkiln.schedules.rewrites.scans.chunks import cut_into_chunks
+from opkiln.schedules.rewrites.scans.directions import align_recurrences
+from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
 from opkiln.schedules.rewrites.separable import separate_windows
 from opkiln.schedules.rewrites.widening import widen_long_scatters
 
@@ -38,7 +44,9 @@ RULES: dict[str, Rule] = {
     "contraction": direct,
     "streaming": streaming,
 }
-RULE_NAMES = (*RULES, "chain", "tiles")
+RULE_NAMES = (*RULES, "chain", "scan", "tiles")
+_ENOUGH_SEQUENCES = 8  # to fill a vector; a scan of fewer is cut into chunks
+_CHUNK = 1040  # steps. Rows a power of two apart would evict each other
 
 
 @dataclass(frozen=True)
@@ -79,10 +87,11 @@ def schedule(
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
     if not context.is_frugal:
-        graph = verified(widen_long_scatters(graph), "widen_long_scatters")
-    graph = verified(share_extremes(graph), "share_extremes")
-    graph = verified(recognise_extremes(graph), "recognise_extremes")
-    graph = verified(pad_short_ranges(graph), "pad_short_ranges")
+        graph = outside_scans(graph, widen_long_scatters)
+    graph = outside_scans(graph, share_extremes, recognise_extremes)
+    if not context.is_frugal:
+        graph = verified(scan_prefixes(graph, choices), "scan_prefixes")
+    graph = outside_scans(graph, pad_short_ranges)
     domains: list[Domain] = []
     if not context.is_frugal:
         chains = fuse_chains(graph)
@@ -90,24 +99,27 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
         if chains.domains and _fuses_chains(choices):
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
     graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
-    graph = verified(graph, "inline")
-    if not context.is_frugal:
-        graph = verified(keep_channels_innermost(graph), "keep_channels_innermost")
-        graph = verified(transpose_small_operands(graph), "transpose_small_operands")
-        graph = verified(separate_windows(graph), "separate_windows")
+    graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
+    if context.is_frugal:
+        return with_scans(graph, gathers=False)
+    graph = verified(cut_into_chunks(graph, _ENOUGH_SEQUENCES, _CHUNK), "cut_into_chunks")
+    graph = verified(with_scans(graph), "with_scans")
+    graph = outside_scans(
+        graph, keep_channels_innermost, transpose_small_operands, separate_windows
+    )
     return with_sweeps(graph, domains)
 
 
 def _fuses_chains(choices: Choices) -> bool:
     """Decide whether to fuse. A whole config that has no word of chains is for a plan with none."""
-    is_usual = not (choices.strict and choices.given) or any(".chain" in k for k in choices.given)
+    is_usual = not choices.omits("chain")
     return choices.pick("chains", ChainsConfig(is_usual), fused=(False, True)).fused
 
 
 def _mark_constants(graph: Graph, context: Context, plan: Plan) -> None:
     """Add the intermediates that can be computed at build time to the plan's constants."""
     for stage in graph.stages:
-        is_inner = set(stage.outputs).isdisjoint(graph.results) and not isinstance(stage, Sweep)
+        is_inner = set(stage.outputs).isdisjoint(graph.results) and not isinstance(stage, Unit)
         if is_inner and stage.reads and context.is_constant(*stage.values, *stage.axes):
             plan.constants.update(stage.outputs)
 
@@ -116,7 +128,7 @@ def _stands_alone(stage: Stage, graph: Graph, context: Context) -> bool:
     """Return whether `stage` stays out of every group. Only such a stage is sure to meet RULES."""
     return (
         context.is_frugal
-        or isinstance(stage, Sweep)
+        or isinstance(stage, Unit)
         or stage.outputs[0] in context.constants
         or stage.outputs[0] in graph.statuses
         or is_contraction(stage)

@@ -6,6 +6,7 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.matching import Decision
+from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of
 from opkiln.schedules.cuda.rules import contraction, dispatch, scatter, windows
@@ -17,11 +18,14 @@ from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
+from opkiln.schedules.rewrites.scans import outside_scans
+from opkiln.schedules.rewrites.scans.directions import align_recurrences
+from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
 from opkiln.schedules.rewrites.separable import separate_windows
 
 # Tried in order. A stage that all decline leads a group of rows, or else is a map.
 RULES: dict[str, Rule] = {"scatter": scatter, "contraction": contraction, "windows": windows}
-RULE_NAMES = (*RULES, "tensor_cores", "passes", "rows", "map")
+RULE_NAMES = (*RULES, "tensor_cores", "passes", "scan", "rows", "map")
 
 
 @room_to_recurse()
@@ -32,12 +36,15 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         choices = Choices(config, strict=strict)
         context = Context(gpu, limits, frugal, functools.partial(Decision.preview, choices=choices))
 
-        g = verified(share_extremes(graph), "share_extremes")
-        g = verified(recognise_extremes(g), "recognise_extremes")
-        g = verified(pad_short_ranges(g), "pad_short_ranges")
-        g = verified(inline(g, set(), frugal=frugal), "inline")
+        g = outside_scans(graph, share_extremes, recognise_extremes)
         if not frugal:
-            g = verified(separate_windows(g), "separate_windows")
+            g = verified(scan_prefixes(g, choices), "scan_prefixes")
+        g = outside_scans(g, pad_short_ranges)
+        g = verified(inline(g, set(), frugal=frugal), "inline")
+        g = verified(align_recurrences(g), "align_recurrences")
+        g = with_scans(g, gathers=False)
+        if not frugal:
+            g = outside_scans(g, separate_windows)
             g = verified(dispatch.split_long_reductions(g, context, choices), "two_pass")
         groups = dispatch.plan_groups(g, context, choices, RULES)
         if is_enabled():

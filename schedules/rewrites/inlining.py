@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import recurrences_of
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.dsl.ir.values import load
@@ -16,6 +18,7 @@ from opkiln.schedules.analysis import scatters
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import (
+    bytes_at_ends,
     cost,
     elements,
     occurrences,
@@ -52,13 +55,9 @@ def inline(
 ) -> Graph:
     """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be.
 
-    The sinks of `domains` keep their form.
+    The sinks of `domains` keep their form, and so do the states and reductions of recurrences.
     """
     return replace(graph, stages=_Inliner(graph, constants, frugal, domains).run())
-
-
-def bytes_at_ends(graph: Graph) -> int:
-    return sum(size_in_bytes(tensor, Assume.STORED) for tensor in (*graph.inputs, *graph.outputs))
 
 
 class _Inliner:
@@ -70,6 +69,9 @@ class _Inliner:
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )
+        recurrences = recurrences_of(graph.stages)
+        self.steps = {tensor for each in recurrences for tensor in each.tensors}
+        self.states = {tensor for each in recurrences for tensor in each.states}
         self.readers: dict[Tensor, set[int]] = defaultdict(set)
         for position, stage in enumerate(self.stages):
             self._set(position, stage)
@@ -80,12 +82,29 @@ class _Inliner:
             if stage.reads and stage.reads <= self.constants and not self._is_sink(stage):
                 self.constants.update(stage.outputs)
             inner = [tensor for tensor in stage.outputs if tensor not in self.results]
-            if inner and (self._is_sink(stage) or not self._try_inlining(position, inner)):
+            is_inlined = not inner or (
+                not self._stays(stage) and self._try_inlining(position, inner)
+            )
+            if not is_inlined and self.steps.isdisjoint(stage.outputs):
                 self._write_results_directly(position)
         return tuple(map(scatters.with_all_results, needed_stages(self.stages, self.results)))
 
     def _is_sink(self, stage: Stage) -> bool:
         return any(domain.holds(stage) for domain in self.domains)
+
+    def _stays(self, stage: Stage) -> bool:
+        """Return whether the stage is part of a unit whose rule needs it as it is."""
+        if self.steps and outer_reductions(stage.values):
+            readers = [self.stages[i] for i in self._readers_of(stage.outputs)]
+            is_read_by_step = any(not self.steps.isdisjoint(each.outputs) for each in readers)
+            is_only_copied = all(each.reads <= {*stage.outputs} for each in readers) and not any(
+                outer_reductions(each.values) for each in readers
+            )
+            is_step = not self.steps.isdisjoint(stage.outputs)
+            reads_step = not self.steps.isdisjoint(stage.reads)
+            if is_step or is_read_by_step or (reads_step and not is_only_copied):
+                return True
+        return self._is_sink(stage) or not self.states.isdisjoint(stage.outputs)
 
     def _set(self, position: int, stage: Stage) -> None:
         self.stages[position] = stage
@@ -106,7 +125,7 @@ class _Inliner:
         size = size_in_bytes(tensors[0], Assume.STORED)
         has_windows = any(len(terms(i)[0]) > 1 for use in uses for i in use.load.args)
         ratio = _HUGE_RATIO_UNDER_WINDOWS if has_windows else _HUGE_RATIO
-        is_huge = size > max(ratio * self.ends, _HUGE_BYTES)
+        is_huge = size > max(ratio * self.ends, _HUGE_BYTES) or self._is_bulky_step(stage)
         if not (self.frugal or is_huge or self._pays(stage, uses)):
             return False
         if len({(use.reader, use.load.args) for use in uses}) > 1:
@@ -129,11 +148,16 @@ class _Inliner:
         self.stages[position] = Stage((), stage.axes, ())
         return True
 
+    def _is_bulky_step(self, stage: Stage) -> bool:
+        """Return whether the stage is a map as large as a state that is too large to store."""
+        tensor = stage.outputs[0]
+        is_alike = any(index.product(tensor.shape) is index.product(t.shape) for t in self.states)
+        is_bulky = is_alike and size_in_bytes(tensor, Assume.STORED) > self.ends
+        return is_bulky and not outer_reductions(stage.values)
+
     def _pays(self, stage: Stage, uses: list[_Use]) -> bool:
         each, size = cost(stage.values), elements(stage.outputs[0])
-        if each <= 1 and not any(
-            index.reads for e in find(Op.LOAD, *stage.values) for index in e.args
-        ):
+        if each <= 1 and not any(i.reads for e in find(Op.LOAD, *stage.values) for i in e.args):
             return True
         if stage.outputs[0] in self.constants and any(
             not self.stages[use.reader].reads <= self.constants for use in uses
@@ -142,6 +166,11 @@ class _Inliner:
         sites = {(use.reader, use.load.args): use for use in uses}.values()
         if _long_reductions(stage):
             return len(sites) == 1 and self._is_epilogue(stage, uses[0])
+        readers = (self.stages[use.reader] for use in uses)
+        if each <= _STORE_COST and any(
+            not self.steps.isdisjoint(r.outputs) or self._is_bulky_step(r) for r in readers
+        ):
+            return True
         runs = 0
         for use in sites:
             reader = self.stages[use.reader]
@@ -190,7 +219,7 @@ class _Inliner:
             elif (
                 scatters.has_scatter(stage.axes, stage.values)
                 or source.data in self.constants
-                or self._is_sink(stage)
+                or self._stays(stage)
             ):
                 continue
             else:

@@ -320,13 +320,3 @@ def test_a_guard_covers_the_bounds_of_a_ragged_gradient():
 
 def test_a_scalar_may_be_read_twice():
     assert_checks(lambda x, s: te.compute(x.shape, lambda i: x[i] * s() + s()), [(6,), ()])
-
-
-def test_a_scan_is_refused_by_name():
-    def running_sum(x):
-        state = te.placeholder(x.shape, name="state")
-        first = te.compute((1, 3), lambda _, j: x[0, j])
-        return te.scan(first, te.compute(x.shape, lambda t, j: state[t - 1, j] + x[t, j]), state)
-
-    with pytest.raises(opkiln.Error, match="scan"):
-        build(running_sum, [(4, 3)])

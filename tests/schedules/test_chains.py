@@ -212,7 +212,7 @@ def test_scores_may_be_returned_in_a_half_type():
     np.testing.assert_allclose(kernel(q, k)[0], scores, rtol=2**-11, atol=2e-5)
 
 
-def test_both_sides_are_reduced_in_one_sweep_and_parts_give_the_same_bits(monkeypatch):
+def test_both_sides_are_reduced_in_one_sweep_and_parts_give_the_same_bits():
     arrays = gaussians((300, 16), (300, 16))
     kernel = built(contrastive, *arrays)
     assert sweeps(kernel) == 1 and re.search("parts=[2-9]", kernel.explain())

@@ -35,6 +35,9 @@ def small(row):
     ranges = {0: (0, 12)} if row.op == "embedding" else row.ranges
     if row.op == "linear_cross_entropy":
         ranges = ranges | {2: (0, 12)}
+    if row.op in ("lstm", "gru"):
+        for shape, whole in zip(shapes[1:], row.shapes[1:], strict=True):
+            shape[0] = 12 * whole[0] // row.shapes[0][2]
     if row.op == "attention" and shapes[0][1] % shapes[1][1]:
         shapes[1][1] = shapes[2][1] = 4
     update = {"shapes": list(map(tuple, shapes)), "attrs": attrs, "ranges": ranges}

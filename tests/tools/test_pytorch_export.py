@@ -134,7 +134,7 @@ def test_a_stored_read_is_checked_again():
 def test_bad_texts_are_refused():
     text = stored(ops.softmax, [(3,)])[0]
     for bad, message in [
-        (text.replace('"format":1', '"format":2'), "has format 2.*upgrade"),
+        (text.replace('"format":1', '"format":9'), "has format 9.*upgrade"),
         (text[:-9], "damaged"),
         ("[" * 100_000, "damaged"),
         (text.replace('"exp"', '"call"'), "kind 'call' is not known"),

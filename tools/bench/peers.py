@@ -90,7 +90,10 @@ def _is_plain_attention(row: Row) -> bool:
 PEERS = {
     "torch": Peer("PyTorch", ("torch",), lambda row: True, _torch),
     "compile": Peer(
-        "torch.compile", ("torch",), lambda row: True, functools.partial(_torch, way="compile")
+        "torch.compile",
+        ("torch",),
+        lambda row: not row.is_loop,
+        functools.partial(_torch, way="compile"),
     ),
     "sdpa": Peer("SDPA", ("torch",), _is_plain_attention, functools.partial(_torch, way="sdpa")),
     # On a CPU it has no backward pass.

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from opkiln.dsl.errors import ArgumentError
 
-SUITES = ("main", "user", "irregular", "attention")
+SUITES = ("main", "user", "irregular", "attention", "scan")
 
 Step = Literal["forward", "train"]
 
@@ -30,7 +30,8 @@ class Row(_Record):
     name: str
     group: str
     op: str  # in `declarations`, or else in `opkiln.ops`; and in `torch_forms`
-    # It is in `attention_forms` instead, and opkiln too is called on torch tensors, under autograd.
+    # It is in `attention_forms`, or in `scan_declarations` and `scan_forms`. opkiln too is called
+    # on torch tensors, under autograd.
     in_pytorch: bool = False
     shapes: list[tuple[int, ...]]
     dtypes: list[str] = ["float32"]  # one for all inputs, or one for each
@@ -47,6 +48,7 @@ class Row(_Record):
     terms: int | None = None  # of the forward reductions, where counting the declared ones is wrong
     tolerance: float | None = None  # for peers, where the usual one is too tight for them
     kinks: bool = False  # rounding may put a few elements on the other side of a discontinuity
+    is_loop: bool = False  # over time, which torch.compile takes minutes to unroll
     peers: bool = True
     goal: float | None = None
 

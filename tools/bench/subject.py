@@ -17,7 +17,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.te.reader import read_graph
 from opkiln.dsl.te.trace import Declaration, trace
-from opkiln.tools.bench import declarations
+from opkiln.tools.bench import declarations, scan_declarations
 from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.build import build
@@ -134,5 +134,5 @@ def _operator(row: Row) -> Callable[..., Any]:
     if row.in_pytorch:
         from opkiln.tools.bench import attention_forms
 
-        return getattr(attention_forms, row.op)
+        return getattr(scan_declarations, row.op, None) or getattr(attention_forms, row.op)
     return getattr(declarations, row.op, None) or getattr(ops, row.op)

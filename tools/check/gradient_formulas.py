@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import te
 
 from opkiln.dsl import marks
 from opkiln.dsl.dtypes import FLOATS
@@ -37,22 +36,20 @@ def check_formulas(
     gradients = backward.estimates([*point, *heads], rounding=False)
     loss = Loss(evaluator, point, heads)
 
-    stopped = _marked(evaluator, marks.STOP_GRADIENT)
+    stopped = evaluator.marked(marks.STOP_GRADIENT)
     findings = []
     for position, gradient in zip(wrt, gradients, strict=True):
         label = f"d/d{forward.inputs[position].op.name} formula"
         found = compare_with_differences(loss, position, gradient, rng)
         if not found.mismatch:
             findings.append(_agreement(label, found, gradient.values.size))
-        elif np.isnan(gradient.values).any() and (
-            name := _infinite_stage(forward, evaluator, point)
-        ):
+        elif np.isnan(gradient.values).any() and (name := _infinite_stage(evaluator, point)):
             detail = f"stage {name} holds an infinity, so the chain rule meets 0 * inf"
             findings.append(Finding(label, "unchecked", detail))
-        elif _marked(evaluator, marks.CUSTOM_GRADIENT):
+        elif evaluator.marked(marks.CUSTOM_GRADIENT):
             findings.append(Finding(label, "overridden", f"by defvjp: {found.mismatch}"))
         elif stopped:
-            held = Evaluator(forward.inputs, stopped).values(point, rounding=False)
+            held = evaluator.values_of(stopped, point)
             frozen = Loss(Evaluator([*forward.inputs, *stopped], outputs), [*point, *held], heads)
             if mismatch := compare_with_differences(frozen, position, gradient, rng).mismatch:
                 findings.append(Finding(label, "WRONG", mismatch))
@@ -64,14 +61,10 @@ def check_formulas(
     return findings
 
 
-def _infinite_stage(forward: Declaration, evaluator: Evaluator, point: Sequence[np.ndarray]) -> str:
-    stages = Evaluator(forward.inputs, evaluator.tensors).values(point, rounding=False)
+def _infinite_stage(evaluator: Evaluator, point: Sequence[np.ndarray]) -> str:
+    stages = evaluator.values_of(evaluator.tensors, point)
     pairs = zip(evaluator.tensors, stages, strict=True)
     return next((tensor.op.name for tensor, values in pairs if np.isinf(values).any()), "")
-
-
-def _marked(evaluator: Evaluator, mark: str) -> list[te.Tensor]:
-    return [tensor for tensor in evaluator.tensors if marks.mark_of(tensor, mark) is not None]
 
 
 def _off_ties(

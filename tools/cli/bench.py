@@ -14,9 +14,11 @@ def bench(
     names: Annotated[
         list[str] | None, Argument(help="Rows to run, by name or by a pattern such as 'conv*'.")
     ] = None,
-    suite: Annotated[list[str] | None, Option(help="main, user, irregular or attention.")] = None,
+    suite: Annotated[
+        list[str] | None, Option(help="main, user, irregular, attention, scan.")
+    ] = None,
     group: Annotated[
-        list[str] | None, Option(help="pool, reduce, conv, fused, user, irregular or attention.")
+        list[str] | None, Option(help="pool, reduce, conv, fused, or any suite but main.")
     ] = None,
     peers: Annotated[
         str, Option(help="Some of torch,compile,sdpa,flex,onnx,numpy; or all, or none.")

@@ -18,6 +18,7 @@ from opkiln.dsl.ir.expr import Tensor, walk
 from opkiln.dsl.ir.graph import Stage, needed_stages
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Dtypes, Op
+from opkiln.dsl.ir.recurrences import in_units, stages_of
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.trace import as_outputs, declaring, trace
@@ -67,9 +68,9 @@ def _cut(
 ) -> list[Label]:
     stages, late = needed_stages(joint.stages, gradients), set(heads)
     externs = {t for stage in joint.forward if joint.reader.extern_of(stage) for t in stage.outputs}
-    for stage in stages:
-        if not late.isdisjoint(stage.reads):
-            late.update(stage.outputs)
+    for together in map(stages_of, in_units(stages)):
+        if any(not late.isdisjoint(stage.reads) for stage in together):
+            late.update(tensor for stage in together for tensor in stage.outputs)
     early = [stage for stage in stages if late.isdisjoint(stage.outputs)]
     cycles = [_cycles(s) if externs.isdisjoint(s.outputs) else _EXTERN_CYCLES for s in early]
     if sum(cycles) <= _PER_TENSOR:

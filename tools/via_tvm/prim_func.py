@@ -1,6 +1,6 @@
 """A checked graph as a function for `s_tir`, in terms whose meaning TVM's pipeline keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, Tensor, constant_of, find, walk
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import cycles_of
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.values import select
 from opkiln.dsl.te.writer import Writer
@@ -76,6 +77,8 @@ def _refuse_traps(graph: Graph, stages: Sequence[Stage]) -> None:
     for tensor in (*graph.inputs, *graph.outputs):
         if tensor.dtype == "bfloat16":
             refuse(f"{tensor.name} is bfloat16", "TVM's conversion loses NaNs")
+    for cycle in cycles_of(stages):
+        refuse(f"stage {cycle[0].label} is in a scan", "TVM cannot lower one")
     for stage in stages:
         name = f"stage {stage.label}"
         if any(axis.extent.free or axis.extent.reads for axis in _reduction_axes(stage)):
@@ -91,10 +94,10 @@ def _refuse_traps(graph: Graph, stages: Sequence[Stage]) -> None:
 class _CarefulWriter(Writer):
     summed: Sequence[Expr] = ()  # the terms of the stage's sum, which may be fused into it
 
-    def write(self, stage: Stage) -> None:
+    def _write(self, stage: Stage, attrs: Mapping[str, Any]) -> None:
         reduction = Reduction.of(stage.values[0]) if stage.values[0].op is Op.RESULT else None
         self.summed = reduction.sources if reduction and reduction.reducer.kind is Op.ADD else ()
-        super().write(stage)
+        super()._write(stage, attrs)
 
     def _node(self, e: Expr, args: list[Any]) -> Any:
         if e.dtype in FLOATS and e.op in (Op.MAX, Op.MIN):  # TVM's own forgets a NaN

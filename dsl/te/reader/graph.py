@@ -67,7 +67,9 @@ def read_pieces(
         for stage in reader.stages
         if reader.mark(stage, marks.DERIVED_FROM) is None  # right by construction
         if not reader.mark(stage, marks.IN_RANGE)
-        for check in checks_of(stage, scatters=bool(reader.mark(stage, marks.SCATTER)))
+        for check in checks_of(
+            stage, scattered=reader.mark(stage, marks.SCATTER), given=reader.fact(stage)
+        )
     ]
     checks = list({stage.values: (stage, message) for stage, message in checks}.values())
     graph = Graph(

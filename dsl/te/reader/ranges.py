@@ -46,14 +46,18 @@ class Access:
         return logic.within(self.position, self.tensor.shape[self.axis])
 
 
-def checks_of(stage: Stage, *, scatters: bool) -> list[tuple[Stage, str]]:
+def checks_of(
+    stage: Stage, *, scattered: int | None = None, given: Expr = TRUE
+) -> list[tuple[Stage, str]]:
     """Return the run-time checks that `stage` needs, with their messages, inner reads first.
 
-    Raises on a sure fault.
+    Raises on a sure fault. `scattered` is the axis of a scatter, and `given` is known to hold.
     """
     checks: dict[Expr, tuple[Stage, str]] = {}
-    for access in [*_reads(stage), *(_scattered_writes(stage) if scatters else ())]:
-        if logic.implies(access.path, access.is_inside) or _search(stage, access):
+    writes = () if scattered is None else _scattered_writes(stage, scattered)
+    for access in [*accesses_of(stage), *writes]:
+        known = logic.all_of([access.path, given])
+        if logic.implies(known, access.is_inside) or _search(stage, access):
             continue
         fault = _first_fault(_at_ends(access))
         status = Tensor(f"check of {access.tensor.name}", (), "int64")
@@ -66,7 +70,8 @@ def checks_of(stage: Stage, *, scatters: bool) -> list[tuple[Stage, str]]:
     return list(reversed(checks.values()))
 
 
-def _reads(stage: Stage) -> Iterator[Access]:
+def accesses_of(stage: Stage) -> Iterator[Access]:
+    """Yield each index of each read of `stage`."""
     # A node shared by many branches is reached under any of their conditions.
     reached: dict[Expr, dict[tuple[Expr, ...], list[Expr]]] = {}
 
@@ -109,12 +114,13 @@ def _parts(e: Expr) -> Iterator[tuple[Expr, tuple[Expr, ...], Expr]]:
         yield from ((arg, (), TRUE) for arg in e.args)
 
 
-def _scattered_writes(stage: Stage) -> Iterator[Access]:
-    """Yield the positions from data that a scatter's condition compares with its first axis."""
+def _scattered_writes(stage: Stage, axis: int) -> Iterator[Access]:
+    """Yield the positions from data that a scatter's condition compares with its `axis`."""
     axes = tuple(a for r in find(Op.REDUCE, *stage.values) for a in Reduction.of(r).axes)
     for position in find(Op.CAST, *find(Op.EQ0, *stage.values)):
         if position.dtype == INDEX:
-            yield Access(stage.outputs[0], 0, position, axes, TRUE)
+            batch = tuple(own for own in stage.axes if position.uses(own))
+            yield Access(stage.outputs[0], axis, position, batch + axes, TRUE)
 
 
 def _search(stage: Stage, access: Access) -> bool:

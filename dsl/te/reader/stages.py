@@ -1,21 +1,22 @@
 """From `te` operations to stages. Each stage is a plain map, or the results of one reduction."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import te, tirx
 
 from opkiln.dsl import marks
-from opkiln.dsl.errors import UnsupportedError
+from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, select, working_dtype
-from opkiln.dsl.te.nodes import dtype_of, operations_in_order, tensors_read
+from opkiln.dsl.te.nodes import dtype_of, operations_in_order, step_of, tensors_read
 from opkiln.dsl.te.reader.expressions import ExpressionReader
 from opkiln.dsl.te.reader.externs import Extern
 from opkiln.dsl.te.reader.reducers import (
@@ -25,9 +26,20 @@ from opkiln.dsl.te.reader.reducers import (
     is_neutral,
     read_reducer,
 )
+from opkiln.dsl.te.reader.scans import Loop, State
 
 # From the totals of a reduction to its results.
 _Finish = Callable[[Sequence[Expr]], Sequence[Expr]]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A `te.scan` that has been read."""
+
+    operation: Any
+    loop: Loop
+    states: dict[Any, list[Tensor]]  # the update of each placeholder
+    tensors: dict[Any, Sequence[Tensor]]  # of each operation of the step, a row for each step
 
 
 class StageReader:
@@ -41,7 +53,10 @@ class StageReader:
         self.operations: dict[Stage, Any] = {}  # the te operation that each stage is part of
         # Each te.extern, as yet with the inputs that it has before they are stored.
         self.externs: dict[Any, Extern] = {}
+        self.scans: dict[Stage, Scan] = {}  # for each stage of a step
         self._tensors: dict[Any, Sequence[Tensor]] = {}
+        self._scans: dict[Any, Scan] = {}
+        self._is_in_step = False
 
     def tensor_of(self, tensor: te.Tensor) -> Tensor:
         """Return our tensor for one of te's that has been read."""
@@ -59,16 +74,59 @@ class StageReader:
         tensors = list(tensors)
         for operation in operations_in_order(tensors, self._tensors):
             self._tensors[operation] = made = self._read_operation(operation)
-            self.origins.update({t: operation.output(i) for i, t in enumerate(made)})
+            is_input = isinstance(operation, te.PlaceholderOp)
+            if not self._is_in_step or is_input or marks.constant_of(operation.output(0)):
+                self.origins.update({t: operation.output(i) for i, t in enumerate(made)})
         return [self.tensor_of(tensor) for tensor in tensors]
+
+    @contextlib.contextmanager
+    def beside(self, stage: Stage) -> Iterator[None]:
+        """Read the defvjp of `stage` for a while. If it is in a step, that is in scope.
+
+        What is read there has no meaning in `te` outside the scan, and so gets no origin.
+        """
+        if (scan := self.scans.get(stage)) is None:
+            yield
+            return
+        inputs = {x.op for x in self.mark(stage, marks.CUSTOM_GRADIENT)[0].inputs}
+        if scan.loop.first is not ZERO or not inputs.isdisjoint(scan.states):
+            raise UnsupportedError(
+                f"stage {stage.label} has a defvjp, which cannot be used in the step of "
+                f"{scan.loop.name}, as it is written for whole tensors; write the loop with "
+                "ops.scan, or give the whole scan a defvjp"
+            )
+        added = {op: made for op, made in scan.tensors.items() if op not in self._tensors}
+        outer, self._is_in_step = self._is_in_step, True
+        self._tensors |= added
+        try:
+            yield
+        finally:
+            self._is_in_step = outer
+            for operation in added:
+                del self._tensors[operation]
+
+    def custom_inputs(self, stage: Stage) -> list[Tensor]:
+        """Return the inputs of the defvjp that `stage` is an output of."""
+        own = scan.tensors | scan.states if (scan := self.scans.get(stage)) else {}
+        return [
+            own[x.op][x.value_index] if x.op in own else self.read([x])[0]
+            for x in self.mark(stage, marks.CUSTOM_GRADIENT)[0].inputs
+        ]
+
+    def fact(self, stage: Stage) -> Expr:
+        """Return what is known at each point of `stage`, beyond the ranges of its axes."""
+        return self.scans[stage].loop.has_step(stage.axes[0]) if stage in self.scans else TRUE
 
     def expression_reader(self, name: str, *, rounds: bool = True) -> ExpressionReader:
         return ExpressionReader(
             name, self.tensor_of, self.dimension_of, rounds=rounds, has_float64=self.has_float64
         )
 
-    def _read_operation(self, operation: Any) -> Sequence[Tensor]:
+    def _read_operation(self, operation: Any, loop: Loop | None = None) -> Sequence[Tensor]:
+        """Read an operation. One in the step of `loop` gets a row for each step."""
         first = operation.output(0)
+        if steps := marks.mark_of(first, marks.STEPS_OF):
+            return [self._scans[steps[0].op].tensors[steps[1].op][steps[1].value_index]]
         reader = self.expression_reader(
             operation.name, rounds=not marks.mark_of(first, marks.EXACT)
         )
@@ -83,9 +141,15 @@ class StageReader:
             return self.placeholders[-1:]
         if isinstance(operation, te.ExternOp):
             return self._read_extern(operation, reader)
+        if isinstance(operation, te.ScanOp):
+            return self._read_scan(operation, reader)
+        shape = loop.shape_in_step(operation.name, shape) if loop else shape
         axes = tuple(variable(a.var.name, n) for a, n in zip(operation.axis, shape, strict=True))
         for axis, own in zip(operation.axis, axes, strict=True):
             reader.variables[axis.var] = ZERO if own.extent is ONE else own
+        here = [reader.variables[axis.var] for axis in operation.axis]
+        if loop:
+            reader.variables[operation.axis[0].var] += loop.first
 
         def add_stage(values: Sequence[Expr]) -> list[Tensor]:
             outputs = [Tensor(operation.name, shape, value.dtype) for value in values]
@@ -95,12 +159,57 @@ class StageReader:
 
         if not isinstance(operation.body[0], tirx.Reduce):
             return add_stage([reader.stored(body) for body in operation.body])
-        here = [reader.variables[axis.var] for axis in operation.axis]
         results: list[Tensor] = []
         for reduction, finish in _read_reductions(operation.body[0], reader):
             totals = add_stage(reduction.results())
             results += add_stage(finish([load(t, here) for t in totals])) if finish else totals
         return [results[body.value_index] for body in operation.body]
+
+    def _read_scan(self, scan: Any, reader: ExpressionReader) -> Sequence[Tensor]:
+        """Read the step as if the states were given, and then close the loop."""
+        if seen := [state.op.name for state in scan.state_placeholder if state.op in self._tensors]:
+            raise ArgumentError(
+                f"{seen[0]}, a state of {scan.name}, is read outside its step; read what te.scan "
+                "returns, and make a state of each stage that is needed afterwards"
+            )
+        given = [
+            Tensor(t.op.name, tuple(map(reader.position, t.shape)), working_dtype(str(t.dtype)))
+            for t in scan.state_placeholder
+        ]
+        inits = [self.tensor_of(init) for init in scan.init]
+        loop = Loop(scan.name, given[0].shape[0], inits[0].shape[0])
+        step = step_of(scan, self._tensors)
+        outside, begin = self._tensors, len(self.stages)
+        self._tensors = outside | {
+            t.op: [own] for t, own in zip(scan.state_placeholder, given, strict=True)
+        }
+        try:
+            for operation in step:
+                _refuse_in_step(scan, operation)
+                self._tensors[operation] = self._read_operation(operation, loop)
+            tensors = {operation: self._tensors[operation] for operation in step}
+            updates = [self.tensor_of(update) for update in scan.update]
+        finally:
+            self._tensors = outside
+        opened, self.stages[begin:] = self.stages[begin:], []
+        kept = (marks.STOP_GRADIENT, marks.CUSTOM_GRADIENT)
+        closed = loop.closed(
+            opened,
+            list(map(State, given, inits, updates)),
+            lambda stage: all(self.mark(stage, key) is None for key in kept),
+        )
+        operations = {stage.outputs[0]: self.operations.pop(stage) for stage in opened}
+        states = {s.op: [u] for s, u in zip(scan.state_placeholder, updates, strict=True)}
+        self._scans[scan] = Scan(scan, loop, states, tensors)
+        self.scans |= dict.fromkeys(closed.steps, self._scans[scan])
+        for stage in (*closed.steps, *closed.results):
+            self.stages.append(stage)
+            self.operations[stage] = operations.get(stage.outputs[0], scan)
+        for operation, made in () if self._is_in_step else tensors.items():
+            self.origins |= {
+                t: marks.steps_of(scan, operation.output(i)) for i, t in enumerate(made)
+            }
+        return [stage.outputs[0] for stage in closed.results]
 
     def _read_extern(self, operation: Any, reader: ExpressionReader) -> Sequence[Tensor]:
         """Read an extern. Other stages read a copy of each output, which has the working dtype."""
@@ -114,6 +223,16 @@ class StageReader:
         self.stages += copies
         self.operations |= dict.fromkeys(copies, operation)
         return [copy.outputs[0] for copy in copies]
+
+
+def _refuse_in_step(scan: Any, operation: Any) -> None:
+    is_inner = marks.mark_of(operation.output(0), marks.STEPS_OF)
+    if is_inner or not isinstance(operation, te.ComputeOp):
+        kind = "te.extern" if isinstance(operation, te.ExternOp) else "scan"
+        raise UnsupportedError(
+            f"the step of {scan.name} passes its state to {operation.name}, which is a {kind}; "
+            "a step may hold only te.compute stages, so write that as a reduction"
+        )
 
 
 def copy_of(source: Tensor, dtype: str) -> Stage:

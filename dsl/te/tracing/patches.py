@@ -61,6 +61,11 @@ def _stage(name: str, tag: str, attrs: Any, axes: Any, body: Any) -> Any:
     return _counted(nodes.compute_op(name, tag, attrs, axes, body))
 
 
+def _scan(name: str, tag: str, attrs: Any, axis: Any, *tensors: Any) -> Any:
+    inits, updates, states, _ = tensors  # the list of inputs is only a hint
+    return _counted(nodes.scan_op(name, tag, attrs, inits, updates, states))
+
+
 @functools.cache
 def notation(module: str) -> Any:
     return importlib.import_module(f"opkiln.dsl.notation.{module}")
@@ -147,6 +152,7 @@ PATCHES: dict[tuple[Any, str], Callable[..., Any]] = {
     (topi.cpp, "log_add_exp"): arithmetic.log_add_exp_of_tensors,
     (tirx.op, "CommReducer"): _plain(_reducer),
     (te._ffi_api, "ComputeOp"): _plain(_stage),
+    (te._ffi_api, "ScanOp"): _plain(_scan),
 }
 
 # The same for whole-tensor notation. Its original is the replacement above, if there is one.

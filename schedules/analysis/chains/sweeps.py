@@ -1,6 +1,5 @@
 """Gathering the sinks of each domain into one unit of work, with the stages that finish them."""
 
-import graphlib
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -10,10 +9,12 @@ from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, node
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import Assume
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import cycles_of, flattened, in_units
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.analysis.units import Unit
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Epilogue:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Sweep(Stage):
-    """Sinks and epilogues, which stand in a graph as one stage. A task takes a block of rows."""
+class Sweep(Unit):
+    """Sinks and their epilogues. A task takes a block of rows."""
 
     domain: Domain
     sinks: tuple[Sink, ...]
@@ -50,45 +51,22 @@ def with_sweeps(graph: Graph, domains: Sequence[Domain]) -> Graph:
             epilogues = _epilogues(stages, domain, sinks, graph.statuses.keys())
             copies = _copies(stages, domain, sinks, graph.results)
             members += [each.stage for each in (*epilogues, *copies.values())]
-            sweep = Sweep(
-                **vars(_joined(members)),
+            sweep = Sweep.of(
+                members,
                 domain=domain,
                 sinks=sinks,
                 epilogues=tuple(epilogues),
                 copies=copies,
             )
-            stages = in_order([*(stage for stage in stages if stage not in members), sweep])
+            stages = list(flattened(in_units([*(s for s in stages if s not in members), sweep])))
     return replace(graph, stages=tuple(stages))
 
 
 def can_be_ordered(stages: Sequence[Stage], domains: Sequence[Domain]) -> bool:
-    """Return whether no two sweeps each wait for the other."""
-    units = [stage for stage in stages if not any(domain.holds(stage) for domain in domains)]
-    units += [_joined([stage for stage in stages if domain.holds(stage)]) for domain in domains]
-    try:
-        in_order(units)
-    except graphlib.CycleError:
-        return False
-    return True
-
-
-def in_order(stages: Sequence[Stage]) -> list[Stage]:
-    """Return `stages` with each after those that it reads."""
-    writers = {tensor: stage for stage in stages for tensor in stage.outputs}
-    places = {stage: place for place, stage in enumerate(stages)}
-    earlier = {
-        stage: sorted(
-            {writers.get(t, stage) for t in stage.reads} - {stage}, key=places.__getitem__
-        )
-        for stage in stages
-    }
-    return list(graphlib.TopologicalSorter(earlier).static_order())
-
-
-def _joined(stages: Sequence[Stage]) -> Stage:
-    outputs = tuple(tensor for stage in stages for tensor in stage.outputs)
-    values = tuple(value for stage in stages for value in stage.values)
-    return Stage(outputs, (), values, tuple(note for stage in stages for note in stage.notes))
+    """Return whether no sweep would wait for something that waits for it."""
+    sweeps = [Unit.of([stage for stage in stages if domain.holds(stage)]) for domain in domains]
+    others = [stage for stage in stages if not any(domain.holds(stage) for domain in domains)]
+    return not any(stage in sweeps for cycle in cycles_of([*others, *sweeps]) for stage in cycle)
 
 
 def _oriented(domain: Domain, sinks: Sequence[Sink]) -> Domain:
@@ -116,7 +94,7 @@ def _epilogues(
     for stage in stages:
         if stage.reads.isdisjoint(later) or domain.holds(stage):
             continue
-        is_map = not isinstance(stage, Sweep) and not outer_reductions(stage.values)
+        is_map = not isinstance(stage, Unit) and not outer_reductions(stage.values)
         is_ready = stage.reads & later <= at_hand.keys() and statuses.isdisjoint(stage.outputs)
         if is_map and is_ready and (epilogue := _following(stage, at_hand)):
             found.append(epilogue)
@@ -138,7 +116,7 @@ def _copies(
             and output not in results
             and len(readers) == 1
         ):
-            is_copy = [value.op for value in readers[0].values] == [Op.LOAD]
+            is_copy = [value.op for value in readers[0].values] == [Op.LOAD] and readers[0].axes
             if is_copy and (copy := _following(readers[0], {output: (sink, sink.stage.axes)})):
                 found[sink] = copy
     return found

@@ -28,6 +28,7 @@ class Context:
     constants: Set[Tensor]  # known at build time
     scratch: Set[Tensor]
     preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
+    repeats: int = 1  # how often the loops being planned run, on operands that are packed once
 
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))

@@ -1,6 +1,6 @@
 """Giving each group of stages to the first rule that matches it, or else to `fusion`.
 
-A sweep has been matched by the rewrite that made it, and goes to `chain`.
+A sweep or a scan has been matched by the analysis that made it, and goes to `chain` or `scan`.
 """
 
 from collections.abc import Mapping, Sequence, Set
@@ -10,8 +10,9 @@ from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.cpu.rules import chain, fusion, prefetching
+from opkiln.schedules.cpu.rules import chain, fusion, prefetching, scan
 from opkiln.schedules.cpu.rules.context import Builder, Rule
 from opkiln.schedules.cpu.rules.grouping import Group, single
 from opkiln.schedules.cpu.rules.vectorise import nest
@@ -31,9 +32,11 @@ class Dispatcher(Builder):
             outputs = [tensor for stage in group.stages for tensor in stage.outputs]
             read_later = {tensor for tensor in outputs if last_read.get(tensor, -1) > number}
             if isinstance(first := group.stages[0], Sweep):
-                self.choices.adopt("chain")
-                self.remark(f"rule chain for {first.label}: chosen")
+                self._adopt("chain", first.label)
                 chain.apply(self, first, read_later)
+            elif isinstance(first, Scan):
+                self._adopt("scan", first.label)
+                scan.apply(self, first, read_later)
             elif len(group.stages) == 1:
                 self.add_stage(first)
             else:
@@ -77,9 +80,12 @@ class Dispatcher(Builder):
             reasons = dict.fromkeys(o.reason for o in outcomes if isinstance(o, Declined))
             self.remark(f"rule {name}: declined, as {', or '.join(reasons) or 'it is in a group'}")
 
+    def _adopt(self, rule: str, label: str) -> None:
+        self.choices.adopt(rule)
+        self.remark(f"rule {rule} for {label}: chosen")
+
     def _add_tiled(self, group: Group, read_later: Set[Tensor]) -> None:
-        self.choices.adopt("tiles")
-        self.remark(f"rule tiles for {', '.join(stage.label for stage in group.stages)}: chosen")
+        self._adopt("tiles", ", ".join(stage.label for stage in group.stages))
         for stage in fusion.apply(self, group, read_later):
             self.remark(f"{stage.label} is folded from a partial result per tile")
             fusion.apply(self, single(stage, may_split_reduction=False), set(stage.outputs))

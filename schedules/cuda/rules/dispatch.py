@@ -4,26 +4,29 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.scatters import has_scatter
 from opkiln.schedules.cuda.kernels import Group, Kernel
-from opkiln.schedules.cuda.rules import contraction, maps, rows, two_pass
+from opkiln.schedules.cuda.rules import contraction, maps, rows, scans, two_pass
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 
 
 def _stands_alone(context: Context, stage: Stage) -> bool:
     """Return whether `stage` is neither split in two passes nor joined to a group of rows."""
-    is_scatter = has_scatter(stage.axes, stage.values)
-    return is_scatter or not isinstance(contraction.match(context, stage), Declined)
+    if isinstance(stage, Scan) or has_scatter(stage.axes, stage.values):
+        return True
+    return not isinstance(contraction.match(context, stage), Declined)
 
 
 def split_long_reductions(graph: Graph, context: Context, choices: Choices) -> Graph:
     stages: list[Stage] = []
     for stage in graph.stages:
-        found = two_pass.match(context, stage)
-        if isinstance(found, Declined) or _stands_alone(context, stage):
+        found = None if isinstance(stage, Scan) else two_pass.match(context, stage)
+        if found is None or isinstance(found, Declined) or _stands_alone(context, stage):
             stages.append(stage)
         else:
             stages += two_pass.apply(choices, stage, found)
@@ -42,6 +45,11 @@ def plan_groups(
             choices.adopt("tensor_cores" if choices.has_picked("tensor_cores") else name)
             return Group(pending[:count], [*remarks, f"rule {name}: chosen"], kernels)
 
+        def kept_after(count: int) -> set[Tensor]:
+            return set(graph.results).union(*(later.reads for later in pending[count:]))
+
+        if isinstance(stage, Scan):
+            return chosen("scan", [scans.apply(context, choices, stage, kept_after(1))])
         for name, rule in rules.items():
             if not isinstance(found := rule.match(context, stage), Declined):
                 return chosen(name, rule.apply(context, choices, stage, found))
@@ -51,7 +59,7 @@ def plan_groups(
         if isinstance(row := rows.match(stage, _may_join(graph, context, pending)), Declined):
             remarks.append(f"rule rows: declined, as {row.reason}")
             return chosen("map", maps.apply(context, choices, stage))
-        kept = set(graph.results).union(*(later.reads for later in pending[len(row.members) :]))
+        kept = kept_after(len(row.members))
         return chosen("rows", [rows.apply(choices, row, kept)], len(row.members))
 
     groups, pending = list[Group](), graph.stages

@@ -12,17 +12,18 @@ from opkiln.dsl.ir.expr import Expr, Tensor, find
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.recurrences import recurrences_of
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import scatters
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
-from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.rewrites.chains.domains import place_readers
 from opkiln.schedules.rewrites.chains.merging import merge_scatters
 from opkiln.schedules.rewrites.chains.passes import Passes
 from opkiln.schedules.rewrites.chains.products import as_product, depth_of
-from opkiln.schedules.rewrites.inlining import bytes_at_ends, with_inlined
+from opkiln.schedules.rewrites.inlining import with_inlined
 
 # These thresholds are rough estimates.
 _SHALLOW = 256  # a depth at which computing an element again costs no more than storing it
@@ -40,7 +41,8 @@ class Chains(NamedTuple):
 def fuse_chains(graph: Graph) -> Chains:
     chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
     # The largest first: to attention's scores, the products before and after are only operands.
-    for product in sorted(products, key=lambda stage: -_bytes(stage.outputs[0])):
+    # Of two as large, the one with more readers has the other's among them.
+    for product in sorted(products, key=lambda p: (-_bytes(p.outputs[0]), -_readers(graph, p))):
         (tensor,) = product.outputs
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
@@ -57,16 +59,33 @@ def _bytes(tensor: Tensor) -> int:
     return size_in_bytes(tensor, Assume.STORED)
 
 
+def _readers(graph: Graph, product: Stage) -> int:
+    """Count the reductions that read `product`, or maps of it."""
+    mapped, count = set(product.outputs), 0
+    for stage in (stage for stage in graph.stages if not stage.reads.isdisjoint(mapped)):
+        if outer_reductions(stage.values):
+            count += 1
+        else:
+            mapped.update(stage.outputs)
+    return count
+
+
 def _fused(
     graph: Graph, product: Stage, earlier: Sequence[Domain]
 ) -> tuple[Graph, list[Domain]] | Declined:
     (tensor,) = product.outputs
+    steps = {t for each in recurrences_of(graph.stages) for t in each.tensors}
     stages, readers = _with_maps_inlined(merge_scatters(graph), product)
+    if tensor in steps or any(tensor in s.reads and s.outputs[0] in steps for s in stages):
+        return Declined("a recurrence reads it")
     if any(domain.holds(reader) for domain in earlier for reader in readers):
         return Declined("it is an operand of another")
     if not any(outer_reductions(reader.values) for reader in readers):
         return Declined("no reduction reads it")
-    if isinstance(placed := place_readers(readers, product, stages), Declined):
+    if isinstance(
+        placed := place_readers(readers, product, [s for s in stages if s.outputs[0] not in steps]),
+        Declined,
+    ):
         return placed
     passes = Passes()
     for stage in stages:

@@ -312,7 +312,6 @@ def under_a_view(x):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: x.cumsum(0), "cumsum is not supported.*scan"),
         (lambda x: torch.sort(x), "sort is not supported.*argmax"),
         (lambda x: x.sofmax(-1), "sofmax is not supported.*nearest are softmax"),
         (lambda x: x[x > 0], "mask as an index.*torch.where"),

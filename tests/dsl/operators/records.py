@@ -109,6 +109,12 @@ def extreme(name, function, **options):
     return Record(name, reference, AXES, [*BAD_AXES, EMPTY_AXIS], integers=True, **options)
 
 
+def running(name, function, *refusals, **options):
+    samples = [S((3, 7, 18), axis=1), S((5, 37)), S((19,), axis=0), S((2, 1)), S((2, 0)), S(())]
+    refusals = [R("axis is 2, out of range", (3, 4), axis=2), BAD_AXES[2], *refusals]
+    return Record(name, lambda x, axis=-1: function(x, axis), samples, refusals, **options)
+
+
 def with_pooled(x, y, dy, **attrs):
     # Whole numbers make ties, on which the two behaviours differ.
     x = np.rint(x.astype("float64")).astype(x.dtype)
@@ -204,6 +210,10 @@ RECORDS = [
     extreme("min", lambda x: x.min(-1).values),
     extreme("argmax", lambda x: x.argmax(-1), differentiable=False),
     extreme("argmin", lambda x: x.argmin(-1), differentiable=False),
+    running("cumsum", torch.cumsum, integers=True),
+    running("cumprod", torch.cumprod, integers=True),
+    running("logcumsumexp", torch.logcumsumexp, R(NOT_FLOATING, (3,), dtypes="int32")),
+    running("cummax", lambda x, axis: x.cummax(axis).values, integers=True),
     Record(
         "matmul",
         torch.matmul,

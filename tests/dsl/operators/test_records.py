@@ -90,9 +90,11 @@ def assert_trains(record, sample, arrays, shapes=None):
 
 
 def test_every_operator_has_a_record():
-    # The others are names for notation, which OpInfo's samples test.
+    # The others are names for notation, which OpInfo's samples test. `scan` has test_scans.py.
     own = [name for name in ops.__all__ if not getattr(ops, name).__doc__.startswith("PyTorch's")]
-    assert sorted(record.name for record in RECORDS) == sorted({*own} - {"compute", "constant"})
+    assert sorted(record.name for record in RECORDS) == sorted(
+        {*own} - {"compute", "constant", "scan"}
+    )
 
 
 @each("samples")

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from tests.dsl.programs import chains, motifs
+from tests.dsl.programs import chains, motifs, scans
 from tests.dsl.programs.program import Program
 from tests.dsl.programs.writer import Writer
 
@@ -20,6 +20,7 @@ OPENINGS = [
     motifs.general,
     motifs.general,
     chains.chain,
+    scans.scan,
 ]
 
 

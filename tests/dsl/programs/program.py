@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import te, tirx
 
+from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.marks import stop_gradient
 from opkiln.dsl.operators.selection import selector
@@ -34,7 +35,7 @@ class Program:
 
     def function(self):
         names = {"te": te, "tirx": tirx, "product": PRODUCT, "argmax": selector()}
-        names["stop_gradient"] = stop_gradient
+        names |= {"stop_gradient": stop_gradient, "ops": ops, "__name__": "program"}
         names["c"] = lambda value: tirx.const(value, self.dtype)
         exec(self.source, names)
         return names["program"]

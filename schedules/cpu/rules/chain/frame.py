@@ -38,7 +38,7 @@ def heuristic(context: Context, sweep: Sweep, is_masked: bool) -> ChainConfig:
     rows, batch = typical(domain.rows.extent, Assume.STORED), volume(domain.batch, Assume.SMALL)
     depth = sum(volume(Reduction.of(e).axes) for e in domain.products(sweep.values))
     tile = best_tile(context, "float32", 96, rows, depth)
-    size = 48 if is_masked else 96
+    size = 32 if is_masked else 96
     while size > tile.columns and batch * math.ceil(rows / size) < ENOUGH_TILES:
         size = SIZES[SIZES.index(size) - 1]
     parts = min(ENOUGH_TILES // batch, math.ceil(rows / size)) if sweep.folds_rows else 1

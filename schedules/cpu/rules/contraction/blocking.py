@@ -115,7 +115,7 @@ class Sides:
                 config = BlockConfig(
                     tile.rows, tile.vectors, rows, columns, self.depth_block(), packs_once
                 )
-                options.append((total + shared / threads, config))
+                options.append((total + shared / threads / self.context.repeats, config))
         return min(options, key=lambda option: option[0])
 
     def _mean_depth(self) -> float:

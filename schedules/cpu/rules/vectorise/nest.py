@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.bounds import greatest
-from opkiln.dsl.ir.expr import ONE, Expr, find, variable, walk
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
@@ -50,7 +50,8 @@ def _flattened(
     stores = [store.at({axis: 0 for axis in axes if axis.extent is ONE}) for store in stores]
     writes = reductions.rewrite(flatten(*stores), lambda r: accumulation.normalised(r).results())
     merged, writes = merge_axes([axis for axis in axes if axis.extent is not ONE], writes)
-    widest = max([4, *(itemsize(e.dtype) for e in walk(*writes) if e.dtype in FLOATS)])
+    busiest = walk(*(outer_reductions(writes) or writes))
+    widest = max([4, *(itemsize(e.dtype) for e in busiest if e.dtype in FLOATS)])
     return merged, writes, variable("lane", context.machine.lanes(widest))
 
 
@@ -72,7 +73,9 @@ def plan(
         return Nest(order, tuple(writes), lane if vector else None, vector, splits_borders=False)
     is_chain = any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*writes))
     is_long = ranked[0] is not None and typical(ranked[0].extent) >= 8 * lane.extent.data
-    config = NestConfig(width=2 if is_long and (is_chain or sums_far_rows(writes)) else 1)
+    is_even = ranked[0] is not None and ranked[0].extent % (2 * lane.extent) is ZERO
+    is_wide = (is_chain and (is_long or is_even)) or (is_long and sums_far_rows(writes))
+    config = NestConfig(width=2 if is_wide else 1)
     if choices is not None:
         config = choices.pick(
             "nest",
@@ -91,7 +94,9 @@ def plan(
     transposed = {transposing_axis(e, vector, axes) for e in find(Op.FETCH, *writes)}
     writes = reductions.rewrite(writes, lambda r: accumulation.across_outputs(r, vector, axes))
     required = {
-        axis: unrolling.transposed_copies(axis, writes) for axis in transposed if axis is not None
+        axis: unrolling.transposed_copies(axis, vector, writes)
+        for axis in transposed
+        if axis is not None
     }
     unroll = unrolling.copies_by_axis(context, order, writes, required, vector, width, config)
     return Nest(order, tuple(writes), lane, vector, unroll)

@@ -10,9 +10,9 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
-from opkiln.schedules.analysis.strides import period
+from opkiln.schedules.analysis.strides import period, stride
 from opkiln.schedules.cpu.rules.context import LINE, Context
-from opkiln.schedules.cpu.rules.vectorise.lanes import TRANSPOSED_SIDE, can_vectorise
+from opkiln.schedules.cpu.rules.vectorise.lanes import CACHE_WAY, TRANSPOSED_SIDE, can_vectorise
 
 # These thresholds, and those in the functions, are rough estimates.
 HIDES_LATENCY = 4  # independent accumulators
@@ -104,8 +104,18 @@ def _shared_loads(axis: Expr, writes: Sequence[Expr]) -> float:
     return len(here & following) / len(here) if len(here) > (0 if depth else 4) else 0.0
 
 
-def transposed_copies(axis: Expr, writes: Sequence[Expr]) -> int:
-    """Unroll by a cache line if the body is small, as far rows may evict each other."""
+def transposed_copies(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:
+    """Unroll by a cache line if the body is small, as far rows may evict each other.
+
+    Where only the rows that are written would, fewer are taken at a time.
+    """
+
+    def clashes(op: Op, along: Expr) -> bool:
+        steps = (stride(e.args[0], along) for e in find(op, *writes))
+        return any(step and step % CACHE_WAY == 0 for step in steps)
+
+    if clashes(Op.WRITE, axis) and not clashes(Op.FETCH, vector):
+        return TRANSPOSED_SIDE
     size = sum(1 for _ in walk(*writes))
     is_small = not find(Op.REDUCE, *writes) and size * LINE <= _LARGEST_BODY // 2
     return LINE if is_small and axis.extent % LINE is ZERO else TRANSPOSED_SIDE

@@ -1,0 +1,28 @@
+"""Several stages that one rule computes together, standing in a graph as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from opkiln.dsl.ir.expr import Tensor
+from opkiln.dsl.ir.graph import Stage
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unit(Stage):
+    members: tuple[Stage, ...]
+
+    @classmethod
+    def of(cls, members: Sequence[Stage], **fields: Any) -> Self:
+        outputs = tuple(tensor for stage in members for tensor in stage.outputs)
+        values = tuple(value for stage in members for value in stage.values)
+        notes = tuple(note for stage in members for note in stage.notes)
+        return cls(outputs, (), values, notes, members=tuple(members), **fields)
+
+    @property
+    def reads(self) -> frozenset[Tensor]:
+        return super().reads - set(self.outputs)
+
+    @property
+    def parts(self) -> tuple[Stage, ...]:
+        return self.members

@@ -1,0 +1,140 @@
+"""The schedules of scans: what is stored, packed, computed again or cut into chunks."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from tvm import te
+
+import opkiln
+from opkiln import ops
+from opkiln.schedules.interface.choices import dump
+from opkiln.tools.bench import scan_declarations, scan_forms, torch_forms
+
+TARGETS = pytest.mark.parametrize("target", ["llvm", "cuda-emu"])
+
+
+def uniform(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.uniform(-1, 1, shape).astype("float32") for shape in shapes]
+
+
+def training(name, count):
+    return opkiln.value_and_grad(getattr(scan_declarations, name), tuple(range(count)))
+
+
+def assert_trains(kernel, name, arrays):
+    wide = [torch.from_numpy(array).double() for array in arrays]
+    expected = torch_forms.step(getattr(scan_forms, name), wide, len(arrays) - 1)()
+    for ours, wanted in zip(kernel(*arrays), expected, strict=True):
+        np.testing.assert_allclose(ours, wanted, rtol=1e-4, atol=2e-5 * wanted.abs().max())
+
+
+def selective_shapes(time, channels):
+    wide, narrow = (time, channels), (time, 16)
+    return [wide, wide, (channels, 16), narrow, narrow, wide]
+
+
+def test_training_a_selective_scan_takes_under_a_quarter_of_its_states():
+    kernel = opkiln.build(training("selective_scan", 5), selective_shapes(1024, 1536))
+    assert kernel.workspace_bytes < 1024 * 1536 * 16 * 4 / 4
+
+
+def test_steps_are_computed_again_from_checkpoints_at_any_length():
+    kernel = opkiln.build(training("selective_scan", 5), selective_shapes("t", 70))
+    assert "computed again between" in kernel.explain()
+    for length in (1, 8, 9, 61):
+        assert_trains(kernel, "selective_scan", uniform(*selective_shapes(length, 70)))
+
+
+@pytest.mark.parametrize(("sequences", "steps"), [(4, 4), (64, 16), (8192, 256)])
+def test_any_box_and_block_gives_the_values(sequences, steps):
+    shapes = selective_shapes(37, 21)
+    usual = opkiln.build(training("selective_scan", 5), shapes).config.to_json()
+    keys = re.findall(r"\d+\.scan\.0", usual)
+    config = dump({key: {"sequences": sequences, "steps": steps} for key in keys})
+    kernel = opkiln.build(training("selective_scan", 5), shapes, config=config)
+    assert f"sequences={sequences}, steps={steps}" in kernel.explain()
+    assert_trains(kernel, "selective_scan", uniform(*shapes))
+
+
+def test_a_layers_input_product_leaves_the_loop_and_no_step_packs_its_weights():
+    shapes = [(20, 24, 64), (256, 64), (256, 64), (256,), (256,)]
+    before, scan = opkiln.build(scan_declarations.lstm, shapes).explain().split("rule scan")
+    assert "rule contraction" in before and "chosen" in before
+    inside = scan[scan.index("for block") :]
+    assert re.search(r"row < \d+ \(\d at a time\), column", inside)
+    assert "write panels for panel" not in inside
+
+
+@TARGETS
+def test_a_recurrent_layer_trains(target):
+    shapes = [(5, 3, 8), (24, 8), (24, 8), (24,), (24,), (5, 3, 8)]
+    assert_trains(opkiln.build(training("gru", 5), shapes, target=target), "gru", uniform(*shapes))
+
+
+@TARGETS
+def test_a_long_linear_scan_runs_in_parallel_along_time(target):
+    kernel = opkiln.build(training("gated_recurrence", 2), [("t", 2)] * 3, target=target)
+    assert ("chunk" if target == "llvm" else "lanes=128") in kernel.explain()
+    for length in (1, 1040, 2100):
+        assert_trains(kernel, "gated_recurrence", uniform(*[(length, 2)] * 3))
+
+
+@TARGETS
+def test_factors_that_overflow_together_leave_a_state_of_zero_alone(target):
+    a, b = np.full(5000, 3, "float32"), np.zeros(5000, "float32")
+    b[-2] = 1
+    kernel = opkiln.build(scan_declarations.gated_recurrence, [a.shape] * 2, target=target)
+    assert kernel(a, b).tolist() == [0] * 4998 + [1, 3]
+
+
+@TARGETS
+def test_a_long_log_sum_passes_runs_of_minus_infinity(target):
+    (x,) = uniform(5000)
+    x[:3] = x[1000:2200] = -np.inf
+    kernel = opkiln.build(ops.logcumsumexp, [x.shape], target=target)
+    np.testing.assert_allclose(kernel(x), np.logaddexp.accumulate(x.astype("float64")), rtol=1e-5)
+
+
+def test_a_step_with_no_law_keeps_its_order():
+    def squashed(x):
+        return ops.scan(lambda h, now: ((h + now).tanh(),) * 2, x.new_zeros(()), x)[1]
+
+    assert "chunk" not in opkiln.build(squashed, [(50_000,)]).explain()
+
+
+def earlier_maximum(x):
+    k = te.reduce_axis((0, x.shape[1]), "k")
+    return te.compute(x.shape, lambda i, j: te.max(x[i, k], k, where=k < j))
+
+
+@TARGETS
+def test_a_reduction_over_earlier_positions_is_a_scan(target):
+    (x,) = uniform((3, 300))
+    kernel = opkiln.build(earlier_maximum, [x.shape], target=target)
+    assert "rule scan" in kernel.explain()
+    expected = np.maximum.accumulate(np.pad(x, [(0, 0), (1, 0)], constant_values=-np.inf), 1)
+    np.testing.assert_array_equal(kernel(x), expected[:, :-1])
+
+
+def test_one_with_no_law_is_said_to_be_quadratic():
+    def nearest(x):
+        k = te.reduce_axis((0, x.shape[0]), "k")
+        return te.compute(x.shape, lambda j: te.min(te.abs(x[k] - x[j]), k, where=k < j))
+
+    assert "quadratic time" in opkiln.build(nearest, [(300,)]).explain()
+
+
+def test_a_config_from_before_scans_still_gives_its_plan():
+    config = dump({"0.tiles.0": {"kilobytes": 32, "prefetches": False}})
+    assert "rule scan" not in opkiln.build(earlier_maximum, [(3, 300)], config=config).explain()
+
+
+def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
+    shapes, results = selective_shapes(40, 200), []
+    for threads in ("1", "5"):
+        monkeypatch.setenv("OPKILN_NUM_THREADS", threads)
+        results.append(opkiln.build(training("selective_scan", 5), shapes)(*uniform(*shapes)))
+    np.testing.assert_equal(*results)
