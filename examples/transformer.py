@@ -3,20 +3,16 @@
     python examples/transformer.py [STEPS]
 
 No library has a kernel for that on a CPU. It is written once, in plain PyTorch, and one copy of the
-model passes it through `opkiln.op`. Both copies start alike and see the same batches: the bytes of
-Python's own reference manual. It needs `opkiln[torch]`.
+model passes it through `opkiln.op`. It needs `opkiln[torch]`.
 """
 
 import math
-import statistics
 import sys
-import time
 from collections.abc import Callable
-from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from training import compare
 
 import opkiln
 
@@ -60,33 +56,7 @@ class Model(nn.Module):
         return self.predict(self.blocks(self.embed(text) + self.places))
 
 
-def main(steps: int) -> None:
-    corpus = torch.tensor(list("".join(topics.values()).encode()))
-    torch.manual_seed(0)
-    models = {"opkiln": Model(opkiln.op(local_attention)), "PyTorch": Model(local_attention)}
-    models["PyTorch"].load_state_dict(models["opkiln"].state_dict())
-    optimizers = {name: torch.optim.AdamW(m.parameters(), 3e-3) for name, m in models.items()}
-    losses: dict[str, list[float]] = {name: [] for name in models}
-    seconds: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(steps):
-        text = corpus[torch.randint(len(corpus) - LENGTH, (BATCH, 1)) + torch.arange(LENGTH + 1)]
-        for name, model in models.items():
-            start = time.perf_counter()
-            loss = functional.cross_entropy(model(text[:, :-1]).mT, text[:, 1:])
-            optimizers[name].zero_grad()
-            loss.backward()
-            optimizers[name].step()
-            seconds[name].append(time.perf_counter() - start)
-            losses[name].append(loss.item())
-    for name in models:
-        print(
-            f"{name:8} loss {losses[name][0]:.3f} -> {losses[name][-1]:.3f}, "
-            f"{1e3 * statistics.median(seconds[name]):.0f} ms a step, "
-            f"{sum(seconds[name]):.1f} s in all"
-        )
-    gap = max(abs(a - b) for a, b in zip(*losses.values(), strict=True))
-    print(f"the two losses never differ by more than {gap:.1e}")
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    torch.manual_seed(0)
+    steps = int(sys.argv[1]) if sys.argv[1:] else 100
+    compare(Model(opkiln.op(local_attention)), Model(local_attention), steps, BATCH, LENGTH)

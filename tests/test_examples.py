@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -28,8 +30,9 @@ def test_the_learned_pooling_trains_as_it_does_in_pytorch():
     assert float(re.search(r"more than (\S+)", output)[1]) < 1e-3
 
 
-def test_the_transformer_trains_as_it_does_in_pytorch():
-    output = printed("transformer.py", "6")
+@pytest.mark.parametrize(("example", "steps"), [("transformer.py", "6"), ("mamba.py", "12")])
+def test_a_language_model_trains_as_it_does_in_pytorch(example, steps):
+    output = printed(example, steps)
     first, last = map(float, re.search(r"opkiln +loss (\S+) -> (\S+),", output).groups())
     assert last < first - 1
     assert float(re.search(r"more than (\S+)", output)[1]) < 1e-4

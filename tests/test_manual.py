@@ -25,6 +25,7 @@ def test_a_first_example_checks_and_exports(page, library, tmp_path, monkeypatch
     "page",
     [
         "chains.md",
+        "scans.md",
         "harness.md",
         "operators.md",
         "irregular.md",
