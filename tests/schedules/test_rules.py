@@ -15,6 +15,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.schedules.interface import choices
+from opkiln.schedules.interface.choices import dump
 from opkiln.schedules.interface.program import PACKED_READ_AHEAD
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
@@ -27,14 +28,14 @@ def gaussian(*shapes, seed=0):
     return [rng.standard_normal(shape).astype("float32") for shape in shapes]
 
 
-def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan, policy=None):
+def assert_trains_like(fn, torch_fn, shapes, *expected_in_plan, **options):
     arrays = gaussian(*shapes)
     tensors = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
     output = torch_fn(*tensors)
     (head,) = gaussian(output.shape, seed=1)
     expected = [output.detach(), *torch.autograd.grad(output, tensors, torch.tensor(head).double())]
     kernel = opkiln.build(
-        opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape], policy=policy
+        opkiln.value_and_grad(fn, tuple(range(len(shapes)))), [*shapes, head.shape], **options
     )
     for actual, wanted in zip(kernel(*arrays, head), expected, strict=True):
         assert_allclose(actual, wanted, rtol=0, atol=1e-5 * float(wanted.abs().max()))
@@ -347,7 +348,8 @@ def test_channels_stay_innermost_between_convolutions():
     )
 
 
-def test_logits_before_a_loss_are_never_stored():
+@pytest.mark.parametrize(("rule", "fused"), [("chain", True), ("streaming", False)])
+def test_logits_before_a_loss_are_never_stored(rule, fused):
     def log_partition(h, w):
         d = te.reduce_axis((0, h.shape[1]))
         logits = te.compute((h.shape[0], w.shape[0]), lambda i, v: te.sum(h[i, d] * w[v, d], d))
@@ -357,7 +359,11 @@ def test_logits_before_a_loss_are_never_stored():
 
     shapes = [(2100, 16), (4201, 16)]
     kernel = assert_trains_like(
-        log_partition, lambda h, w: (h @ w.T).logsumexp(1), shapes, r"streaming for \S+ chosen"
+        log_partition,
+        lambda h, w: (h @ w.T).logsumexp(1),
+        shapes,
+        f"rule {rule} for .*: chosen",
+        config=dump({"0.chains.0": {"fused": fused}}),
     )
     assert kernel.workspace_bytes < 2100 * 4201 * 4 / 8
 

@@ -15,8 +15,8 @@ def arrays_of(shapes):
 
 
 def allocated_by(kernel, arrays, monkeypatch):
-    """The bytes that a call into given outputs asks for, less the room to align them."""
-    out, sizes, empty = kernel(*arrays), [], memory.empty
+    """The bytes that a gradient's first call asks for, less the room to align them."""
+    out, sizes, empty = np.empty_like(arrays[0]), [], memory.empty
     with monkeypatch.context() as patch:
         patch.setattr(memory, "empty", lambda s, d: sizes.append(s[0] - 64) or empty(s, d))
         kernel(*arrays, out=out)
