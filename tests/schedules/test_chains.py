@@ -259,3 +259,44 @@ def test_a_config_from_before_chains_still_gives_its_plan():
 def test_on_cuda_a_chain_is_right_by_the_other_rules():
     report = opkiln.check(capped_window, [(1, 2, 40, 16)] * 3, target="cuda-emu")
     assert report.ok, report
+
+
+def divided_inside(q, k, v):
+    """Causal attention with the scale and the total inside their sums."""
+    (length, width), (d, j) = q.shape, (te.reduce_axis((0, n)) for n in q.shape[::-1])
+    s = te.compute((length, length), lambda i, j: te.sum(q[i, d] * k[j, d] / 3.0, d))
+    peak = te.compute((length,), lambda i: te.max(s[i, j], j, where=j.var <= i))
+    e = te.compute(s.shape, lambda i, j: te.if_then_else(j <= i, te.exp(s[i, j] - peak[i]), 0.0))
+    total = te.compute((length,), lambda i: te.sum(e[i, j], j))
+    return te.compute((length, width), lambda i, c: te.sum(e[i, j] * v[j, c] / total[i], j))
+
+
+def test_factors_inside_the_sums_store_no_scores_in_the_gradient():
+    arrays = gaussians(*[(300, 16)] * 4)
+    kernel = built(opkiln.grad(divided_inside, (0, 1, 2)), *arrays)
+    assert "300, 300" not in kernel.explain().splitlines()[-1]
+    *inputs, head = (torch.from_numpy(a).double() for a in arrays)
+    expected = torch.func.vjp(lambda q, k, v: causal(q / 3, k, v), *inputs)[1](head)
+    assert_close(kernel(*arrays), torch.stack(expected))
+    arrays[1][200, 3] = np.inf  # a key that the earlier rows do not see
+    assert_close(kernel(*arrays)[0][:200], expected[0][:200])
+
+
+def test_a_few_diagonals_of_a_gradient_do_not_store_it():
+    def biased(q, k, v, table):
+        def score(s, b, h, i, j):
+            return s + table[te.min(te.max(i - j, 0), 7)]
+
+        return ops.attention(q, k, v, scale=1, causal=True, score=score)
+
+    def reference(q, k, v, table):
+        i, j = positions(q, k)
+        return (q @ k.mT + table[(i - j).clamp(0, 7)]).masked_fill(j > i, HIDDEN).softmax(-1) @ v
+
+    arrays = gaussians(SHAPE, SHAPE, SHAPE, (8,), SHAPE)
+    kernel = built(opkiln.grad(biased, (0, 3)), *arrays)
+    assert "150, 150" not in kernel.explain().splitlines()[-1]
+    *inputs, head = (torch.from_numpy(a).double() for a in arrays)
+    expected = torch.func.vjp(reference, *inputs)[1](head)[::3]
+    for actual, wanted in zip(kernel(*arrays), expected, strict=True):
+        assert_close(actual, wanted)

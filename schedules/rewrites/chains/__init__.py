@@ -19,6 +19,7 @@ from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.rewrites.chains.conditions import without_zero_terms
 from opkiln.schedules.rewrites.chains.domains import place_readers
 from opkiln.schedules.rewrites.chains.merging import merge_scatters
 from opkiln.schedules.rewrites.chains.passes import Passes
@@ -75,11 +76,17 @@ def _fused(
 ) -> tuple[Graph, list[Domain]] | Declined:
     (tensor,) = product.outputs
     steps = {t for each in recurrences_of(graph.stages) for t in each.tensors}
-    stages, readers = _with_maps_inlined(merge_scatters(graph), product)
+    merged = merge_scatters(graph)
+    stages, readers = _with_maps_inlined(merged, product)
     if tensor in steps or any(tensor in s.reads and s.outputs[0] in steps for s in stages):
         return Declined("a recurrence reads it")
     if any(domain.holds(reader) for domain in earlier for reader in readers):
         return Declined("it is an operand of another")
+    if earlier and not readers and tensor not in graph.results:
+        # The sweeps compute it for themselves, and what else reads it takes few elements.
+        sweeps_own = [s for s in merged.stages if any(domain.holds(s) for domain in earlier)]
+        if set(stages).issuperset(sweeps_own):
+            return replace(graph, stages=needed_stages(stages, graph.results)), []
     if not any(outer_reductions(reader.values) for reader in readers):
         return Declined("no reduction reads it")
     if isinstance(
@@ -110,6 +117,8 @@ def _with_maps_inlined(graph: Graph, product: Stage) -> tuple[list[Stage], list[
     """Move what is computed from each element into its readers. Return all stages, and those."""
     maps, stages, readers = list[Stage](), list[Stage](), list[Stage]()
     for stage in graph.stages:
+        if any(not stage.reads.isdisjoint(earlier.outputs) for earlier in maps):
+            stage = without_zero_terms(stage)
         for earlier in maps:
             if not stage.reads.isdisjoint(earlier.outputs):
                 stage = with_inlined(stage, earlier)

@@ -1,14 +1,18 @@
-"""Bringing out the conditions on indices in a mask that was made of whole tensors."""
+"""Bringing out conditions: those on indices in a mask of whole tensors, and a sum's own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.bounds import bounds
-from opkiln.dsl.ir.expr import INDEX, Expr
+from opkiln.dsl.ir.expr import INDEX, Expr, constant_of
+from opkiln.dsl.ir.factors import Product
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Dtypes, Op
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import rebuild, transform
-from opkiln.dsl.ir.values import cast, const
+from opkiln.dsl.ir.values import cast, const, is_nan
 
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.FLOORMOD, Op.MIN, Op.MAX)
 _LARGEST_NUMBER = 2**20  # a larger one may be a hash's, where wrapping around matters
@@ -18,6 +22,28 @@ _EXACT_IN_FLOAT32 = 2**24
 def on_indices(roots: Sequence[Expr]) -> list[Expr]:
     """Rewrite masks such as `arange(n)[:, None] - arange(n) < 0` and `tril(ones) == 0`."""
     return transform(roots, lambda e: _as_index(e) or _by_cases(e))
+
+
+def without_zero_terms(stage: Stage) -> Stage:
+    """Turn a gradient's guard against 0 times infinity into a condition on the terms of its sum.
+
+    The guard reads the whole term, and so hides that the sum is a matrix product.
+    """
+    if len(stage.values) > 1 or stage.values[0].op is not Op.RESULT:
+        return stage
+    reduction = Reduction.of(stage.values[0])
+    if reduction.reducer.kind is not Op.ADD or reduction.sources[0].op is not Op.SELECT:
+        return stage
+    guard, zero, term = reduction.sources[0].args
+    if constant_of(zero) != 0 or term.dtype not in FLOATS:
+        return stage
+    for factor, divides in Product.of(term).factors:
+        if divides or factor.free == term.free:
+            continue
+        if set(logic.conjuncts(guard)) == {is_nan(term), Op.EQ(factor, 0)}:
+            where = logic.all_of([reduction.where, logic.negate(Op.EQ(factor, 0))])
+            return replace(stage, values=replace(reduction, sources=(term,), where=where).results())
+    return stage
 
 
 def _position(e: Expr) -> Expr | None:

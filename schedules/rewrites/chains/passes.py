@@ -72,13 +72,15 @@ class Passes:
     def split(self, placed: Placed) -> Declined | None:
         reader, domain, label = placed.reader, placed.domain, placed.reader.stage.label
         taken = {axis for own in placed.variables.values() for axis in own}
-        extra = [
+        # A reduced axis of the reader's own is kept by the sink, and folded afterwards.
+        extra = [a for a in reader.reduced if a not in taken]
+        extra[:0] = [
             a for a in reader.spatial if a not in taken and any(p.uses(a) for p in placed.parts)
         ]
         sides = [
             s for s in (domain.columns, domain.rows) if placed.variables[s][0] in reader.reduced
         ]
-        if not taken.issuperset(reader.reduced) or (extra and not sides):
+        if extra and not sides:
             return Declined(f"{label} has an axis that is neither its own nor an operand's")
         variables, parts, features = dict(placed.variables), placed.parts, []
         if extra:

@@ -31,14 +31,15 @@ def as_product(stage: Stage) -> Stage | None:
     is_plain = (
         reduction.where is TRUE and len(reduction.axes) == 1 and not is_ragged(reduction.axes)
     )
-    if not (is_sum and is_plain and source.op is Op.MUL and source.dtype.startswith("float")):
+    is_product = source.op in (Op.MUL, Op.DIV) and source.dtype.startswith("float")
+    if not (is_sum and is_plain and is_product):
         return None
     found = contractions.match(stage.axes, Store.of(stage))
     if isinstance(found, Declined) or found.with_gaps or depth_of(stage) > _DEEPEST:
         return None
     if min(volume(side, Assume.STORED) for side in (found.rows, found.columns)) < LEAST_SIDE:
         return None
-    if found.factors() is None:  # as in q * k * scale
+    if found.factors() is None:  # as in q * k * scale, or q * k / root
         rows, columns = (
             [a for a in side if a in stage.axes] for side in (found.rows, found.columns)
         )
