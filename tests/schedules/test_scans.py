@@ -119,6 +119,29 @@ def test_a_reduction_over_earlier_positions_is_a_scan(target):
     np.testing.assert_array_equal(kernel(x), expected[:, :-1])
 
 
+def masked_wholes(x):
+    i, j = torch.arange(90)[:, None], torch.arange(x.shape[1])
+    return (
+        torch.where(j <= i - 3, x[:, None], 0).sum(-1),
+        x[:, None].masked_fill(j < i, -np.inf).amax(-1),
+        x[:, None].expand(-1, 90, -1).triu(2).sum(-1),
+    )
+
+
+def test_a_mask_of_whole_tensors_makes_a_scan_too():
+    for x in uniform((3, 70), (3, 120)):
+        kernel = opkiln.build(masked_wholes, [x.shape])
+        assert kernel.explain().count("rule scan for") == 3
+        x[1, 40], x[2, 20] = np.nan, np.inf
+        for actual, expected in zip(kernel(x), masked_wholes(torch.from_numpy(x)), strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_product_with_a_triangle_of_ones_is_said_to_be_quadratic():
+    kernel = opkiln.build(lambda x: x @ torch.ones(99, 99).triu(), [(3, 99)])
+    assert "quadratic time" in kernel.explain()
+
+
 def test_one_with_no_law_is_said_to_be_quadratic():
     def nearest(x):
         k = te.reduce_axis((0, x.shape[0]), "k")

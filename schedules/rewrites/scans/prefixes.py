@@ -1,20 +1,27 @@
 """A reduction over all earlier positions, or all later ones, as a recurrence."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, Expr, Tensor, variable
+from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, variable, walk
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import recurrences_of
 from opkiln.dsl.ir.reductions import Reduction, builtin
+from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast, load, select
 from opkiln.dsl.te.reader.reducers import is_log_sum_exp
+from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.rewrites.chains.conditions import on_indices
 
 _LEAST_LENGTH = 32  # a rough estimate
+_MOST_STAGES = 16  # that are looked through for a mask
+_LARGEST_TERM = 200  # nodes
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,9 @@ class PrefixesConfig:
 def scan_prefixes(graph: Graph, choices: Choices) -> Graph:
     """Make scans where a law allows. A whole config that omits them is for a plan with none."""
     steps = {stage for each in recurrences_of(graph.stages) for stage in each.stages}
-    stages = [
-        part for stage in graph.stages for part in ([stage] if stage in steps else _as_scan(stage))
-    ]
+    plain = (s for s in graph.stages if s not in steps and not outer_reductions(s.values))
+    maps = {tensor: stage for stage in plain for tensor in stage.outputs}
+    stages = [part for s in graph.stages for part in ([s] if s in steps else _as_scan(s, maps))]
     if len(stages) > len(graph.stages):
         usual = PrefixesConfig(not choices.omits("prefixes"))
         if not choices.pick("prefixes", usual, scanned=(False, True)).scanned:
@@ -35,24 +42,69 @@ def scan_prefixes(graph: Graph, choices: Choices) -> Graph:
     return replace(graph, stages=tuple(stages))
 
 
-def _as_scan(stage: Stage) -> list[Stage]:
+def _as_scan(stage: Stage, maps: Mapping[Tensor, Stage]) -> list[Stage]:
     if (
         stage.values[0].op is not Op.RESULT
-        or len((reduction := Reduction.of(stage.values[0])).axes) > 1
+        or len((declared := Reduction.of(stage.values[0])).axes) > 1
     ):
         return [stage]
-    (k,) = reduction.axes
-    for axis in stage.axes:
-        if typical(axis.extent) >= _LEAST_LENGTH and (found := _limit(reduction, axis)) is not None:
+    (k,) = declared.axes
+    for axis in (axis for axis in stage.axes if typical(axis.extent) >= _LEAST_LENGTH):
+        reduction = _opened(declared, axis, maps)
+        if (found := _limit(reduction, axis)) is not None:
             scanned = _scanned(stage, axis, *found)
-            if not isinstance(scanned, Declined):
-                return scanned
-            note = (
-                f"slow: {stage.label} folds a range of {k.data.name} that grows with "
-                f"{axis.data.name}, which takes quadratic time, and is no scan, as {scanned.reason}"
-            )
-            return [replace(stage, notes=(*stage.notes, note))]
+        elif reduction is not declared and _has_triangle(reduction, axis):
+            scanned = Declined("its mask leaves no term out")
+        else:
+            continue
+        if not isinstance(scanned, Declined):
+            return scanned
+        note = (
+            f"slow: {stage.label} folds a range of {k.data.name} that grows with "
+            f"{axis.data.name}, which takes quadratic time, and is no scan, as {scanned.reason}"
+        )
+        return [replace(stage, notes=(*stage.notes, note))]
     return [stage]
+
+
+def _opened(reduction: Reduction, axis: Expr, maps: Mapping[Tensor, Stage]) -> Reduction:
+    """Look into the maps behind the terms, and make a mask that gives the identity a condition.
+
+    With a table of data over both axes, the work is no more than its size, and nothing changes.
+    """
+    (k,), reducer = reduction.axes, reduction.reducer
+
+    def is_table(e: Expr) -> bool:
+        return e.uses(k) and e.uses(axis)
+
+    def inlined(e: Expr) -> Expr | None:
+        if e.op is not Op.LOAD or e.data not in maps:
+            return None
+        is_wanted = is_table(e) or e.dtype not in FLOATS or not maps[e.data].reads
+        return maps[e.data].value_at(e.data, e.args) if is_wanted else None
+
+    parts, depth = [reduction.where, *reduction.sources], 0
+    if typical(k.extent) < _LEAST_LENGTH or not any(map(is_table, parts)):
+        return reduction
+    while (deeper := transform(parts, inlined)) != parts:
+        parts, depth = deeper, depth + 1
+        if depth > _MOST_STAGES or sum(1 for _ in walk(*parts)) > _LARGEST_TERM:
+            return reduction
+    if any(map(is_table, find(Op.LOAD, *parts))):
+        return reduction
+    where, term, *others = on_indices(parts)
+    while term.op is Op.SELECT and reducer.kind and reducer.identity[0] in term.args[1:]:
+        test, kept, left = term.args
+        if kept is reducer.identity[0]:
+            test, kept = logic.negate(test), left
+        where, term = logic.all_of([where, test]), kept
+    return replace(reduction, where=where, sources=(term, *others))
+
+
+def _has_triangle(reduction: Reduction, axis: Expr) -> bool:
+    """Return whether the terms hold a test that would make a range grow with `axis`."""
+    tests = find(Op.GE0, *reduction.sources)
+    return any(_limit(replace(reduction, where=test), axis) for test in tests)
 
 
 def _limit(reduction: Reduction, axis: Expr) -> tuple[Reduction, Expr, bool] | None:
