@@ -91,7 +91,8 @@ def across_tiles(
     model = max(far, key=size_in_bytes)
     alike = [tensor for tensor in far if tensor.shape == model.shape]
     costs = {
-        (place, tensor): volume(nest.axes) * cost(nest.writes)
+        # The first nest waits for what has yet to arrive, and has fewer requests to spare.
+        (place, tensor): volume(nest.axes) * cost(nest.writes) * (1 if place else 0.5)
         for place, nest in enumerate(nests)
         for tensor in itertools.islice((t for t in alike if t in nest.writes[0].reads), 1)
     }
