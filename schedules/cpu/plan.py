@@ -25,7 +25,7 @@ from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
-from opkiln.schedules.rewrites.chains import fuse_chains
+from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
@@ -96,7 +96,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     if not context.is_frugal:
         chains = fuse_chains(graph)
         plan.remarks += chains.remarks
-        if chains.domains and _fuses_chains(choices):
+        if chains.domains and _fuses(chains, choices, plan):
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
     graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
     graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
@@ -110,10 +110,14 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     return with_sweeps(graph, domains)
 
 
-def _fuses_chains(choices: Choices) -> bool:
+def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:
     """Decide whether to fuse. A whole config that has no word of chains is for a plan with none."""
-    is_usual = not choices.omits("chain")
-    return choices.pick("chains", ChainsConfig(is_usual), fused=(False, True)).fused
+    pays = is_worth_fusing(chains)
+    usual = ChainsConfig(pays and not choices.omits("chain"))
+    is_fused = choices.pick("chains", usual, fused=(False, True)).fused
+    if not (is_fused or pays):
+        plan.remarks.append("no chain is fused, as each product fits in cache and has no mask")
+    return is_fused
 
 
 def _mark_constants(graph: Graph, context: Context, plan: Plan) -> None:

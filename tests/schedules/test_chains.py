@@ -17,6 +17,7 @@ from opkiln.tools.runtime.kernel import program_of
 
 HIDDEN = -math.inf
 SHAPE = (1, 2, 150, 16)
+FUSED = dump({"0.chains.0": {"fused": True}})  # even where a product is small enough to store
 
 
 def gaussians(*shapes):
@@ -29,8 +30,9 @@ def in_float64(fn, *arrays):
     return fn(*(t.double() if t.is_floating_point() else t for t in tensors)).numpy()
 
 
-def built(fn, *arrays, **options):
-    return opkiln.build(fn, [a.shape for a in arrays], [a.dtype for a in arrays], **options)
+def built(fn, *arrays, config=FUSED, **options):
+    shapes, dtypes = [a.shape for a in arrays], [a.dtype for a in arrays]
+    return opkiln.build(fn, shapes, dtypes, config=config, **options)
 
 
 def sweeps(kernel):
@@ -189,6 +191,15 @@ def test_a_sum_that_no_law_repairs_takes_a_second_sweep():
     kernel = built(fn, *arrays)
     assert sweeps(kernel) == 2
     assert_close(kernel(*arrays), in_float64(fn, *arrays))
+
+
+def test_a_small_product_is_stored_unless_it_has_a_mask():
+    def full(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert "fits in cache" in opkiln.build(full, [SHAPE] * 3).explain()
+    assert sweeps(opkiln.build(full, [(1, 2, 1500, 16)] * 3)) == 1
+    assert sweeps(opkiln.build(causal, [SHAPE] * 3)) == 1
 
 
 def test_scores_that_are_returned_are_stored():

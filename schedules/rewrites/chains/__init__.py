@@ -15,6 +15,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import recurrences_of
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import scatters
+from opkiln.schedules.analysis.chains.masks import mask_of
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
@@ -28,7 +29,7 @@ from opkiln.schedules.rewrites.inlining import with_inlined
 
 # These thresholds are rough estimates.
 _SHALLOW = 256  # a depth at which computing an element again costs no more than storing it
-_LARGE_BYTES = 32 << 20
+_CACHED_BYTES, _LARGE_BYTES = 4 << 20, 32 << 20
 _SPARSE = 16  # a reader of fewer than one element in so many computes those for itself
 _MOST_SWEEPS = 4
 
@@ -37,6 +38,7 @@ class Chains(NamedTuple):
     graph: Graph
     domains: list[Domain]
     remarks: list[str]  # why each other product is stored
+    largest: int = 0  # the bytes of the largest product that is fused
 
 
 def fuse_chains(graph: Graph) -> Chains:
@@ -52,8 +54,17 @@ def fuse_chains(graph: Graph) -> Chains:
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
-                chains = Chains(found[0], [*chains.domains, *found[1]], chains.remarks)
+                largest = max(chains.largest, _bytes(tensor))
+                chains = Chains(found[0], [*chains.domains, *found[1]], chains.remarks, largest)
     return chains
+
+
+def is_worth_fusing(chains: Chains) -> bool:
+    """Return whether a product would leave the cache, or a mask lets tiles be skipped."""
+    return chains.largest > _CACHED_BYTES or any(
+        mask_of(domain, [Sink.of(s, domain) for s in chains.graph.stages if domain.holds(s)])
+        for domain in chains.domains
+    )
 
 
 def _bytes(tensor: Tensor) -> int:
