@@ -7,6 +7,8 @@ from torch.utils.checkpoint import checkpoint
 from tvm import te
 
 import opkiln
+from opkiln.tools import build
+from opkiln.tools.jit import chooser
 
 
 def layers(x, a, b):
@@ -110,6 +112,16 @@ def test_sizes_may_change():
     op = opkiln.op(attention)
     for length in (200, 150, 77, 1, 131):
         assert_same_gradients(op, attention, leaves([(2, 3, length, 16)] * 3))
+
+
+def test_changing_sizes_keep_a_choice_that_has_kernels(monkeypatch):
+    op, builds = opkiln.op(attention), []
+    monkeypatch.setattr(chooser, "build", lambda *a, **k: builds.append(a) or build.build(*a, **k))
+    for batch, length in ((2, 32), (4, 48), (3, 17), (8, 64), (5, 100), (2, 700)):
+        op(*leaves([(batch, 4, length, 64)] * 3)).sum().backward()
+    assert len(builds) == 4
+    saved = saved_shapes(op, leaves([(2, 4, 700, 64)] * 3))
+    assert sorted(saved) == [(2, 4, 700), (2, 4, 700), (2, 4, 700, 64)]
 
 
 def test_a_changed_input_is_noticed_and_a_changed_output_is_harmless(op):

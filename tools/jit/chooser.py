@@ -64,7 +64,7 @@ class Chooser:
         self.target = target
         # Each with the inputs that it was built for. Several may differ only in guards.
         self._built: deque[tuple[Any, Kernel]] = deque(maxlen=KERNELS_REMEMBERED)
-        self._histories: dict[Any, _History] = {}
+        self.histories: dict[Any, _History] = {}
         self._warned = False
 
     def choose(
@@ -72,7 +72,7 @@ class Chooser:
     ) -> tuple[Kernel, Axes]:
         """Return a kernel for `call`, and its run-time axes: those of `followed`, if given."""
         shapes, declared = call.shapes, self._declared_axes(call)
-        history = self._histories.setdefault((call.dtypes, *map(len, shapes)), _History(shapes))
+        history = self.histories.setdefault((call.dtypes, *map(len, shapes)), _History(shapes))
         axes = history.varying(shapes, call.names, declared) | declared
         if followed is not None:
             axes = followed

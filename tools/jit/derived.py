@@ -43,7 +43,7 @@ def saving(function: Specializer, wrt: Positions, labels: tuple[Label, ...]) -> 
         return tuple(forward_saving(outputs, [tensors[position] for position in wrt], labels))
 
     forward.__name__, forward.__wrapped__ = name_of(fn), fn  # type: ignore[attr-defined]
-    return Specializer(forward, function.dynamic)
+    return function.variant(forward)
 
 
 def gradient_from_saved(

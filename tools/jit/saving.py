@@ -6,7 +6,7 @@ are then needed in turn. The cut finds the cheapest way, in estimated cycles.
 
 import contextlib
 from collections.abc import Callable, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import te
 
@@ -16,7 +16,7 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import Error
 from opkiln.dsl.ir.expr import Tensor, walk
 from opkiln.dsl.ir.graph import Stage, needed_stages
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Dtypes, Op
 from opkiln.dsl.ir.recurrences import in_units, stages_of
 from opkiln.dsl.ir.reductions import Reduction
@@ -24,6 +24,7 @@ from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.trace import as_outputs, declaring, trace
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
+from opkiln.tools.jit.chooser import Dynamic
 from opkiln.tools.runtime.caller import Shapes
 
 # These figures are rough estimates.
@@ -34,11 +35,53 @@ _PER_TENSOR = 20_000  # cycles to allocate one and hand it over
 # Memory is dearer than the time to fill it, once a tensor is larger than every input and output.
 _OUTGROWN = 8
 _HUGE_BYTES, _HUGE_RATIO = 32 << 20, 2  # beyond both, against the inputs and outputs: never saved
+_NEARLY, _UNNOTICED = 1.1, 300_000  # a ratio and cycles that are not worth a build
 _EXTERN_CYCLES = 1 << 50  # its cost is unknown
 
 
+class Cuts:
+    """The choices for a function with the same stages and dtypes, as the sizes of its inputs vary.
+
+    Each choice takes kernels of its own, so those after the first are made to last.
+    """
+
+    def __init__(self, fn: Callable[..., Any], first: Shapes, dynamic: Dynamic) -> None:
+        self._fn, self._first = fn, first
+        self._varied = {(i, j) for i, names in dynamic.items() for j, n in enumerate(names) if n}
+        self._by_scale: dict[tuple[int, ...], tuple[Label, ...]] = {}
+
+    def labels(
+        self, shapes: Shapes, dtypes: Sequence[str], wrt: Sequence[int]
+    ) -> tuple[Label, ...]:
+        sizes = {(i, j): int(n) for i, shape in enumerate(shapes) for j, n in enumerate(shape)}
+        self._varied |= {(i, j) for (i, j), size in sizes.items() if size != self._first[i][j]}
+        if not (growing := {size for axis, size in sizes.items() if axis in self._varied}):
+            return labels_to_save(self._fn, shapes, dtypes, wrt)
+        # Sizes within a factor of two share a choice, as making one takes a while.
+        scale = tuple(size.bit_length() for size in sizes.values())
+        is_ambiguous = any(n in growing for axis, n in sizes.items() if axis not in self._varied)
+        if is_ambiguous and self._by_scale:  # what grows cannot be told from its sizes
+            return self._by_scale.get(scale, next(reversed(self._by_scale.values())))
+        if scale not in self._by_scale:
+            outlook = _Outlook(growing, list(dict.fromkeys(self._by_scale.values())))
+            self._by_scale[scale] = labels_to_save(self._fn, shapes, dtypes, wrt, outlook)
+        return self._by_scale[scale]
+
+
+class _Outlook(NamedTuple):
+    growing: Set[int]  # the present sizes of the axes that vary
+    built: Sequence[Sequence[Label]]  # earlier choices, one of which is kept if nearly as good
+
+    def degree(self, tensor: Tensor) -> int:
+        return sum(typical(size) in self.growing for size in tensor.shape)
+
+
 def labels_to_save(
-    fn: Callable[..., Any], shapes: Shapes, dtypes: Sequence[str], wrt: Sequence[int]
+    fn: Callable[..., Any],
+    shapes: Shapes,
+    dtypes: Sequence[str],
+    wrt: Sequence[int],
+    outlook: _Outlook | None = None,
 ) -> tuple[Label, ...]:
     """Return the tensors of `fn` that are best saved, for the gradients of the inputs `wrt`."""
     labels = list[Label]()
@@ -50,7 +93,8 @@ def labels_to_save(
             heads = blank_heads(outputs)
             gradients = joint.reader.read(joint.gradients(heads))
             ends = joint.reader.read([*tensors, *outputs])
-            labels.extend(_cut(joint, gradients, joint.reader.read(filter(_is_given, heads)), ends))
+            given = joint.reader.read(filter(_is_given, heads))
+            labels.extend(_cut(joint, gradients, given, ends, outlook))
         return outputs
 
     # If there is no gradient, the backward pass will say why, should it ever run.
@@ -64,8 +108,12 @@ def _is_given(head: te.Tensor | None) -> bool:
 
 
 def _cut(
-    joint: JointPass, gradients: Sequence[Tensor], heads: Sequence[Tensor], ends: Sequence[Tensor]
-) -> list[Label]:
+    joint: JointPass,
+    gradients: Sequence[Tensor],
+    heads: Sequence[Tensor],
+    ends: Sequence[Tensor],
+    outlook: _Outlook | None,
+) -> Sequence[Label]:
     stages, late = needed_stages(joint.stages, gradients), set(heads)
     externs = {t for stage in joint.forward if joint.reader.extern_of(stage) for t in stage.outputs}
     for together in map(stages_of, in_units(stages)):
@@ -73,7 +121,8 @@ def _cut(
             late.update(tensor for stage in together for tensor in stage.outputs)
     early = [stage for stage in stages if late.isdisjoint(stage.outputs)]
     cycles = [_cycles(s) if externs.isdisjoint(s.outputs) else _EXTERN_CYCLES for s in early]
-    if sum(cycles) <= _PER_TENSOR:
+    built = outlook.built if outlook else ()
+    if sum(cycles) <= _PER_TENSOR and not any(built):
         return []
     import networkx  # PyTorch brings it, and importing it takes longer than a small build
 
@@ -90,7 +139,7 @@ def _cut(
         network.add_edges_from((stage, tensor) for tensor in _in_order(stage.reads))
         for tensor in stage.outputs:
             label = None if tensor in fixed else joint.labels.get(tensor)
-            price = _price(tensor, ends) if label else None
+            price = _price(tensor, ends, outlook) if label else None
             # The forward pass would not have computed an aid, but has its operands at hand.
             extra = own // 2 if label and label.aid is not None else 0
             network.add_edge(
@@ -98,7 +147,19 @@ def _cut(
             )
     for tensor in joint.reader.placeholders:
         network.add_edge(tensor, "forward", capacity=size_in_bytes(tensor) // _BYTES_PER_CYCLE)
-    _, (needed, _) = networkx.minimum_cut(network, "backward", "forward")
+    least, (needed, _) = networkx.minimum_cut(network, "backward", "forward")
+    savable = {
+        joint.labels[t]: (t, s) for s in early for t in s.outputs if "capacity" in network[t][s]
+    }
+    for choice in (choice for choice in built if savable.keys() >= set(choice)):
+        forced, paid = network.copy(), 0
+        for label, edge in savable.items():
+            price = forced.edges[edge].pop("capacity")
+            if label in choice:
+                forced.edges[edge]["capacity"], paid = 0, paid + price
+        total = paid + networkx.minimum_cut_value(forced, "backward", "forward")
+        if total <= _NEARLY * least + _UNNOTICED:
+            return choice
     reached = networkx.descendants(network.subgraph(needed), "backward")
     return [joint.labels[t] for s in early if s not in needed for t in s.outputs if t in reached]
 
@@ -114,12 +175,14 @@ def _cycles(stage: Stage) -> int:
     return volume(stage.axes) * cost(stage.values) // rate
 
 
-def _price(tensor: Tensor, ends: Sequence[Tensor]) -> int | None:
+def _price(tensor: Tensor, ends: Sequence[Tensor], outlook: _Outlook | None) -> int | None:
     """Return the cycles that saving `tensor` is taken to cost, or None if it is out of question."""
     size, sizes = size_in_bytes(tensor), list(map(size_in_bytes, ends))
     if size > max(_HUGE_BYTES, _HUGE_RATIO * sum(sizes)):
         return None
-    return _PER_TENSOR + 2 * size // _BYTES_PER_CYCLE * (_OUTGROWN if size > max(sizes) else 1)
+    will_outgrow = outlook and outlook.degree(tensor) > max(map(outlook.degree, ends))
+    moving = 2 * size // _BYTES_PER_CYCLE * (_OUTGROWN if will_outgrow or size > max(sizes) else 1)
+    return moving if outlook else moving + _PER_TENSOR  # which larger sizes would not notice
 
 
 def _compared(stages: Sequence[Stage], late: Set[Tensor]) -> set[Tensor]:

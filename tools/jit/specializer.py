@@ -13,7 +13,7 @@ from opkiln.tools.jit.captures.reads import Reads
 from opkiln.tools.jit.captures.watching import Captures
 from opkiln.tools.jit.chooser import Axes, Call, Chooser, Dynamic, fingerprint
 from opkiln.tools.jit.layouts import Orders, filtered_inputs
-from opkiln.tools.jit.saving import labels_to_save
+from opkiln.tools.jit.saving import Cuts
 from opkiln.tools.runtime.caller import Shapes
 from opkiln.tools.runtime.kernel import Kernel
 
@@ -64,6 +64,13 @@ class Specializer:
         follower._forward, self._is_trained = (weakref.ref(self), used), True
         return follower
 
+    def variant(self, fn: Callable[..., Any]) -> "Specializer":
+        """Return the kernels of a function of the same inputs, whose sizes have varied as these."""
+        variant = Specializer(fn, self.dynamic)
+        for target, chooser in variant._choosers.items():
+            chooser.histories = self._choosers[target].histories
+        return variant
+
     def refresh(self) -> None:
         if self._captures.have_changed():
             self._forget(f"{self._captures.first_change()} changed")
@@ -102,8 +109,10 @@ class Specializer:
         self.refresh()
         if (labels := self._saved.get((shapes, dtypes, wrt))) is None:
             with BUILDING:
-                self.declaration(shapes, dtypes)
-                labels = labels_to_save(self.fn, shapes, dtypes, wrt)
+                stages = operations_in_order(self.declaration(shapes, dtypes).outputs)
+                kind = dtypes, wrt, *map(len, shapes), *(op.name for op in stages)
+                cuts = self._cuts.setdefault(kind, Cuts(self.fn, shapes, self.dynamic))
+                labels = cuts.labels(shapes, dtypes, wrt)
             _remember(self._saved, (shapes, dtypes, wrt), labels)
         return labels
 
@@ -122,6 +131,7 @@ class Specializer:
         self._unread: dict[Any, frozenset[int]] = {}
         self._copied: dict[Any, frozenset[int]] = {}
         self._saved: dict[Any, tuple[Label, ...]] = {}
+        self._cuts: dict[Any, Cuts] = {}
         self._choices: dict[Any, tuple[Call, Axes]] = {}
         self._choosers = {t: Chooser(self.fn, self.dynamic, t) for t in ("llvm", "cuda")}
         self._why = why
