@@ -12,6 +12,7 @@ _Table = dict[str, Callable[..., Any]]
 class Function(NamedTuple):
     compute: Callable[..., Any]
     roundings: float  # the error allowed to a floating result, in units of one rounding
+    swing: float = 0  # of a periodic result, whose values at two far bounds say nothing
 
 
 def _is_float(a: Any) -> bool:
@@ -77,9 +78,6 @@ _APPROXIMATED: _Table = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "sin": np.sin,
-    "cos": np.cos,
-    "tan": np.tan,
     "asin": np.arcsin,
     "acos": np.arccos,
     "atan": np.arctan,
@@ -98,6 +96,9 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(compute, 0) for name, compute in _EXACT.items()},
     **{name: Function(compute, 1) for name, compute in _ROUNDED_ONCE.items()},
     **{name: Function(compute, 8) for name, compute in _APPROXIMATED.items()},
+    "sin": Function(np.sin, 8, swing=2),
+    "cos": Function(np.cos, 8, swing=2),
+    "tan": Function(np.tan, 8, swing=math.inf),
     "Div": Function(_divide, 2),  # it may be a product with the reciprocal
     "pow": Function(np.power, 32),  # exp(y * log(x)) magnifies the error of the logarithm
 }

@@ -167,6 +167,8 @@ def apply(function: Function, dtype: str, mode: Mode, *operands: Value) -> Value
         for position, operand in enumerate(operands)
         if operand.error is not None
     ]
+    if function.swing and errors:
+        errors = [np.maximum(errors[0], np.where(operands[0].slack > 1, function.swing, 0))]
     if dtype in FLOATS and function.roundings:
         errors.append(rounding_error(data, mode.working_type(dtype), function.roundings))
     error = _unless_zero(functools.reduce(np.add, errors)) if errors else None

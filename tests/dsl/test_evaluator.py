@@ -203,3 +203,8 @@ def test_the_bound_grows_where_rounding_can_flip_a_branch():
     x = np.array([1 / 3, 0.5], "float32")
     ((_, error, _),) = evaluator(lambda x: topi.floor(x * 3.0), x).estimates([x])
     assert_array_equal(error, [1, 0])
+
+
+def test_the_sine_of_a_vast_rounded_value_may_be_anything():
+    x = np.linspace(1e20, 1e29, 4000, dtype="float32")
+    assert opkiln.check(lambda x: (x * 0.144).sin(), inputs=[x], wrt=()).ok
