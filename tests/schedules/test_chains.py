@@ -14,6 +14,7 @@ import opkiln
 from opkiln import ops
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.runtime.kernel import program_of
+from tests.dsl.programs.trial import try_seed
 
 HIDDEN = -math.inf
 SHAPE = (1, 2, 150, 16)
@@ -191,6 +192,22 @@ def test_a_sum_that_no_law_repairs_takes_a_second_sweep():
     kernel = built(fn, *arrays)
     assert sweeps(kernel) == 2
     assert_close(kernel(*arrays), in_float64(fn, *arrays))
+
+
+def test_a_log_sum_of_an_infinite_score_is_infinite():
+    def log_sums(q, k):
+        return (q @ k.mT).logsumexp(-1)
+
+    q, k = gaussians(SHAPE, SHAPE)
+    q[0, 0, 3, 0] = k[0, 1, 140, 0] = np.inf
+    kernel = built(log_sums, q, k)
+    assert sweeps(kernel) == 1
+    assert_close(kernel(q, k), in_float64(log_sums, q, k))
+
+
+@pytest.mark.parametrize("seed", [3521, 4418], ids=["a half type by row", "narrow tiles"])
+def test_a_random_chain(seed):
+    assert try_seed(seed, "llvm").verdict == "passed"
 
 
 def test_a_small_product_is_stored_unless_it_has_a_mask():

@@ -40,8 +40,9 @@ class Extreme:
 
     @property
     def shift(self) -> Expr:
-        """Return the result, or 0 while there is none: -inf minus itself would be NaN."""
-        return select(Op.EQ(self.result, self._identity), 0, self.result)
+        """Return the result, or 0 where it is infinite, as that minus itself would be NaN."""
+        reached = select(Op.EQ(self.result, -self._identity), 0, self.result)
+        return select(Op.EQ(self.result, self._identity), 0, reached)
 
     @property
     def _identity(self) -> float:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import TRUE, Expr, find, variable
+from opkiln.dsl.ir.expr import TRUE, Expr, find, node, variable
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.ir.values import load
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.analysis.stores import Store
@@ -39,7 +38,7 @@ def heuristic(context: Context, sweep: Sweep, is_masked: bool) -> ChainConfig:
     depth = sum(volume(Reduction.of(e).axes) for e in domain.products(sweep.values))
     tile = best_tile(context, "float32", 96, rows, depth)
     size = 32 if is_masked else 96
-    while size > tile.columns and batch * math.ceil(rows / size) < ENOUGH_TILES:
+    while size > max(tile.columns, SIZES[0]) and batch * math.ceil(rows / size) < ENOUGH_TILES:
         size = SIZES[SIZES.index(size) - 1]
     parts = min(ENOUGH_TILES // batch, math.ceil(rows / size)) if sweep.folds_rows else 1
     return ChainConfig(
@@ -92,7 +91,7 @@ class Frame:
         sizes = {self.domain.rows: self.most_rows, self.domain.columns: self.most_columns}
         origins = {self.domain.rows: self.first_row, self.domain.columns: self.origin}
         tensor = self.builder.new_scratch(name, [sizes.get(a, a.extent) for a in axes], dtype)
-        return load(tensor, [axis - origins.get(axis, 0) for axis in axes])
+        return node(Op.LOAD, dtype, tuple(axis - origins.get(axis, 0) for axis in axes), tensor)
 
     def nest(self, axes: Sequence[Expr], *stores: Store) -> Nest:
         """Return a plain nest. One whose reads need no guards has no borders worth their code."""
