@@ -205,7 +205,9 @@ def test_a_log_sum_of_an_infinite_score_is_infinite():
     assert_close(kernel(q, k), in_float64(log_sums, q, k))
 
 
-@pytest.mark.parametrize("seed", [3521, 4418], ids=["a half type by row", "narrow tiles"])
+@pytest.mark.parametrize(
+    "seed", [3521, 4418, 6420], ids=["a half type by row", "narrow tiles", "an inner reduction"]
+)
 def test_a_random_chain(seed):
     assert try_seed(seed, "llvm").verdict == "passed"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, find, symbol, walk
+from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, find, symbol, tokens, walk
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
@@ -214,9 +214,11 @@ class Tile:
     def _with_rows_kept(self, roots: Sequence[Expr]) -> list[Expr]:
         """Read what depends on the row alone from scratch, which is filled once for the block."""
         scratch, rows = self.frame.builder.context.scratch, self.domain.rows
+        of_a_row = tokens([*self.domain.batch, rows])
         for e in operands(roots, [rows], [self.domain.columns]):
             for part in find(Op.LOAD, e, skip=(Op.LOAD,)) if e.dtype == INDEX else [e]:
-                is_new = part not in self._of_rows and part.uses(rows)
+                # An operand inside a reduction also varies along that.
+                is_new = part not in self._of_rows and part.uses(rows) and part.free <= of_a_row
                 if is_new and part.reads and part.reads.isdisjoint(scratch):
                     self._of_rows[part] = self.frame.scratch("rows", [rows], part.dtype)
         return replace_nodes(roots, self._of_rows)
