@@ -15,6 +15,7 @@ REQUIREMENT = "opkiln.requirement"
 SCATTER = "opkiln.scatter"
 DERIVED_FROM = "opkiln.derived_from"
 NOTE = "opkiln.note"
+HOLDS = "holds a reduction of "  # a note, which ends with the name of a model's node
 # The stage only gives a tensor its declared type, and does not round it.
 EXACT = "opkiln.exact"
 # What Python's `bool` gives for the comparison of two tensors.

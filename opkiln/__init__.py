@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from opkiln.tools.check.checker import check
     from opkiln.tools.check.report import Report
     from opkiln.tools.gradients import grad, value_and_grad
+    from opkiln.tools.models import from_onnx, from_torch
     from opkiln.tools.op import op
     from opkiln.tools.policy import Policy, Strategy
     from opkiln.tools.runtime.kernel import Kernel
@@ -28,6 +29,8 @@ __all__ = [
     "build",
     "check",
     "differentiate",
+    "from_onnx",
+    "from_torch",
     "grad",
     "kernel_exec",
     "load",
@@ -47,6 +50,8 @@ _HOMES = {
     "build": "tools.build",
     "check": "tools.check.checker",
     "differentiate": "dsl.autodiff",
+    "from_onnx": "tools.models",
+    "from_torch": "tools.models",
     "grad": "tools.gradients",
     "load": "tools.runtime.load",
     "op": "tools.op",

@@ -47,6 +47,12 @@ def build(
         return _kernel(request, given, schedule)
 
 
+def kernel_for(request: Request) -> Kernel:
+    """Return the kernel of a request, by the plan that its policy chooses."""
+    with announced(request.name):
+        return _kernel(request, None, None)
+
+
 @contextlib.contextmanager
 def announced(label: str, why_again: str = "") -> Iterator[None]:
     """Say on a terminal what is being built, once that has taken a while. The outermost does."""

@@ -297,7 +297,7 @@ def index_add(x: Any, dim: int, index: te.Tensor, source: Any, *, alpha: Any = 1
     return x.add(rows.movedim(0, dim), alpha=alpha)
 
 
-def _folded(reducer: Any, x: te.Tensor, dim: int, index: te.Tensor, term: Any) -> te.Tensor:
+def folded(reducer: Any, x: te.Tensor, dim: int, index: te.Tensor, term: Any) -> te.Tensor:
     """Reduce `term(*position)` over the positions of `index` that name each element of `x`."""
     axis, extents = _fitted_axis(x, dim, index), shape_of(index)
     targets = checked(index, shape_of(x)[axis])
@@ -323,7 +323,7 @@ def scatter_add(x: Any, dim: int, index: te.Tensor, src: te.Tensor) -> te.Tensor
     if x.ndim == 0:
         return scatter_add(x[None], dim, views.flatten(index), views.flatten(src)).reshape(())
     _require_source(src, index)
-    return x + _folded(te.sum, x, dim, index, src)
+    return x + folded(te.sum, x, dim, index, src)
 
 
 @define("scatter")
@@ -335,7 +335,7 @@ def scattered(x: Any, dim: int, index: Any, src: Any = None, *, value: Any = Non
         return scattered(x[None], dim, views.flatten(index), flat).reshape(())
     if isinstance(src, te.Tensor):
         _require_source(src, index)
-    last = _folded(te.max, x, dim, index, lambda *position: position[axis])
+    last = folded(te.max, x, dim, index, lambda *position: position[axis])
 
     def element(*i: Any) -> Any:
         new = src(*replaced(i, axis, last(*i))) if isinstance(src, te.Tensor) else src

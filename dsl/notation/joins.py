@@ -151,7 +151,8 @@ def padded(x: te.Tensor, pad: Any, mode: str = "constant", value: Any = None) ->
                     low, high = cell + size, cell - size
                 cell = tirx.Select(cell < 0, low, tirx.Select(cell > last, high, cell))
             cells.append(cell)
-        fill = literal((value() if isinstance(value, te.Tensor) else value) or 0, dtype_of(x))
+        given = value() if isinstance(value, te.Tensor) else value
+        fill = literal(0 if given is None else given, dtype_of(x))
         return te.if_then_else(te.all(*inside), x(*cells), fill) if inside else x(*cells)
 
     shape = [size + sum(side) for size, side in zip(old, sides, strict=True)]

@@ -25,7 +25,7 @@ from opkiln.dsl.operators.selection import selector
 from opkiln.dsl.operators.sizes import Size, is_known, larger, row_major, shape_of, show, wide
 from opkiln.dsl.te.trace import call_declaring
 
-_PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
+PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
 
 
 class Extremes(NamedTuple):
@@ -93,7 +93,7 @@ def sum_to_size(x: Any, *given: Any, size: Any = None) -> Any:
 
 @define("prod")
 def prod(x: te.Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    return reduce(_PRODUCT, _accumulated(x, dtype), reduced_axes(x, dim), keepdim, "prod")
+    return reduce(PRODUCT, _accumulated(x, dtype), reduced_axes(x, dim), keepdim, "prod")
 
 
 @define("mean")

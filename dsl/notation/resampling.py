@@ -52,11 +52,11 @@ def interpolate(
         return call(f"F.adaptive_avg_pool{rank}d", x, counts)
     factors = given if size is None and not recompute_scale_factor else [None] * rank
     for axis, (count, factor) in reversed(list(enumerate(zip(counts, factors, strict=True), 2))):
-        x = _resized(x, axis, sizes.simplest(count), factor, mode, bool(align_corners))
+        x = resized(x, axis, sizes.simplest(count), factor, mode, bool(align_corners))
     return x
 
 
-def _resized(x: Any, axis: int, count: Size, factor: Any, mode: str, corners: bool) -> te.Tensor:
+def resized(x: Any, axis: int, count: Size, factor: Any, mode: str, corners: bool) -> te.Tensor:
     """Resample one axis. Positions are rounded as PyTorch rounds them."""
     size, shape = shape_of(x)[axis], replaced(shape_of(x), axis, count)
     require(wide(size) * wide(count) >= 1, "the input and the output must not be empty")

@@ -11,7 +11,7 @@ from tvm import te, tirx
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import Expr, terms
+from opkiln.dsl.ir.expr import Expr, integer, terms
 from opkiln.dsl.ir.numeric import Assume, typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.operators.sizes import Shape, Size, equal, is_known, is_static, show, wide
@@ -82,6 +82,15 @@ def simplest(size: Size) -> Size:
         return size
     guards = _guards(size)
     return _written(guards.read(size), guards)
+
+
+def as_index(size: Size) -> Expr:
+    return integer(size) if is_static(size) else _guards(size).read(size)
+
+
+def from_index(e: Expr) -> Size:
+    """Return the size that a formula of the declaration's run-time dimensions stands for."""
+    return _written(e, current().guards or Guards({}))
 
 
 def quotient(a: Size, b: Size) -> Size:

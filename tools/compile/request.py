@@ -21,7 +21,7 @@ from opkiln.targets.registry import resolve
 from opkiln.tools.compile.cache import kernels
 from opkiln.tools.compile.cache.folder import cache_folder
 from opkiln.tools.compile.cache.keys import compiler_digest, digest
-from opkiln.tools.compile.snapshots import snapshot, snapshot_constants
+from opkiln.tools.compile.snapshots import snapshot_constants
 from opkiln.tools.policy import Policy, Strategy
 from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
@@ -64,7 +64,7 @@ class Request:
         declaration, checked = trace(fn, shapes, dtypes, attrs), check_shapes(shapes)
         fixed = snapshot_constants(constants, declaration, checked)
         for values in declaration.constants.values():
-            fixed[len(checked)] = snapshot(values, "a constant", values.shape, values.dtype.name)
+            fixed[len(checked)] = np.require(values, requirements="CA")  # these never change
             checked = (*checked, values.shape)
         with BUILDING:
             graph, pieces = read_pieces(declaration)

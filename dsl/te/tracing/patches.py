@@ -19,6 +19,7 @@ from tvm.ir.expr import ExprOperand, ExprWithOp
 from tvm.ir.prim import _ffi_api as prim
 from tvm.runtime import _ffi_node_api as node_api
 
+from opkiln.dsl import marks
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.process import fork_safe_lock, room_to_recurse
 from opkiln.dsl.te import nodes
@@ -58,7 +59,9 @@ def _stage(name: str, tag: str, attrs: Any, axes: Any, body: Any) -> Any:
         if trace.loose_reductions:
             with room_to_recurse():
                 body = hoisting.hoisted(name, axes, body)
-    return _counted(nodes.compute_op(name, tag, attrs, axes, body))
+    if trace.node and isinstance(body[0], tirx.Reduce):  # a note outlasts fusion
+        attrs = {**(attrs or {}), marks.NOTE: marks.HOLDS + trace.node}
+    return _counted(nodes.compute_op(trace.node or name, tag, attrs, axes, body))
 
 
 def _scan(name: str, tag: str, attrs: Any, axis: Any, *tensors: Any) -> Any:

@@ -32,6 +32,7 @@ class Trace:
     # By handle, the symbols that were stored in a dict or a set, and those that were looked up.
     keys: dict[int, Any] = field(default_factory=dict)
     lookups: dict[int, tuple[Any, Exception]] = field(default_factory=dict)
+    node: str = ""  # of a model that is being imported; its stages take this name
     stages: int = 0  # how many have been made, used or not
     loose_reductions: int = 0  # how many have been made that are not the whole of a stage
     # By handle, each tensor such as `x[0]`, with the slice of `te` that it stands for.

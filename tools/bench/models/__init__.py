@@ -1,0 +1,1 @@
+"""Time whole models beside ONNX Runtime and PyTorch: `python -m opkiln.tools.bench.models`."""

@@ -1,0 +1,81 @@
+"""The table of ONNX's operators.
+
+An entry takes a node's inputs by position and its attributes by keyword, so an attribute that it
+does not name is refused. A parameter's annotation says in which form it wants an input.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar, get_args
+
+from opkiln.dsl.errors import UnsupportedError
+from opkiln.tools.models.onnx import values
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Tensor = Annotated[Any, values.tensor]
+Fixed = Annotated[Any, values.fixed]  # numbers and sizes
+Value = Any  # as it comes
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+# For a node whose inputs are all known at import. An entry may return NotImplemented.
+FOLDS: dict[str, Callable[..., Any]] = {}
+# These are declared by the function that ONNX defines them with.
+BY_DEFINITION = (
+    *("Attention", "CenterCropPad", "DynamicQuantizeLinear", "GeGLU", "GroupNormalization"),
+    *("MeanVarianceNormalization", "RMSNormalization", "RotaryEmbedding", "Shrink", "SwiGLU"),
+    "Swish",
+)
+# The graph's reader handles these itself.
+STRUCTURAL = ("If",)
+
+
+def _enter(table: dict[str, Any], names: str) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        assert table.keys().isdisjoint(names.split()), names
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return enter
+
+
+def define(names: str) -> Callable[[Function], Function]:
+    return _enter(OPERATORS, names)
+
+
+def fold(names: str) -> Callable[[Function], Function]:
+    return _enter(FOLDS, names)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def forms(function: Callable[..., Any], count: int) -> list[Callable[[Any], Any] | None]:
+    """Return the conversion, if any, that each of `count` inputs gets."""
+    found: list[Any] = []
+    for parameter in _signature(function).parameters.values():
+        conversion = (get_args(parameter.annotation) or [None])[-1]
+        repeats = count if parameter.kind is parameter.VAR_POSITIONAL else 1
+        found += [conversion if conversion in (values.tensor, values.fixed) else None] * repeats
+    return [*found, *[None] * count][:count]
+
+
+def apply(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    context: Mapping[str, Any],
+) -> Any:
+    """Call an entry. It gets those of `context` that it names: `opset` and `outputs`, a count."""
+    parameters = _signature(function).parameters
+    options = {name: value for name, value in context.items() if name in parameters}
+    try:
+        _signature(function).bind(*inputs, **attributes, **options)
+    except TypeError as error:
+        raise UnsupportedError(f"its inputs and attributes do not fit: {error}") from None
+    converted = [
+        x if x is None or form is None else form(x)
+        for x, form in zip(inputs, forms(function, len(inputs)), strict=True)
+    ]
+    return function(*converted, **attributes, **options)
