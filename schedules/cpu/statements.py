@@ -67,6 +67,7 @@ class GroupPlan:
     remarks: list[str] = field(default_factory=list)
     steps: list[list[Statement]] = field(default_factory=list)
     setup: list[list[Statement]] = field(default_factory=list)  # run once, at build time
+    rule: str = ""
 
 
 @dataclass

@@ -50,6 +50,20 @@ class Step:
     tasks: Formula
     cycles: Formula  # a rough cost of all the tasks on one core, to keep small steps off the pool
     scratch_bytes: Formula
+    # The positions of the buffers that `function` gets, so that equal steps can be one function.
+    # None stands for all of them.
+    buffers: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive steps that compute some stages, and the least work that those take."""
+
+    label: str
+    rule: str
+    steps: int
+    operations: Formula  # two for each term of a reduction
+    bytes: Formula
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,7 @@ class Interface:
     steps: tuple[Step, ...]
     workspace_bytes: Formula  # shared by all threads; scratch comes on top
     used_buffers: tuple[int, ...]  # those that `steps` touch
+    groups: tuple[Group, ...] = ()  # together they have all of `steps`, if the target tells
 
 
 @dataclass(frozen=True)

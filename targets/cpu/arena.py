@@ -3,6 +3,7 @@
 All is given as formulas, so that Python and exported C lay a call out alike.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class Arena:
     scratch_offset: Formula
     scratch_bytes: Formula  # of one thread
     total_bytes: Formula
+    table: tuple[int, ...]  # the buffers of each step in turn, by position
+    table_starts: tuple[int, ...]  # by step
 
 
 def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
@@ -32,7 +35,10 @@ def lay_out(interface: Interface, steps: Sequence[Step]) -> Arena:
     start = -(-len(statuses) * STATUS_BYTES // ALIGNMENT) * ALIGNMENT
     offsets: dict[int, Formula] = {i: rank * STATUS_BYTES for rank, i in enumerate(statuses)}
     offsets |= {i: ("+", start, b.offset) for i, b in enumerate(buffers) if b.role == "workspace"}
+    tables = [range(len(buffers)) if step.buffers is None else step.buffers for step in steps]
     return Arena(
+        table=tuple(itertools.chain(*tables)),
+        table_starts=tuple(itertools.accumulate(map(len, tables), initial=0))[:-1],
         statuses=statuses,
         offsets=offsets,
         step_threads=tuple(footprint.threads_of(step, THREADS) for step in steps),

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -42,11 +44,14 @@ class _BoundSteps:
         """Bind the steps. `fixed` holds buffers by position; a call brings those of `passed`."""
         arena = lay_out(interface, steps)
         cycles = [evaluate(step.cycles, values) for step in steps]
+        tasks = [evaluate(step.tasks, values) for step in steps]
+        parts = zip(steps, tasks, arena.step_threads, arena.table_starts, cycles, strict=True)
         records = [
-            pool.step(code.addresses[step.function], tasks, evaluate(threads, values), cost)
-            for step, threads, cost in zip(steps, arena.step_threads, cycles, strict=True)
-            if (tasks := evaluate(step.tasks, values)) > 0
+            pool.step(code.addresses[step.function], count, evaluate(threads, values), start, cost)
+            for step, count, threads, start, cost in parts
+            if count > 0
         ]
+        self._has_tasks = [count > 0 for count in tasks]
         step_array = (native.Step * len(records))(*records)
         sizes = np.array([values[name] for name in interface.dimensions], np.int64)
         plan = native.Plan(
@@ -62,10 +67,10 @@ class _BoundSteps:
         self._run = pool.shared().runner(sum(cycles))
         self._fixed = [0, *map(memory.address, fixed.values())]
         self._offsets = [evaluate(offset, values) for offset in arena.offsets.values()]
-        # A call lines up its pointers by origin; this puts them in the order of the buffers. An
+        # A call lines up its pointers by origin; this puts them in the order of the table. An
         # unused buffer gets the null pointer, and so does the end of the table.
         origins = {buffer: i for i, buffer in enumerate([*passed, None, *fixed, *arena.offsets])}
-        order = [origins.get(i, origins[None]) for i in range(len(interface.buffers) + 1)]
+        order = [origins.get(i, origins[None]) for i in (*arena.table, None, None)]
         self._in_order = operator.itemgetter(*order)
         self._pack = struct.Struct(f"{len(order)}P").pack
         self._messages = [interface.buffers[i].message for i in arena.statuses]
@@ -84,6 +89,18 @@ class _BoundSteps:
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
         if self._arena_bytes <= _KEPT_ARENA_BYTES:
             self._idle.append(arena)
+
+    def timed(self, addresses: list[int], counts: Sequence[int]) -> list[float]:
+        """Run the steps in parts of `counts`, and return the seconds that each part takes."""
+        _arena, start, pointers = self._new_arena()
+        table, has_tasks = self._pack(*self._in_order(addresses + pointers)), iter(self._has_tasks)
+        part, times = native.Plan.from_buffer_copy(self._pointed_at[0]), []
+        for count in counts:
+            part.step_count, before = sum(itertools.islice(has_tasks, count)), time.perf_counter()
+            self._run(ctypes.addressof(part), table, start, None)
+            times.append(time.perf_counter() - before)
+            part.steps += part.step_count * native.STEP_BYTES
+        return times
 
     def _new_arena(self) -> tuple[np.ndarray | None, int, list[int]]:
         """Return an arena, its start, and the pointers that a call does not bring."""
@@ -105,26 +122,32 @@ class Executable:
         self._model, self._threads = processor.model, processor.machine.threads
         self._passed = passed_buffers(interface, constants)
         self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
+        self.fixed: dict[int, np.ndarray] = {}
         if not self._lacking:
             pool.shared()  # now, since first calls that raced would each make a pool
             self._code = load(image.code, (*interface.setup, *interface.steps))
-            self._fixed = fixed_buffers(interface, self._code, constants, self._threads)
+            self.fixed = fixed_buffers(interface, self._code, constants, self._threads)
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         formula = workspace_bytes(self._interface, self._interface.steps, self._threads)
         return evaluate(formula, dimensions)
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
+        return PreparedCall(self._bound(dimensions).run, self.workspace_bytes(dimensions))
+
+    def stopwatch(self, dimensions: Mapping[str, int]) -> Callable[[list[int]], list[float]]:
+        """Return a call that gives the seconds of each group. Its indices must be in range."""
+        counts = [group.steps for group in self._interface.groups]
+        return functools.partial(self._bound(dimensions).timed, counts=counts)
+
+    def _bound(self, dimensions: Mapping[str, int]) -> _BoundSteps:
         if self._lacking:
             raise ExecutionError(
                 f"the kernel was built for {self._model}, and this CPU lacks "
                 f"{', '.join(self._lacking)}; export it, or build it for target='llvm'"
             )
         interface, values = self._interface, {**dimensions, THREADS: self._threads}
-        bound = _BoundSteps(
-            interface, interface.steps, self._code, self._fixed, self._passed, values
-        )
-        return PreparedCall(bound.run, self.workspace_bytes(dimensions))
+        return _BoundSteps(interface, interface.steps, self._code, self.fixed, self._passed, values)
 
 
 def load(assembly: str, steps: Sequence[Step]) -> jit.Code:

@@ -10,9 +10,9 @@ from typing import Any
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.formula import evaluate
-from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
+from opkiln.schedules.interface.program import Buffer, Group, Interface, Program, Requirement, Step
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks the steps' `buffers` and the interface's `groups`
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Image:
     def from_json(text: str) -> "Image":
         try:
             fields = json.loads(text)
-            if (version := fields.pop("format")) != FORMAT:
+            if (version := fields.pop("format")) not in range(1, FORMAT + 1):
                 raise ExecutionError(
-                    f"the kernel is stored in format {version}; this opkiln reads format {FORMAT}"
+                    f"the kernel is stored in format {version}; this opkiln reads 1 to {FORMAT}"
                 )
             return Image(**{**fields, "interface": _interface(_tuples(fields["interface"]))})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -62,7 +62,8 @@ def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:
 
 def _interface(fields: dict[str, Any]) -> Interface:
     records = {"buffers": Buffer, "requirements": Requirement, "setup": Step, "steps": Step}
-    for name, record in records.items():
+    fields = {"groups": (), **fields}
+    for name, record in (records | {"groups": Group}).items():
         fields[name] = tuple(record(**item) for item in fields[name])
     return Interface(**fields)
 

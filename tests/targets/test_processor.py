@@ -136,5 +136,5 @@ def test_a_stored_image_runs_without_its_program():
     assert np.array_equal(kernel(np.array([3, 5])), [10, 6])
     with pytest.raises(opkiln.Error, match="damaged"):
         Image.from_json(image.to_json()[:100])
-    with pytest.raises(opkiln.Error, match="format 2"):
-        Image.from_json(image.to_json().replace('"format": 1', '"format": 2'))
+    with pytest.raises(opkiln.Error, match="format 3"):
+        Image.from_json(image.to_json().replace('"format": 2', '"format": 3'))

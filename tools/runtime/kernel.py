@@ -1,5 +1,6 @@
 """`Kernel`: a built operator."""
 
+import importlib
 import operator
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -97,6 +98,14 @@ class Kernel(Caller):
     def explain(self) -> str:
         """Return the plan: what is fused and stored, and each group's rule and config."""
         return self._image.explanation
+
+    def profile(self, *arrays: Any) -> Any:
+        """Return a `Profile` of calls on these arrays: each group's time, rule and share of the
+        roofline. The first one in a process also measures the machine, for a few seconds.
+        """
+        self._built("be profiled")
+        # It is a layer above, and needs the compiler.
+        return importlib.import_module("opkiln.tools.profile").profile(self, arrays)
 
     def source(self, kind: str | None = None) -> str:
         """Return the generated code. For a CPU, `kind` is "ll" (the default), "asm" or "tir".

@@ -1,6 +1,8 @@
 """A plan as text."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from opkiln.dsl.ir.expr import Expr
 from opkiln.dsl.ir.graph import Graph
@@ -10,17 +12,28 @@ from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement, tasks_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.interface.program import Interface
+
+_LONG_PLAN = 12  # groups, from which a plan opens with a summary and tells equal loops once
 
 
-def explain(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> str:
+def explain(
+    graph: Graph, plan: Plan, machine: Machine, choices: Choices, interface: Interface
+) -> str:
     lines = [
         f"{machine.architecture}, {machine.vector_registers} vectors of "
         f"{machine.vector_bytes} bytes, {machine.threads} threads"
     ]
+    is_long = len(plan.groups) >= _LONG_PLAN
+    firsts = _first_alike(interface) if is_long else {}
+    lines += _summary(interface, firsts) if is_long else []
     for number, group in enumerate(plan.groups):
         lines.append(f"group {number}: {'; '.join(stage.label for stage in group.stages)}")
         notes = dict.fromkeys(note for stage in group.stages for note in stage.notes)
         details = [*notes, *group.remarks, *choices.explain(number)]
+        if firsts.get(number, number) != number:
+            lines += [f"  {line}" for line in (*details, f"the loops of group {firsts[number]}")]
+            continue
         for step in group.setup:
             details += ["at build time:", *(f"  {line}" for line in _step(step))]
         for step in group.steps:
@@ -33,6 +46,26 @@ def explain(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> str
     inlined = dict.fromkeys(s.label for s in graph.stages if s.outputs[0].name not in kept)
     lines.append(f"computed where they are read: {', '.join(inlined) or 'nothing'}")
     return "\n".join(lines)
+
+
+def _first_alike(interface: Interface) -> dict[int, int]:
+    """Return, for each group that has steps, the first group that runs the same functions."""
+    functions = (step.function for step in interface.steps)
+    known: dict[tuple[str, ...], int] = {}
+    return {
+        number: known.setdefault(tuple(itertools.islice(functions, group.steps)), number)
+        for number, group in enumerate(interface.groups)
+        if group.steps
+    }
+
+
+def _summary(interface: Interface, firsts: Mapping[int, int]) -> list[str]:
+    """Return a line for each set of groups that run the same code."""
+    lines = [f"summary: a call runs {len(firsts)} groups, of {len(set(firsts.values()))} kinds"]
+    for first, count in Counter(firsts.values()).items():
+        group = interface.groups[first]
+        lines.append(f"  {first:>4} {f'x{count}' * (count > 1):<4} {group.rule:<11} {group.label}")
+    return lines
 
 
 def _range(axis: Expr) -> str:

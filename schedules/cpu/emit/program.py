@@ -1,20 +1,21 @@
 """Turning a plan's steps into a program: functions, buffers and the formulas for their sizes."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import tvm
 
-from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, integer, walk
 from opkiln.dsl.ir.graph import Graph
-from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
 from opkiln.schedules.cpu.emit.explain import explain
 from opkiln.schedules.cpu.emit.function import StepEmitter
+from opkiln.schedules.cpu.emit.sharing import Form
+from opkiln.schedules.cpu.emit.summary import summary_of, trips
 from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
@@ -30,20 +31,25 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
     prepared = [tensor for step in setup for tensor in plan.shared_tensors(step)]
     placement = Placement(graph, list(map(plan.shared_tensors, steps)), prepared, plan.constants)
 
-    def emit(name: str, body: Sequence[Statement]) -> Step:
-        step = StepEmitter(name, body, machine, placement.slots, graph.dimensions)
-        emitters.append(step)
-        return Step(name, *map(to_formula, (step.tasks, _cycles(body), step.scratch_bytes)))
+    def emit(phase: str, bodies: Sequence[Sequence[Statement]]) -> Iterator[Step]:
+        known: dict[Hashable, Step] = {}
+        for number, body in enumerate(bodies):
+            form = Form(body, placement.slots.__contains__)
+            shared = [tensor for tensor in form.tensors if tensor in placement.slots]
+            if (step := known.get(form.key)) is None:
+                name, slots = f"{phase}{number}", {tensor: i for i, tensor in enumerate(shared)}
+                emitters.append(own := StepEmitter(name, body, machine, slots, graph.dimensions))
+                tasks, cost, room = map(to_formula, (own.tasks, _cycles(body), own.scratch_bytes))
+                step = known[form.key] = Step(name, tasks, cost, room)
+            yield replace(step, buffers=tuple(placement.slots[tensor] for tensor in shared))
 
-    interface = placement.interface(
-        [emit(f"setup{i}", body) for i, body in enumerate(setup)],
-        [emit(f"step{i}", body) for i, body in enumerate(steps)],
-    )
+    interface = placement.interface(emit("setup", setup), emit("step", steps))
+    interface = replace(interface, groups=tuple(summary_of(g, plan) for g in plan.groups))
     return Program(
         functools.partial(_module, emitters),
         interface,
         choices.to_json(),
-        f"{explain(graph, plan, machine, choices)}\n{placement.explain()}",
+        f"{explain(graph, plan, machine, choices, interface)}\n{placement.explain()}",
         choices.space,
         reproducible=True,  # tasks share no sums, so the order in which they run changes no bit
     )
@@ -54,16 +60,10 @@ def _module(steps: Sequence[StepEmitter]) -> tvm.IRModule:
     return tvm.IRModule({name: f for step in steps for name, f in step.emit().items()})
 
 
-def _trips(axes: Sequence[Expr]) -> Expr:
-    return index.product(
-        index.upper_bound(axis.extent) or max(typical(axis.extent), 1) for axis in axes
-    )
-
-
 def _operations(roots: Sequence[Expr]) -> Expr:
     total = integer(1 + sum(own_cost(e) for e in walk(*roots, skip=(Op.REDUCE,))))
     for reduction in map(Reduction.of, outer_reductions(roots)):
-        total += _trips(reduction.axes) * _operations([reduction.where, *reduction.sources])
+        total += trips(reduction.axes) * _operations([reduction.where, *reduction.sources])
     return total
 
 
@@ -73,9 +73,9 @@ def _cycles(statements: Sequence[Statement]) -> Expr:
     for statement in statements:
         if isinstance(statement, Nest):
             lanes = statement.lane.extent if statement.lane else 1
-            total += _trips(statement.axes) * _operations(statement.writes) // lanes
+            total += trips(statement.axes) * _operations(statement.writes) // lanes
         elif isinstance(statement, Loop):
-            total += _trips([statement.axis]) * _cycles(statement.body)
+            total += trips([statement.axis]) * _cycles(statement.body)
         elif isinstance(statement, Let) or not statement.is_rare:
             total += _cycles(statement.body)
     return total

@@ -71,6 +71,8 @@ class Dispatcher(Builder):
                 self.remark(f"rule {name} for {label}: {verdict}")
             if statements is not None:
                 self.choices.adopt(name)
+                if label is not None:
+                    self.plan.groups[-1].rule = name
                 return statements
         return None
 
@@ -82,6 +84,7 @@ class Dispatcher(Builder):
 
     def _adopt(self, rule: str, label: str) -> None:
         self.choices.adopt(rule)
+        self.plan.groups[-1].rule = rule
         self.remark(f"rule {rule} for {label}: chosen")
 
     def _add_tiled(self, group: Group, read_later: Set[Tensor]) -> None:

@@ -18,7 +18,7 @@ typedef void (*opkiln_function)(void **, int64_t *, void *, int64_t, int64_t);
 
 struct opkiln_step {
   opkiln_function function;
-  int64_t tasks, threads, claim;
+  int64_t tasks, threads, table_start, claim;
 };
 
 struct opkiln_plan {

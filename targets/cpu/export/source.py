@@ -36,11 +36,13 @@ def function(name: str, compiled: Compiled, functions: str, fixed: Mapping[int, 
     pointers = {i: f"(void *)array{i}" for i in arrays}
     pointers |= {i: f"(void *){symbol}" for i, symbol in fixed.items()}
     pointers |= {i: f"arena->bytes + {c(offset)}" for i, offset in arena.offsets.items()}
-    table = [pointers.get(i, "0") for i in range(len(interface.buffers))]
+    table = [pointers.get(i, "0") for i in arena.table]
     ranks = {symbol: i for i, symbol in enumerate(functions_of(interface.steps))}
     steps = [
-        f"{{{functions}[{ranks[step.function]}], {c(step.tasks)}, {c(threads)}}}"
-        for step, threads in zip(interface.steps, arena.step_threads, strict=True)
+        f"{{{functions}[{ranks[step.function]}], {c(step.tasks)}, {c(threads)}, {start}}}"
+        for step, threads, start in zip(
+            interface.steps, arena.step_threads, arena.table_starts, strict=True
+        )
     ]
     signature, *checks = c_source.checked_opening(name, interface, arrays)
     return [

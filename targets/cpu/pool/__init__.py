@@ -22,9 +22,9 @@ _CLAIM_CYCLES = 1 << 24
 _MASK_BITS = 1024  # of a cpu_set_t
 
 
-def step(function: int, tasks: int, threads: int, cycles: int) -> ctypes.Structure:
+def step(function: int, tasks: int, threads: int, start: int, cycles: int) -> ctypes.Structure:
     claim = tasks * _CLAIM_CYCLES // max(cycles, _CLAIM_CYCLES)
-    return native.Step(function, tasks, threads, max(claim, 1))
+    return native.Step(function, tasks, threads, start, max(claim, 1))
 
 
 class Pool:

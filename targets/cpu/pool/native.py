@@ -23,7 +23,7 @@ from opkiln.targets.cpu.pool.translator import (
 
 # The translator finds a field by its name alone, so no two records may share one.
 # ../export/runtime.h mirrors the first two. `claim` is the most tasks that a thread takes at once.
-Step = record("function tasks threads claim")
+Step = record("function tasks threads table_start claim")
 Plan = record("steps step_count dimensions status_count scratch_offset scratch_bytes")
 Job = record("step plan buffers arena shares openmp watch caller_mode")
 Share = record("next_task end_task")  # of one thread's tasks
@@ -196,7 +196,7 @@ def empty_share(job: Word, thread: Word, share: Word) -> None:
 def run_tasks(job: Word, thread: Word, begin: Word, end: Word) -> None:
     plan = job.plan
     scratch = job.arena + plan.scratch_offset + thread * plan.scratch_bytes
-    job.step.function(job.buffers, plan.dimensions, scratch, begin, end)
+    job.step.function(job.buffers + 8 * job.step.table_start, plan.dimensions, scratch, begin, end)
 
 
 def assist(job: Word, thread: Word) -> None:

@@ -1,0 +1,43 @@
+"""What each group of a plan stands for and what it must do, for `explain` and `profile`."""
+
+from collections.abc import Sequence
+
+from opkiln.dsl import marks
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index
+from opkiln.dsl.ir.expr import ZERO, Expr, find
+from opkiln.dsl.ir.numeric import typical
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction
+from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.cpu.statements import GroupPlan, Plan
+from opkiln.schedules.interface.program import Group
+from opkiln.schedules.lowering.sizes import to_formula
+
+
+def trips(axes: Sequence[Expr]) -> Expr:
+    return index.product(
+        index.upper_bound(axis.extent) or max(typical(axis.extent), 1) for axis in axes
+    )
+
+
+def summary_of(group: GroupPlan, plan: Plan) -> Group:
+    stages = [part for stage in group.stages for part in stage.parts]
+    notes = [note for stage in stages for note in stage.notes if note.startswith(marks.HOLDS)]
+    names = [*(note.removeprefix(marks.HOLDS) for note in notes), *(s.label for s in stages)]
+    terms = sum((trips(stage.axes) * _terms(stage.values) for stage in stages), ZERO)
+    points = sum((trips(stage.axes) for stage in stages), terms)
+    touched = dict.fromkeys(t for step in group.steps for t in plan.shared_tensors(step))
+    # A gather reads no more of its table than it has points.
+    sizes = (index.minimum(index.product(t.shape), points) * itemsize(t.dtype) for t in touched)
+    work = to_formula(terms * 2), to_formula(sum(sizes, ZERO))
+    return Group(", ".join(dict.fromkeys(names)), group.rule, len(group.steps), *work)
+
+
+def _terms(roots: Sequence[Expr]) -> Expr:
+    """Return the number of terms that the reductions in `roots` fold."""
+    total = ZERO
+    for reduction in dict.fromkeys(map(Reduction.of, outer_reductions(roots))):
+        inner = _terms(reduction.sources) if find(Op.REDUCE, *reduction.sources) else 1
+        total += trips(reduction.axes) * inner
+    return total
