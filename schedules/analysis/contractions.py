@@ -54,8 +54,12 @@ class Contraction:
 
     def factors(self) -> tuple[Expr, Expr] | None:
         """Return the left and right side, if this is a floating-point sum of their products."""
+        return self.any_factors() if self.node.dtype in FLOATS else None
+
+    def any_factors(self) -> tuple[Expr, Expr] | None:
+        """Return the left and right side, if this is a sum of their products in any dtype."""
         source = self.reduction.sources[0]
-        if self.reduction.reducer.kind is Op.ADD and source.op is Op.MUL and source.dtype in FLOATS:
+        if self.reduction.reducer.kind is Op.ADD and source.op is Op.MUL:
             for left, right in (source.args, source.args[::-1]):
                 if not uses_any(left, self.columns) and not uses_any(right, self.rows):
                     return left, right

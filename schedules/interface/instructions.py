@@ -1,0 +1,92 @@
+"""The table of matrix instructions, which the contraction rule of each target reads.
+
+Each adds `left[rows, depth] @ right[depth, columns]` to `total[rows, columns]`. Integer totals wrap
+around, and none saturates.
+"""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str  # the opcode
+    left: str
+    right: str
+    total: str
+    rows: int  # 1 for an instruction on vectors, whose left operand is broadcast
+    columns: int  # 0 for as many as a vector has lanes
+    depth: int
+    packed: int  # steps of the sum that lie side by side in each column of the right operand
+    features: tuple[str, ...]  # all are needed
+    intrinsic: str | None  # None for a stand-in, which computes the same with plain instructions
+    cycles: float = 0.5  # from one to the next, on a core that has it; a rough figure
+
+
+def _dot(
+    name: str, left: str, right: str, features: str, intrinsic: str, cycles: float = 0.5
+) -> Instruction:
+    """Return the row of an instruction that sums, in each lane, the products of two words."""
+    steps, total = 4 if "8" in left else 2, "int32" if "int" in left else "float32"
+    needs = tuple(features.split())
+    return Instruction(name, left, right, total, 1, 0, steps, steps, needs, intrinsic, cycles)
+
+
+def _amx(name: str, left: str, right: str, feature: str) -> Instruction:
+    steps, total = (4, "int32") if "int" in left else (2, "float32")
+    needs, intrinsic = ("amx-tile", feature), f"llvm.x86.{name}"
+    return Instruction(name, left, right, total, 16, 16, 16 * steps, steps, needs, intrinsic, 16)
+
+
+def _mmla(name: str, left: str, right: str) -> Instruction:
+    intrinsic = f"llvm.aarch64.neon.{name}.v4i32.v16i8"
+    return Instruction(name, left, right, "int32", 2, 2, 8, 8, ("i8mm",), intrinsic)
+
+
+def _mma(left: str, total: str, depth: int, types: str) -> Instruction:
+    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}"
+    return Instruction(opcode, left, left, total, 16, 8, depth, depth // 8, ("sm_80",), opcode)
+
+
+_BF16, _X86, _ARM = "bfloat16", "llvm.x86.avx512", "llvm.aarch64.neon"
+
+# Of the rows that share a name, a CPU uses the first that it has: the one on its widest vectors.
+CPU = (
+    _amx("tdpbf16ps", _BF16, _BF16, "amx-bf16"),
+    _amx("tdpbssd", "int8", "int8", "amx-int8"),
+    _amx("tdpbsud", "int8", "uint8", "amx-int8"),
+    _amx("tdpbusd", "uint8", "int8", "amx-int8"),
+    _amx("tdpbuud", "uint8", "uint8", "amx-int8"),
+    _dot("vdpbf16ps", _BF16, _BF16, "avx512bf16", f"{_X86}bf16.dpbf16ps.512"),
+    _dot("vpdpbusd", "uint8", "int8", "avx512vnni", f"{_X86}.vpdpbusd.512"),
+    _dot("vpdpwssd", "int16", "int16", "avx512vnni", f"{_X86}.vpdpwssd.512"),
+    _dot("vpdpbusd", "uint8", "int8", "avxvnni", f"{_X86}.vpdpbusd.256"),
+    _dot("vpdpwssd", "int16", "int16", "avxvnni", f"{_X86}.vpdpwssd.256"),
+    # It has no total, and so an addition follows it.
+    _dot("vpmaddwd", "int16", "int16", "avx512bw", f"{_X86}.pmaddw.d.512", 0.65),
+    _dot("vpmaddwd", "int16", "int16", "avx2", "llvm.x86.avx2.pmadd.wd", 0.65),
+    _mmla("smmla", "int8", "int8"),
+    _mmla("usmmla", "uint8", "int8"),
+    _mmla("ummla", "uint8", "uint8"),
+    _dot("sdot", "int8", "int8", "dotprod", f"{_ARM}.sdot.v4i32.v16i8"),
+    _dot("udot", "uint8", "uint8", "dotprod", f"{_ARM}.udot.v4i32.v16i8"),
+    _dot("bfdot", _BF16, _BF16, "bf16", f"{_ARM}.bfdot.v4f32.v8bf16"),
+)
+
+# Each is carried out by a warp. "tf32" is float32 with 10 bits of fraction.
+GPU = (
+    _mma("float16", "float32", 16, "f32.f16.f16.f32"),
+    _mma(_BF16, "float32", 16, "f32.bf16.bf16.f32"),
+    _mma("int8", "int32", 32, "s32.s8.s8.s32"),
+    _mma("uint8", "int32", 32, "s32.u8.u8.s32"),
+    _mma("tf32", "float32", 8, "f32.tf32.tf32.f32"),
+)
+
+
+def available(features: Set[str]) -> tuple[Instruction, ...]:
+    """Return the instructions of a CPU that has `features`, one of each name."""
+    found: dict[str, Instruction] = {}
+    for row in CPU:
+        if features >= set(row.features):
+            found.setdefault(row.name, row)
+    return tuple(found.values())
