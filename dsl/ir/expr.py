@@ -34,6 +34,8 @@ class Tensor:
     shape: tuple["Expr", ...]
     dtype: str
     serial: int = field(default_factory=_serials.__next__)  # to put sets of tensors in order
+    base: "Tensor | None" = None  # whose memory this one reads as another dtype
+    declared: str | None = None  # a half type that it was declared as, though it is kept wider
 
 
 class Expr:
@@ -132,7 +134,7 @@ def _create(op: Op, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
         free = free - {axis.data for axis in axes}
         reads = reads.union(*(axis.extent.reads for axis in axes))
     elif isinstance(data, Tensor):
-        reads = reads | {data}
+        reads = reads | {data.base or data}
     made.free, made.reads = free, reads
     return made
 

@@ -257,6 +257,11 @@ class Op(enum.Enum):
     SHIFT_RIGHT = _lowered(2, _D.INTEGER)
     CONVERT = _lowered(1, _D.CONVERT)  # a float that is known to be in range, to an integer
 
+    # Matrix instructions. A word is an int32 that holds narrow operands, the first lowest
+    PACK = _lowered(None, _D.OWN, cost=2)  # (elements): their word
+    DOT = _lowered(3, _D.OWN)  # (word, word, total): total plus their products; data: the row
+    TILES = _lowered(2, _D.OWN, cost=64)  # (address, address): a matrix; data: the tiles held
+
     # Memory and effects. A false guard makes a write do nothing, and a fetch give any value
     FETCH = _lowered(2, _D.ACCESS)  # (offset, guard); data: the Tensor
     WRITE = _lowered(None, _D.ACCESS, cost=0)  # (offset, guard, values); data: the Tensors

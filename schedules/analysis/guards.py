@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import TRUE, Expr, tokens
 from opkiln.dsl.ir.ops import Op
@@ -30,7 +31,8 @@ def unguard(contraction: Contraction) -> Unguarded:
         reduction = _shortened(reduction, reduction.axes[place], spatial)
     hazards: list[Expr] = []
     shortened = replace(contraction, node=reduction.node)
-    if (factors := shortened.factors()) and (reduction.where is not TRUE or contraction.with_gaps):
+    factors = shortened.any_factors()
+    if factors and (reduction.where is not TRUE or contraction.with_gaps):
         guards = side_guards(shortened)
         left, right = (select(guard, side, 0) for guard, side in zip(guards, factors, strict=True))
         for guard, other, own in zip(
@@ -39,7 +41,7 @@ def unguard(contraction: Contraction) -> Unguarded:
             axes = [
                 axis for axis in (*contraction.batch, *own, *reduction.axes) if other.uses(axis)
             ]
-            if guard is not TRUE or contraction.with_gaps:
+            if other.dtype in FLOATS and (guard is not TRUE or contraction.with_gaps):
                 region = region_of(other, axes)
                 is_box = all(axis.extent.free.isdisjoint(tokens(axes)) for axis in axes)
                 value, over = (region.value, region.axes) if is_box else (other, axes)

@@ -29,6 +29,7 @@ from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusin
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
+from opkiln.schedules.rewrites.quantised import factor_quantised_sums
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
 from opkiln.schedules.rewrites.scans import outside_scans
 from opkiln.schedules.rewrites.scans.chunks import cut_into_chunks
@@ -100,6 +101,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
     graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
     graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
+    graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
     if context.is_frugal:
         return with_scans(graph, gathers=False)
     graph = verified(cut_into_chunks(graph, _ENOUGH_SEQUENCES, _CHUNK), "cut_into_chunks")

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
+from opkiln.schedules.interface.instructions import Instruction
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,27 @@ class Prefetch:
     tensor: Tensor
     ahead: Expr
     into_l1: bool = False  # else into L2
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The data of `Op.TILES`: so many of an instruction's tiles of totals, held in registers.
+
+    At the left address, each row has `words`. At the right one, each of the columns in turn has
+    `packed_words`, and that repeats until they too have `words`. The totals are written row-major.
+    """
+
+    instruction: Instruction
+    rows: int
+    columns: int
+
+    @property
+    def words(self) -> int:
+        return self.instruction.depth * itemsize(self.instruction.left) // 4
+
+    @property
+    def packed_words(self) -> int:
+        return self.instruction.packed * itemsize(self.instruction.left) // 4
 
 
 @dataclass(frozen=True)

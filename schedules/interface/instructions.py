@@ -5,7 +5,7 @@ around, and none saturates.
 """
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,21 +15,28 @@ class Instruction:
     right: str
     total: str
     rows: int  # 1 for an instruction on vectors, whose left operand is broadcast
-    columns: int  # 0 for as many as a vector has lanes
+    columns: int
     depth: int
     packed: int  # steps of the sum that lie side by side in each column of the right operand
     features: tuple[str, ...]  # all are needed
     intrinsic: str | None  # None for a stand-in, which computes the same with plain instructions
     cycles: float = 0.5  # from one to the next, on a core that has it; a rough figure
+    adds: bool = True  # else it takes no total, and an addition follows it
+
+    @property
+    def is_on_vectors(self) -> bool:
+        return self.rows == 1
 
 
-def _dot(
-    name: str, left: str, right: str, features: str, intrinsic: str, cycles: float = 0.5
-) -> Instruction:
+def _dot(name: str, left: str, right: str, lanes: int, feature: str, intrinsic: str) -> Instruction:
     """Return the row of an instruction that sums, in each lane, the products of two words."""
     steps, total = 4 if "8" in left else 2, "int32" if "int" in left else "float32"
-    needs = tuple(features.split())
-    return Instruction(name, left, right, total, 1, 0, steps, steps, needs, intrinsic, cycles)
+    return Instruction(name, left, right, total, 1, lanes, steps, steps, (feature,), intrinsic)
+
+
+def _pmaddwd(lanes: int, feature: str, intrinsic: str) -> Instruction:
+    row = _dot("vpmaddwd", "int16", "int16", lanes, feature, intrinsic)
+    return replace(row, cycles=0.6, adds=False)
 
 
 def _amx(name: str, left: str, right: str, feature: str) -> Instruction:
@@ -50,27 +57,25 @@ def _mma(left: str, total: str, depth: int, types: str) -> Instruction:
 
 _BF16, _X86, _ARM = "bfloat16", "llvm.x86.avx512", "llvm.aarch64.neon"
 
-# Of the rows that share a name, a CPU uses the first that it has: the one on its widest vectors.
 CPU = (
     _amx("tdpbf16ps", _BF16, _BF16, "amx-bf16"),
     _amx("tdpbssd", "int8", "int8", "amx-int8"),
     _amx("tdpbsud", "int8", "uint8", "amx-int8"),
     _amx("tdpbusd", "uint8", "int8", "amx-int8"),
     _amx("tdpbuud", "uint8", "uint8", "amx-int8"),
-    _dot("vdpbf16ps", _BF16, _BF16, "avx512bf16", f"{_X86}bf16.dpbf16ps.512"),
-    _dot("vpdpbusd", "uint8", "int8", "avx512vnni", f"{_X86}.vpdpbusd.512"),
-    _dot("vpdpwssd", "int16", "int16", "avx512vnni", f"{_X86}.vpdpwssd.512"),
-    _dot("vpdpbusd", "uint8", "int8", "avxvnni", f"{_X86}.vpdpbusd.256"),
-    _dot("vpdpwssd", "int16", "int16", "avxvnni", f"{_X86}.vpdpwssd.256"),
-    # It has no total, and so an addition follows it.
-    _dot("vpmaddwd", "int16", "int16", "avx512bw", f"{_X86}.pmaddw.d.512", 0.65),
-    _dot("vpmaddwd", "int16", "int16", "avx2", "llvm.x86.avx2.pmadd.wd", 0.65),
+    _dot("vdpbf16ps", _BF16, _BF16, 16, "avx512bf16", f"{_X86}bf16.dpbf16ps.512"),
+    _dot("vpdpbusd", "uint8", "int8", 16, "avx512vnni", f"{_X86}.vpdpbusd.512"),
+    _dot("vpdpwssd", "int16", "int16", 16, "avx512vnni", f"{_X86}.vpdpwssd.512"),
+    _dot("vpdpbusd", "uint8", "int8", 8, "avxvnni", f"{_X86}.vpdpbusd.256"),
+    _dot("vpdpwssd", "int16", "int16", 8, "avxvnni", f"{_X86}.vpdpwssd.256"),
+    _pmaddwd(16, "avx512bw", f"{_X86}.pmaddw.d.512"),
+    _pmaddwd(8, "avx2", "llvm.x86.avx2.pmadd.wd"),
     _mmla("smmla", "int8", "int8"),
     _mmla("usmmla", "uint8", "int8"),
     _mmla("ummla", "uint8", "uint8"),
-    _dot("sdot", "int8", "int8", "dotprod", f"{_ARM}.sdot.v4i32.v16i8"),
-    _dot("udot", "uint8", "uint8", "dotprod", f"{_ARM}.udot.v4i32.v16i8"),
-    _dot("bfdot", _BF16, _BF16, "bf16", f"{_ARM}.bfdot.v4f32.v8bf16"),
+    _dot("sdot", "int8", "int8", 4, "dotprod", f"{_ARM}.sdot.v4i32.v16i8"),
+    _dot("udot", "uint8", "uint8", 4, "dotprod", f"{_ARM}.udot.v4i32.v16i8"),
+    _dot("bfdot", _BF16, _BF16, 4, "bf16", f"{_ARM}.bfdot.v4f32.v8bf16"),
 )
 
 # Each is carried out by a warp. "tf32" is float32 with 10 bits of fraction.
@@ -83,10 +88,13 @@ GPU = (
 )
 
 
-def available(features: Set[str]) -> tuple[Instruction, ...]:
-    """Return the instructions of a CPU that has `features`, one of each name."""
-    found: dict[str, Instruction] = {}
-    for row in CPU:
-        if features >= set(row.features):
-            found.setdefault(row.name, row)
-    return tuple(found.values())
+def available(features: Set[str], lanes: int) -> tuple[Instruction, ...]:
+    """Return the instructions of a CPU that has `features`, and vectors of so many totals."""
+    rows = (row for row in CPU if features >= set(row.features))
+    return tuple(row for row in rows if not row.is_on_vectors or row.columns == lanes)
+
+
+def stand_ins(names: Set[str], lanes: int) -> tuple[Instruction, ...]:
+    """Return a stand-in for each of the CPU instructions `names`."""
+    rows = {row.name: replace(row, intrinsic=None) for row in CPU if row.name in names}
+    return tuple(replace(row, columns=lanes) if row.is_on_vectors else row for row in rows.values())

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from opkiln.schedules.interface.instructions import Instruction
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -11,6 +13,7 @@ class Machine:
     l1_bytes: int  # data cache of one core
     l2_bytes: int  # of one core
     threads: int
+    instructions: tuple[Instruction, ...] = ()  # its matrix instructions
 
     def lanes(self, element_bytes: int) -> int:
         """Return how many elements of this size fill a vector register."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
+from opkiln.dsl.dtypes import INTEGERS, itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, find, terms, walk
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
@@ -33,6 +34,7 @@ from opkiln.schedules.lowering import reductions
 # What it costs to write an element and bring it back, beyond the load itself.
 _STORE_COST = 5
 _LARGEST_EXPRESSION = 400  # nodes
+_MOST_UNPACKING, _MOST_FIELDS = 20, 8  # operations for each value, and values in an integer
 _LONG_REDUCTION = 2048  # worth dividing among threads
 _SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
 # A tensor is huge if it has this many bytes, and so many times those of the inputs and outputs:
@@ -159,6 +161,8 @@ class _Inliner:
         each, size = cost(stage.values), elements(stage.outputs[0])
         if each <= 1 and not any(i.reads for e in find(Op.LOAD, *stage.values) for i in e.args):
             return True
+        if each <= _MOST_UNPACKING and _widens(stage) and all(use.within for use in uses):
+            return True
         if stage.outputs[0] in self.constants and any(
             not self.stages[use.reader].reads <= self.constants for use in uses
         ):
@@ -248,6 +252,17 @@ def _rounding_alike(stage: Stage) -> Stage:
     return replace(
         stage, values=tuple(reductions.in_fixed_order(stage.values, in_blocks=in_blocks))
     )
+
+
+def _widens(stage: Stage) -> bool:
+    """Return whether the stage only converts or unpacks a tensor of a narrower type."""
+    if not stage.reads or outer_reductions(stage.values):
+        return False
+    source, result = max(stage.reads, key=elements), stage.outputs[0]
+    is_as_many = elements(source) <= elements(result) <= _MOST_FIELDS * elements(source)
+    is_smaller = 3 * sum(map(size_in_bytes, stage.reads)) <= 2 * size_in_bytes(result)
+    is_packed = source.dtype in INTEGERS or itemsize(source.dtype) < itemsize(result.dtype)
+    return is_as_many and is_smaller and is_packed
 
 
 def _long_reductions(stage: Stage) -> list[Expr]:

@@ -23,12 +23,15 @@ _CPUID = {
         "avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11, "avx512bitalg": 12,
         "avx512vpopcntdq": 14,
     },
-    (7, 0, 3): {"avx512fp16": 23},
+    (7, 0, 3): {"amx-bf16": 22, "avx512fp16": 23, "amx-tile": 24, "amx-int8": 25},
     (7, 1, 0): {"avxvnni": 4, "avx512bf16": 5},
     (0x80000001, 0, 2): {"lzcnt": 5, "sse4a": 6, "xop": 11, "fma4": 16},
 }  # fmt: skip
 # The bits of XCR0 by which the system says that it saves the wider registers.
-_SAVED_STATE = {"avx": 0x06, "avx512f": 0xE6}
+_SAVED_STATE = {"avx": 0x06, "avx512f": 0xE6, "amx-tile": 0x60000}
+# Linux kills a process that uses AMX without having asked: arch_prctl, ARCH_REQ_XCOMP_PERM, and
+# the number of the tiles' state.
+_AMX_REQUEST = (158, 0x1023, 18)
 
 # By the entry of the auxiliary vector, the bit of each extension by LLVM's name.
 _HWCAPS = {
@@ -53,7 +56,15 @@ def c_test(extensions: Collection[str]) -> str:
         for word, bits in words.items()
     ]
     masks += [("opkiln_saved_state()", m) for name, m in _SAVED_STATE.items() if name in extensions]
-    return " && ".join(["1", *(f"!(~{word} & {mask:#x})" for word, mask in masks if mask)])
+    tests = [f"!(~{word} & {mask:#x})" for word, mask in masks if mask]
+    if "amx-tile" in extensions:
+        tests.append(f"syscall({', '.join(f'{number}L' for number in _AMX_REQUEST)}) == 0")
+    return " && ".join(["1", *tests])
+
+
+def is_amx_granted() -> bool:
+    """Ask Linux to let this process, and those that it forks, use AMX."""
+    return ctypes.CDLL(None).syscall(*map(ctypes.c_long, _AMX_REQUEST)) == 0
 
 
 def arm_extensions_here() -> dict[str, bool]:

@@ -1,8 +1,9 @@
 """Describe a CPU: this one, or the one that a TVM target dict names."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ import tvm_ffi
 from tvm.target import codegen
 
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
+from opkiln.schedules.interface import instructions
 from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.cores import MAX_THREADS, thread_count
-from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here
+from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here, is_amx_granted
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
@@ -25,6 +27,7 @@ _X86_TUNING = (
     "+prefer-no-scatter",
 )
 _ARM_BASELINE = ("+fp-armv8", "+neon")
+_STAND_INS = "OPKILN_STAND_INS"
 _OPTIONS = ("kind", "mtriple", "mcpu", "mattr", "num-cores", "keys", "tag")
 
 
@@ -54,7 +57,7 @@ class Processor:
 
 def this_processor() -> Processor:
     """Return the CPU that this process runs on, with the threads that it may use now."""
-    return _this_processor(thread_count())
+    return _with_stand_ins(_this_processor(thread_count()))
 
 
 def named_processor(options: Mapping[str, Any]) -> Processor:
@@ -67,7 +70,7 @@ def named_processor(options: Mapping[str, Any]) -> Processor:
     if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
         raise ArgumentError(f"target's num-cores is {threads!r}; allowed are 1 to {MAX_THREADS}")
     if not options.keys() & {"mtriple", "mcpu", "mattr"}:
-        return _this_processor(threads)
+        return _with_stand_ins(_this_processor(threads))
     triple = str(options.get("mtriple", codegen.llvm_get_system_triple()))
     model = str(options.get("mcpu", "generic"))
     attributes = options.get("mattr", ())
@@ -85,11 +88,29 @@ def lacking_here(architecture: str, extensions: frozenset[str]) -> list[str]:
     return sorted(extensions - here.extensions)
 
 
+def _with_stand_ins(processor: Processor) -> Processor:
+    """Give `processor` stand-ins in place of its matrix instructions, if the environment asks."""
+    if not (text := os.environ.get(_STAND_INS)):
+        return processor
+    names, known = {name.strip() for name in text.split(",")}, [r.name for r in instructions.CPU]
+    if not names <= set(known):
+        allowed = ", ".join(dict.fromkeys(known))
+        raise ArgumentError(f"{_STAND_INS} is {text!r}; it must list some of {allowed}")
+    rows = instructions.stand_ins(names, processor.machine.lanes(4))
+    return replace(
+        processor,
+        attributes=(*processor.attributes, *(f"+stand-in-{row.name}" for row in rows)),
+        machine=replace(processor.machine, instructions=rows),
+    )
+
+
 @functools.cache
 def _this_processor(threads: int) -> Processor:
     triple = str(codegen.llvm_get_system_triple())
     # A virtual machine may hide extensions that its CPU's model implies.
     present = tvm_ffi.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    if present.get("amx-tile") and not is_amx_granted():
+        present = {name: on and not name.startswith("amx") for name, on in present.items()}
     attributes = tuple(sorted(f"{'+' if on else '-'}{name}" for name, on in present.items()))
     if _architecture(triple) == "aarch64":
         present = {**present, **arm_extensions_here()}
@@ -137,6 +158,7 @@ def _describe(
         l1_bytes=caches.get(1, l1_bytes),
         l2_bytes=caches.get(2, l2_bytes),
         threads=threads,
+        instructions=instructions.available(features, vector_bytes // 4),
     )
     return Processor(triple, model, attributes, EXTENSIONS[architecture] & features, machine)
 

@@ -35,6 +35,23 @@ _SLACK = 2 * ALIGNMENT
 _PARAMETERS = (("buffers", "int64"), ("dimensions", "int64"), ("scratch", "uint8"))
 
 
+class _Buffers(dict[Tensor, Any]):
+    """A function's buffers. One that reads another's memory is declared on its first use."""
+
+    scope: Scope
+
+    def __init__(self) -> None:
+        self.pointers: dict[Tensor, Any] = {}
+
+    def __missing__(self, view: Tensor) -> Any:
+        assert view.base is not None, f"{view.name} has no buffer"
+        alignment = itemsize(view.base.dtype)
+        self[view] = _declare(
+            self.scope, view.name, self.pointers[view.base], view.dtype, alignment
+        )
+        return self[view]
+
+
 class StepEmitter:
     def __init__(
         self,
@@ -75,10 +92,11 @@ class StepEmitter:
     def _enter(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Scope]:
         """Start a function. Return its first parameters, and a scope that has `tensors`."""
         table, sizes, scratch = pointers = [_pointer(label, dtype) for label, dtype in _PARAMETERS]
-        buffers: dict[Tensor, Any] = {}
+        buffers = _Buffers()
         known: dict[str, Any] = {}
         has_slack = frozenset(self._offsets)
         scope = Scope(Environment(self._machine, buffers, known, has_slack, compute))
+        buffers.scope = scope
         addresses = _declare(scope, "buffers", table, "int64")
         extents = _declare(scope, "dimensions", sizes, "int64")
         for position, dimension in enumerate(self._dimensions):
@@ -93,10 +111,14 @@ class StepEmitter:
             pointer = _pointer("data", dtype)
             scope.statements.append(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address)))
             buffers[tensor] = _declare(scope, tensor.name, pointer, dtype)
+            buffers.pointers[tensor] = pointer
         return pointers, scope
 
     def _define(self, name: str, parameters: Sequence[Any], scope: Scope) -> None:
-        function = tirx.PrimFunc(list(parameters), sequence(scope.statements))
+        body = sequence(scope.statements)
+        for definition in scope.shared.definitions.values():
+            body = tirx.AttrStmt(0, "pragma_import_llvm", definition, body)
+        function = tirx.PrimFunc(list(parameters), body)
         attributes = {"global_symbol": name, CODE_SIZE: len(scope.shared.named)}
         self._functions[name] = function.with_attr(attributes)
 
@@ -152,8 +174,8 @@ def _pointer(name: str, dtype: str) -> Any:
     return tirx.Var(name, ir.PointerType(ir.PrimType(dtype)))
 
 
-def _declare(scope: Scope, name: str, pointer: Any, dtype: str) -> Any:
-    shape, alignment = (tir.number(2**60),), itemsize(dtype)
+def _declare(scope: Scope, name: str, pointer: Any, dtype: str, alignment: int = 0) -> Any:
+    shape, alignment = (tir.number(2**60),), alignment or itemsize(dtype)
     buffer = tirx.decl_buffer(shape, dtype, name, data_alignment=alignment, layout=None)
     scope.statements.append(tirx.DeclBuffer(buffer, data=pointer))
     return buffer

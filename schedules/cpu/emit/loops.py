@@ -25,7 +25,8 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import reduced_axes
-from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.analysis.quantised import unpacks
+from opkiln.schedules.cpu.emit import tiles, tir
 from opkiln.schedules.cpu.emit.borders import interior
 from opkiln.schedules.cpu.emit.loads import prefetch
 from opkiln.schedules.cpu.emit.operations import operation
@@ -56,7 +57,8 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
             vectors={nest.lane.data} if nest.lane else set(),
         )
         scope = Scope(shared, outside)
-        _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, writes, budget)
+        with tiles.configured(scope, writes):
+            _Loops(nest.vector, nest.unroll).emit(scope, nest.axes, writes, budget)
         return scope.statements
 
     # A border may also lie between tasks, as when each takes one row.
@@ -85,6 +87,12 @@ class _Loops:
         self, scope: Scope, axes: Sequence[Expr], effects: Sequence[Expr], budget: int
     ) -> None:
         if not effects:
+            return
+        if not axes and (product := tiles.Product.of(effects[0])):
+            if product.instruction.intrinsic:
+                product.emit(scope)
+            else:
+                self.emit(scope, *product.by_elements(), 0)
             return
         if not axes:
             scope.shared.code_budget = budget  # for the reductions in this copy of the body
@@ -144,6 +152,10 @@ class _Loops:
 
         if axis.extent in (ZERO, ONE):
             step(0, budget)
+            return
+        if self.accumulators and not inner and unpacks(axis, effects):
+            for position in range(axis.extent.data):
+                step(position, budget)
             return
         size, counter = sum(1 for _ in walk(*effects)), tirx.Var(axis.data.name, "int64")
         varying = tokens([*inner, *reduced_axes(effects)]) | scope.shared.vectors

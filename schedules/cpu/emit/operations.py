@@ -6,7 +6,7 @@ from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX, Expr
 from opkiln.dsl.ir.ops import Op
-from opkiln.schedules.cpu.emit import tir, vector_math, wrapping
+from opkiln.schedules.cpu.emit import dots, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -38,7 +38,7 @@ def operation(scope: Scope, e: Expr) -> Value:
         return scope.lookup(e.data)
     if e.op is Op.FETCH:
         return load(scope, e)
-    if (simpler := vector_math.expand(e) or arithmetic.expand(e)) is not None:
+    if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
     if e.dtype == INDEX:
         return index_value(scope, e)
@@ -49,6 +49,10 @@ def operation(scope: Scope, e: Expr) -> Value:
     args = [scope.value(arg, lanes) for arg in e.args]
     if e.op is Op.SELECT:
         return tirx.Select(*args)
+    if e.op is Op.PACK:
+        return dots.pack(scope, args)
+    if e.op is Op.DOT:
+        return dots.dot(scope, e.data, *args)
     if e.op in wrapping.OPERATIONS and "int" in e.dtype:
         return wrapping.wrapping(scope, e.op, args[0], args[1], e.dtype)
     if may_be_fused(e):

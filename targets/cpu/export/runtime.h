@@ -9,6 +9,7 @@
 #include <sys/auxv.h>
 #else
 #include <cpuid.h>
+#include <unistd.h>
 #endif
 
 #include "cores.h"

@@ -12,12 +12,15 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.processor import Processor
 
 _ROOT = Path(__file__).parents[3]
 _COMPILER = ("dsl", "schedules", "targets")
 # These follow from the rest of a processor, and the keys of stored tuning records lack them.
-_UNKEYED_EXTENSIONS = frozenset({"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16"})
+_UNKEYED_EXTENSIONS = frozenset(
+    {"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16", "amx-tile", "amx-int8", "amx-bf16"}
+)
 
 
 def digest(*parts: Any) -> str:
@@ -44,4 +47,7 @@ def _plain(value: Any) -> Any:
         return sorted(value)
     if isinstance(value, Processor):
         value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Machine):
+        del fields["instructions"]  # likewise
+    return fields

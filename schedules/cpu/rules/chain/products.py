@@ -13,8 +13,8 @@ from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.cpu.rules.chain.frame import Frame, assigning, best_tile
-from opkiln.schedules.cpu.rules.contraction.blocking import FAR_STRIDE
 from opkiln.schedules.cpu.rules.contraction.registers import TileAxes
+from opkiln.schedules.cpu.rules.contraction.sides import FAR_STRIDE
 from opkiln.schedules.cpu.statements import Nest, Statement
 from opkiln.schedules.lowering.memory import fetch_at
 

@@ -1,4 +1,4 @@
-"""The rule for any contraction: which way round to take it, and whether to sum it in parts."""
+"""The rule for any contraction: its instruction, its way round, and whether to sum it in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,9 @@ from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder, Context
-from opkiln.schedules.cpu.rules.contraction import blocking, task
-from opkiln.schedules.cpu.rules.contraction.blocking import Sides
+from opkiln.schedules.cpu.rules.contraction import task
+from opkiln.schedules.cpu.rules.contraction.estimates import PLAIN, Estimate, estimates
+from opkiln.schedules.cpu.rules.contraction.sides import Sides
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import Nest, Statement, When, loops
 from opkiln.schedules.lowering import reductions
@@ -35,9 +36,14 @@ class LayoutConfig:
 
 
 @dataclass(frozen=True)
+class InstructionConfig:
+    name: str
+
+
+@dataclass(frozen=True)
 class Match:
-    estimate: blocking.Estimate
-    can_split: bool  # its depth may be summed in parts
+    estimates: dict[str, Estimate]  # the best for each instruction, and the best of all first
+    can_split: bool  # its depth may be summed in parts, if it is deep
 
 
 def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Declined:
@@ -47,27 +53,39 @@ def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Decli
         return Declined("its packed panels would pass the workspace limit")
     if any(not value.reads.isdisjoint(store.tensors) for value in store.values):
         return Declined("it adds to its own output, and a tile may write a row twice")
-    best = min((blocking.estimate(context, r) for r in readings), key=lambda each: each.cycles)
+    ranked: dict[str, Estimate] = {}
+    for each in sorted(
+        (e for r in readings for e in estimates(context, r)), key=lambda e: e.cycles
+    ):
+        ranked.setdefault(each.instruction, each)
+    best = next(iter(ranked.values()))
     is_whole = context.is_whole(best.declared.store.values, best.declared.axes)
     if best.unguarded.hazards and not is_whole:
         return Declined("it is guarded, and only a tile of it is computed")
     if nest.cycles(context, readings[0].axes, readings[0].store) < best.cycles:
         return Declined("a plain nest of loops is estimated to be faster")
     is_free = best.declared.reduction.reducer.reorderable
-    is_deep = volume(best.sides[0].depth) >= _DEEP // 8
     is_constant = store.tensors[0] in context.constants
-    return Match(best, is_whole and is_free and is_deep and not is_constant)
+    return Match(ranked, is_whole and is_free and not is_constant)
 
 
 def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) -> list[Statement]:
-    _, declared, unguarded, (sides, other) = found.estimate
+    _, declared, unguarded, ways = found.estimates[_instruction(builder, list(found.estimates))]
+    can_split = found.can_split and volume(ways[0].depth) >= _DEEP // 8
     layout = builder.choices.pick(
         "layout",
-        LayoutConfig(False, _depth_parts(sides) if found.can_split else 1),
-        swapped=(True,),
-        depth_parts=(1, 2, 4, 8) if found.can_split else (),
+        LayoutConfig(False, _depth_parts(ways[0]) if can_split else 1),
+        swapped=(len(ways) > 1,),
+        depth_parts=(1, 2, 4, 8) if can_split else (),
     )
-    sides = other if layout.swapped else sides
+    sides = ways[layout.swapped]
+    if sides.instruction:
+        by = "" if sides.instruction.intrinsic else ", by a stand-in"
+        builder.remark(f"instruction {sides.instruction.name}{by}")
+    if sides.sums:
+        if builder.context.is_constant(*sides.sums.values, *sides.sums.axes):
+            builder.plan.constants.update(sides.sums.outputs)
+        builder.add_stage(sides.sums)
     is_hazardous = _any_not_finite(builder, unguarded.hazards) if unguarded.hazards else None
     if layout.depth_parts > 1:
         finishing = _sum_in_parts(builder, sides, layout.depth_parts)
@@ -82,6 +100,14 @@ def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) ->
         repair = Nest(tuple(tiling.inner_axes(cuts)), tuple(writes), splits_borders=False)
         body.append(When(is_hazardous, (repair,), "if an operand is not finite", is_rare=True))
     return loops(tiling.outer_axes(cuts), body, parallel=True)
+
+
+def _instruction(builder: Builder, names: Sequence[str]) -> str:
+    """Pick among `names`. A whole config with no word of instructions is for a plain plan."""
+    if len(names) == 1:
+        return PLAIN
+    usual = InstructionConfig(PLAIN if builder.choices.omits("instruction") else names[0])
+    return builder.choices.pick("instruction", usual, name=names).name
 
 
 def _any_not_finite(builder: Builder, hazards: Sequence[Expr]) -> Expr:

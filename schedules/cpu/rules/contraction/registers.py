@@ -8,7 +8,8 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules.vectorise import accumulation
-from opkiln.schedules.cpu.statements import Nest, Prefetch
+from opkiln.schedules.cpu.statements import Nest, Prefetch, Tiles
+from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import flatten
@@ -30,6 +31,11 @@ class RegisterTile:
     def columns(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Return the registers of totals along its rows and its columns."""
+        return self.rows, self.vectors
+
     def cycles(self, rows: int, columns: int, depth: int, operations: float = 1) -> float:
         """Estimate the cycles to cover a block, if each point takes so many `operations`."""
         step = max(
@@ -42,6 +48,33 @@ class RegisterTile:
         entering_and_leaving = 12 + 2 * self.rows + self.rows * self.vectors
         count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
         return count * (depth * step + entering_and_leaving)
+
+
+@dataclass(frozen=True)
+class MatrixTile(RegisterTile):
+    """Some of an instruction's two-dimensional tiles. `lanes` are the columns of one."""
+
+    held: Tiles
+
+    @classmethod
+    def of(cls, row: Instruction, rows: int, columns: int) -> "MatrixTile":
+        return cls(rows * row.rows, columns, row.columns, Tiles(row, rows, columns))
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        return self.held.rows, self.held.columns
+
+    def cycles(self, rows: int, columns: int, depth: int, operations: float = 1) -> float:
+        (down, across), each = self.counts, self.held.instruction.cycles
+        step = each * max(down * across, 0.9 * (down + across))
+        count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
+        return count * (depth / self.held.words * step + 12 + 3 * down * across * each)
+
+
+def matrix_tiles(row: Instruction) -> list[MatrixTile]:
+    """Return the tiles that fit in AMX's eight registers, or in Arm's 32."""
+    counts = range(1, 3 if "amx-tile" in row.features else MOST_VECTORS + 1)
+    return [MatrixTile.of(row, rows, columns) for rows in counts for columns in counts]
 
 
 def fitting_tiles(
@@ -86,7 +119,7 @@ class TileAxes:
         self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
     ) -> Nest:
         """Return the micro-kernel's nest. One panel stays in L1 while all rows pass by it."""
-        writes = reductions.rewrite(flatten(store), lambda r: accumulation.merged(r).results())
+        writes = reductions.rewrite(flatten(store), accumulation.in_register_tile)
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
         lane = variable("lane", self.tile.lanes)

@@ -8,7 +8,7 @@ into the output.
 from collections.abc import Sequence
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, symbol, tokens, variable
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, symbol, tokens, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -18,25 +18,28 @@ from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.analysis.windows import region_of
-from opkiln.schedules.cpu.rules import prefetching, tiling
+from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder
 from opkiln.schedules.cpu.rules.contraction import blocking, registers
-from opkiln.schedules.cpu.rules.contraction.blocking import BlockConfig, Sides
-from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
+from opkiln.schedules.cpu.rules.contraction.blocking import BlockConfig
+from opkiln.schedules.cpu.rules.contraction.panels import Panels
+from opkiln.schedules.cpu.rules.contraction.registers import MatrixTile, RegisterTile, TileAxes
+from opkiln.schedules.cpu.rules.contraction.sides import Sides
 from opkiln.schedules.cpu.rules.vectorise import nest
-from opkiln.schedules.cpu.statements import Nest, Prefetch, Statement, loops
+from opkiln.schedules.cpu.statements import Nest, Statement, loops
 from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
-
-_PACKING_TASK = 1 << 16  # elements that one task packs; a rough estimate
 
 
 def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
     """Return the cuts that divide the output into tasks, and the body of one task."""
+    most = registers.MOST_ROWS, registers.MOST_VECTORS
+    if sides.instruction and not sides.is_on_vectors:
+        most = registers.matrix_tiles(sides.instruction)[-1].counts
     config = builder.choices.pick(
         "contraction",
-        sides.best(builder.context.machine.threads)[1],
-        tile_rows=range(1, registers.MOST_ROWS + 1),
-        tile_vectors=range(1, registers.MOST_VECTORS + 1),
+        blocking.best(sides, builder.context.machine.threads)[1],
+        tile_rows=range(1, most[0] + 1),
+        tile_vectors=range(1, most[1] + 1),
         rows=blocking.ROW_BLOCKS,
         columns=blocking.COLUMN_BLOCKS,
         depth=blocking.DEPTH_BLOCKS,
@@ -57,8 +60,11 @@ class _Task:
         if not contraction.reduction.reducer.reorderable:  # blocks would be folded apart
             self.depth = [tiling.Cut.of(axis, None) for axis in sides.depth]
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.context.lanes(sides.dtype))
+        if sides.instruction and not sides.is_on_vectors:
+            tile = MatrixTile.of(sides.instruction, config.tile_rows, config.tile_vectors)
         self.axes = TileAxes.covering(tile, tiling.points(self.rows), tiling.points(self.columns))
-        self.prefetches: list[Prefetch] = []
+        cuts = self.batch, self.columns, self.depth
+        self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -71,9 +77,12 @@ class _Task:
         return [*others, *self.rows, *self.columns, *phases]
 
     def body(self) -> list[Statement]:
+        if isinstance(self.axes.tile, MatrixTile):
+            return self._on_tiles(self.axes.tile)
         copies: list[Statement] = []
         reads = {e: self._broadcast(e, copies) for e in self.sides.left}
-        reads |= {e: self._packed(e, copies) for e in self.sides.right}
+        reads |= {e: self.panels.value(e) for e in self.sides.right}
+        copies, prefetches = copies + self.panels.copies, self.panels.prefetches
         reduction = self.contraction.reduction
         where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
         block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
@@ -81,21 +90,56 @@ class _Task:
         block, start = self._with_row_table(block.at(self.at_row, block.axes))
         steps = tiling.outer_axes(self.depth)
         if not steps and (store := self._straight_to_output(block)) is not None:
-            return [*start, *copies, self.axes.nest(store, (), self.prefetches)]
-        tile, here = self.axes.tile, (self.axes.row, self.axes.block_column)
+            return [*start, *copies, self.axes.nest(store, (), prefetches)]
+        store, clearing = self._to_totals(block, (self.axes.row, self.axes.block_column))
+        multiply = self.axes.nest(store, (), prefetches)
+        return [
+            *start,
+            *clearing,
+            *loops(steps, [*copies, multiply]),
+            self._epilogue(store.tensors),
+        ]
+
+    def _on_tiles(self, tile: MatrixTile) -> list[Statement]:
+        """Return the body for an instruction on tiles, which reads both operands from copies."""
+        (left,), (right,), (*outer, last) = self.sides.left, self.sides.right, self.depth
+        cuts, row = [*self.rows, *self.depth], tiling.flat_position(self.rows)
+        blocks = index.ceildiv(tiling.capacity(self.rows), tile.rows)
+        shape = [blocks, tiling.capacity(outer), tile.rows, tile.held.words]
+        rows = self.builder.new_scratch("rows", shape, left.dtype)
+        place = [row // tile.rows, tiling.flat_position(outer), row % tile.rows, last.inner]
+        copy = Store.single(rows, place, substitute(left, tiling.positions(cuts)))
+        order = by_stride(tiling.inner_axes(cuts), principal_offset(copy.values[0]))
+        copying = self.builder.loops_for(order, copy)
+        panels, place = self.panels.element(right)
+        step = variable("step", tiling.points(outer))
+        block = variable("row", self.axes.row.extent // tile.rows)
+        corners = (
+            _address(rows, [block, step, 0, 0]),
+            _address(panels, [*place[:-4], step, 0, 0, 0]),
+        )
+        whole = self.contraction.reduction
+        term = node(Op.TILES, whole.sources[0].dtype, corners, tile.held)
+        here = block * tile.rows, self.axes.panel * tile.columns
+        store, clearing = self._to_totals(whole.over([step], [term]), here)
+        multiply = Nest((self.axes.panel, block), flatten(store), splits_borders=False)
+        each = loops(tiling.outer_axes(self.depth), [*copying, *self.panels.copies, multiply])
+        return [*clearing, *each, self._epilogue(store.tensors)]
+
+    def _to_totals(self, block: Reduction, here: tuple[Expr, Expr]) -> tuple[Store, list[Nest]]:
+        """Return the store of a block into the task's totals, and the nest that clears those."""
+        tile = self.axes.tile
         shape = [
             index.round_up(tiling.capacity(cuts), multiple)
             for cuts, multiple in ((self.rows, tile.rows), (self.columns, tile.columns))
         ]
         totals = tuple(self.builder.new_scratch("totals", shape, s.dtype) for s in block.sources)
-        values = block.results()
-        if steps:
-            values = block.reducer.combine([fetch_at(total, here) for total in totals], values)
-            every = [variable("cell", size) for size in shape]
-            clear = Store(totals, tuple(every), block.reducer.identity)
-            start.append(nest.plan(self.context, every, clear))
-        multiply = self.axes.nest(Store(totals, here, values), (), self.prefetches)
-        return [*start, *loops(steps, [*copies, multiply]), self._epilogue(totals)]
+        if not tiling.outer_axes(self.depth):
+            return Store(totals, here, block.results()), []
+        values = block.reducer.combine([fetch_at(total, here) for total in totals], block.results())
+        every = [variable("cell", size) for size in shape]
+        clear = Store(totals, tuple(every), block.reducer.identity)
+        return Store(totals, here, values), [nest.plan(self.context, every, clear)]
 
     def _with_row_table(self, block: Reduction) -> tuple[Reduction, list[Statement]]:
         """Make `block` look up where each row starts. Also return the nests that fill the tables.
@@ -151,27 +195,6 @@ class _Task:
         copies += self.builder.loops_for(region.axes, Store.single(copy, region.axes, region.value))
         return fetch_at(copy, region.positions)
 
-    def _packed(self, operand: Expr, copies: list[Statement]) -> Expr:
-        axes, cuts = self.axes, [*self.columns, *self.depth]
-        value = substitute(operand, tiling.positions(cuts))
-        depth = [k for k in tiling.inner_axes(self.depth) if index.depends_on(value, {k.data})]
-        value = substitute(value, tiling.unravelled(self.columns, axes.block_column))
-        panels = index.ceildiv(tiling.capacity(self.columns), axes.tile.columns)
-        steps = [cut.longest for cut in self.depth if cut.inner in depth]
-        shape = [panels, *steps, index.integer(axes.tile.columns)]
-        place = [axes.panel, *depth, axes.column]
-        order = [*by_stride(place[:-1], principal_offset(value)), axes.column]
-        if not self.config.packs_once:
-            packed = self.builder.new_scratch("panels", shape, operand.dtype)
-            copies += self.builder.loops_for(order, Store.single(packed, place, value))
-            return fetch_at(packed, place)
-        around = tiling.outer_axes([*self.batch, *cuts])
-        outer = [axis for axis in around if any(e.uses(axis) for e in (value, *place))]
-        sizes = [cut.most_boxes for cut in (*self.batch, *cuts) if cut.outer in outer]
-        packed, place = self.builder.new_shared("panels", (*sizes, *shape), value), [*outer, *place]
-        piece = tiling.Cut.of(order[0], max(_PACKING_TASK // max(volume(order[1:]), 1), 1))
-        store = Store.single(packed, place, value).at(tiling.positions([piece]))
-        packing = self.builder.loops_for([*tiling.inner_axes([piece]), *order[1:]], store)
-        self.prefetches += prefetching.along_panels(self.context, packed)
-        self.builder.add_step(loops([*outer, *tiling.outer_axes([piece])], packing, parallel=True))
-        return fetch_at(packed, place)
+
+def _address(tensor: Tensor, place: Sequence[Expr | int]) -> Expr:
+    return node(Op.ADDRESS, "handle", (index.row_major(place, tensor.shape),), tensor)

@@ -7,14 +7,18 @@ from math import inf
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
+from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.schedules.analysis import quantised
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
 from opkiln.schedules.cpu.rules.vectorise.merging import merge_axes
 from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import guarded
 from opkiln.schedules.lowering.reductions import blocked, in_order, is_short, rewrite_inner
+
+_LEAST_GROUP = 16  # terms that are worth a sum of their own; a rough estimate
 
 
 def normalised(reduction: Reduction) -> Reduction:
@@ -31,6 +35,17 @@ def merged(reduction: Reduction) -> Reduction:
     """Merge neighbouring axes, and let a floating-point sum fuse its products."""
     axes, (where, *sources) = merge_axes(reduction.axes, [reduction.where, *reduction.sources])
     return Reduction(reductions.fusing(reduction).reducer, tuple(axes), tuple(sources), where)
+
+
+def in_register_tile(reduction: Reduction) -> Values:
+    """Reduce in the given order. A group's scale multiplies its sum, and not each of its terms."""
+    for place in range(1, len(reduction.axes)):
+        outer, inner = reduction.axes[:place], reduction.axes[place:]
+        rest, scale = quantised.without_scales(reduction, inner)
+        if scale.factors and volume(inner) >= _LEAST_GROUP:
+            (group,) = merged(replace(rest, axes=inner)).results()
+            return merged(reduction.over(outer, [scale.scaling(group)])).results()
+    return merged(reduction).results()
 
 
 def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> Values:
@@ -57,7 +72,10 @@ def across_outputs(reduction: Reduction, vector: Expr, axes: Sequence[Expr]) -> 
 def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int) -> Values:
     """Reduce with `axis` spread over the lanes and several accumulators, which are folded last."""
     reducer, width = reduction.reducer, lane.extent.data
-    row = rewrite_inner(replace(reduction, axes=(axis,)), in_order)
+    fields = [k for k in reduction.axes if quantised.unpacks(k, reduction.sources)]
+    fields = fields if reducer.reorderable and axis not in fields else []
+    row = rewrite_inner(replace(reduction, axes=(axis, *fields)), in_order)
+    row, scale = quantised.without_scales(row, row.axes)
     extent = index.maximum(axis.extent, 0)
     count = extent // width
     if count.op is Op.CONST and count.data < 2 * accumulators:
@@ -68,16 +86,18 @@ def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int)
     copy = variable("copy", accumulators)
     main = blocked(
         reductions.for_rising_order(
-            row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds])
+            row.at({axis: (rounds * accumulators + copy) * width + lane}, [rounds, *fields])
         )
     )
     parts = [tuple(substitute_all(main, {copy: i})) for i in range(accumulators)]
-    parts.append(row.at({axis: (count - spare.extent + spare) * width + lane}, [spare]).results())
+    last = {axis: (count - spare.extent + spare) * width + lane}
+    parts.append(row.at(last, [spare, *fields]).results())
     if extent % width is not ZERO:
         is_real = logic.below(count * width + lane, extent)
         where, *sources = guarded([row.where, *row.sources], is_real, axis)
         tail = Reduction(reducer, row.axes, tuple(sources), logic.all_of([is_real, where]))
         parts.append(tail.at({axis: count * width + lane}).results())
     totals = functools.reduce(reducer.combine, [p for p in parts if p != reducer.identity] or parts)
-    rows = reduction.over([k for k in reduction.axes if k is not axis], totals)
+    totals = (scale.scaling(totals[0]),) if scale.factors else totals
+    rows = reduction.over([k for k in reduction.axes if k not in row.axes], totals)
     return reduction.over([lane], blocked(rows)).results()

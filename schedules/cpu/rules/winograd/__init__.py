@@ -15,7 +15,7 @@ from opkiln.schedules.analysis.matching import Decision, Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules.context import Builder, Context
 from opkiln.schedules.cpu.rules.contraction import registers
-from opkiln.schedules.cpu.rules.contraction.blocking import estimate
+from opkiln.schedules.cpu.rules.contraction.estimates import estimates
 from opkiln.schedules.cpu.rules.winograd import blocking, matching
 from opkiln.schedules.cpu.rules.winograd.task import Task
 from opkiln.schedules.cpu.statements import Statement
@@ -46,7 +46,7 @@ def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Decli
     found = [each for c in plain if (each := matching.match(c) or matching.match(c.transposed()))]
     if not found or not context.is_whole(readings[0].store.values, readings[0].axes):
         return Declined("it is no float32 sum of products over a sliding window")
-    direct = min(estimate(context, reading).cycles for reading in readings)
+    direct = min(each.cycles for reading in readings for each in estimates(context, reading))
     # The depth of a block decides the order of the sums, so the thread count has no say in it.
     cycles, alone, convolution = min(
         ((*blocking.best(context, each, 1, blocking.DEPTH_BLOCKS), each) for each in found),

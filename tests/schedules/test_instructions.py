@@ -1,0 +1,215 @@
+"""Matrix instructions: on stand-ins, on this CPU where it has them, and in the code for others."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+from tvm import te
+
+import opkiln
+from opkiln.schedules.cpu.emit.tiles import AMX_CONFIG
+from opkiln.schedules.interface import instructions
+from opkiln.schedules.interface.choices import dump, parse
+from opkiln.targets.cpu.processor import this_processor
+
+BF16 = ml_dtypes.bfloat16
+ROWS = {row.name: row for row in instructions.CPU}
+HERE = [row.name for row in this_processor().machine.instructions]
+SIGNS = [("int8", "int8"), ("uint8", "int8"), ("int8", "uint8"), ("uint8", "uint8")]
+# One of each kind; the rest of a kind differ in their signs alone.
+KINDS = ["tdpbf16ps", "tdpbusd", "vdpbf16ps", "vpdpbusd", "vpmaddwd", "smmla"]
+
+
+def wide(dtype):
+    return "int32" if "int" in str(dtype) else "float32"
+
+
+def linear(x, w):
+    k, dtype = te.reduce_axis((0, x.shape[1])), wide(x.dtype)
+    return te.compute(
+        (x.shape[0], w.shape[0]),
+        lambda i, j: te.sum(x[i, k].astype(dtype) * w[j, k].astype(dtype), k),
+    )
+
+
+def columns_by_columns(x, w):
+    k, dtype = te.reduce_axis((0, x.shape[0])), wide(x.dtype)
+    return te.compute(
+        (x.shape[1], w.shape[1]),
+        lambda i, j: te.sum(x[k, i].astype(dtype) * w[k, j].astype(dtype), k),
+    )
+
+
+def convolution(x, w, zero=0):
+    """A 3x3 convolution of (H, W, C) by (O, 3, 3, C), padded by 1."""
+    (height, width, channels), dtype = x.shape, wide(x.dtype)
+    a, b, c = (te.reduce_axis((0, n)) for n in (3, 3, channels))
+
+    def pixel(i, j):
+        inside = te.all(i >= 0, i < height, j >= 0, j < width)
+        return te.if_then_else(inside, x[i, j, c].astype(dtype) - zero, 0)
+
+    return te.compute(
+        (height, width, w.shape[0]),
+        lambda i, j, o: te.sum(
+            pixel(i + a - 1, j + b - 1) * w[o, a, b, c].astype(dtype), [a, b, c]
+        ),
+    )
+
+
+def convolved(x, w):
+    windows = sliding_window_view(np.pad(x, [(1, 1), (1, 1), (0, 0)]), (3, 3), (0, 1))
+    return np.einsum("ijcab,oabc->ijo", windows, w)
+
+
+def values(shape, dtype, seed=0):
+    """Return random values, half of them at the ends of an integer type's range."""
+    rng = np.random.default_rng([seed, *shape])
+    if dtype == "bfloat16":
+        return rng.standard_normal(shape).astype(BF16)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    inner = rng.integers(low, high, shape, endpoint=True)
+    return np.where(rng.random(shape) < 0.5, inner, rng.choice([low, high], shape)).astype(dtype)
+
+
+def exact(array):
+    return array.astype("int64" if array.dtype.kind in "iu" else "float64")
+
+
+def built(name, fn, arrays, shapes=None, settings=(), **options):
+    config = dump({"0.instruction.0": {"name": name}, **dict(settings)})
+    shapes, dtypes = shapes or [a.shape for a in arrays], [a.dtype.name for a in arrays]
+    policy = opkiln.Policy(winograd=False)
+    kernel = opkiln.build(fn, shapes, dtypes, config=config, policy=policy, **options)
+    assert f"instruction {name}" in kernel.explain()
+    return kernel
+
+
+def agree(result, expected):
+    if result.dtype.kind == "i":
+        assert_array_equal(result, expected.astype("int32"))
+    else:
+        assert_allclose(result, expected, rtol=1e-5, atol=1e-4)
+
+
+def operand_types(name):
+    return ROWS[name].left, ROWS[name].right
+
+
+@pytest.fixture
+def instruction(request, monkeypatch):
+    name, _, way = request.param.partition(" ")
+    if way != "here":
+        monkeypatch.setenv("OPKILN_STAND_INS", name)
+    return name
+
+
+def on(names):
+    both = [*names, *(f"{name} here" for name in HERE if name in names)]
+    return pytest.mark.parametrize("instruction", both, indirect=True)
+
+
+@on(list(ROWS))
+def test_each_instruction_with_tails_on_every_axis(instruction):
+    left, right = operand_types(instruction)
+    x, w = values((37, 141), left), values((53, 141), right)
+    agree(built(instruction, linear, [x, w])(x, w), exact(x) @ exact(w).T)
+
+
+@on(["vpdpbusd", "vpmaddwd", "usmmla"])
+@pytest.mark.parametrize(("left", "right"), SIGNS)
+def test_every_mix_of_signs_is_exact(instruction, left, right):
+    x, w = values((19, 132), left), values((40, 132), right)
+    kernel = built(instruction, linear, [x, w], constants={1: w})
+    agree(kernel(x), exact(x) @ exact(w).T)
+
+
+@on(KINDS)
+def test_blocks_of_the_depth_and_operands_that_lie_across_it(instruction):
+    left, right = operand_types(instruction)
+    x, w = values((1101, 50), left), values((1101, 70), right)
+    blocks = {"0.contraction.0": {"depth": 64, "rows": 24, "columns": 48, "packs_once": False}}
+    kernel = built(instruction, columns_by_columns, [x, w], settings=blocks)
+    agree(kernel(x, w), exact(x).T @ exact(w))
+
+
+@on(KINDS)
+def test_sizes_given_at_run_time(instruction):
+    left, right = operand_types(instruction)
+    arrays = [values((1, 1), left), values((1, 1), right)]
+    kernel = built(instruction, linear, arrays, [("m", "k"), ("n", "k")])
+    for m, k, n in [(1, 1, 1), (3, 0, 2), (70, 3001, 45), (33, 64, 130)]:
+        x, w = values((m, k), left), values((n, k), right, 1)
+        agree(kernel(x, w), exact(x) @ exact(w).T)
+
+
+@on(KINDS)
+def test_a_convolution_with_padding_and_a_zero_point(instruction):
+    is_half = "bf" in instruction
+    x = values((9, 11, 36), "bfloat16" if is_half else "uint8")
+    w, zero = values((20, 3, 3, 36), "bfloat16" if is_half else "int8"), 0 if is_half else 131
+    kernel = built(instruction, convolution, [x, w], attrs={"zero": zero}, constants={1: w})
+    agree(kernel(x), convolved(exact(x) - zero, exact(w)))
+
+
+@on(["tdpbf16ps", "vdpbf16ps"])
+def test_a_nan_stays_in_its_own_row_and_column(instruction):
+    x, w = values((18, 33), "bfloat16"), values((35, 33), "bfloat16")
+    x[4, 0], w[7, 0] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        agree(built(instruction, linear, [x, w])(x, w), exact(x) @ exact(w).T)
+
+
+def test_products_of_the_least_int16_wrap_around():
+    x = np.full((16, 64), -32768, "int16")
+    x[::2, 1:] = 1
+    agree(opkiln.build(linear, [x.shape] * 2, ["int16"] * 2)(x, x), exact(x) @ exact(x).T)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtypes", "opcode"),
+    [
+        ("haswell", ("uint8", "int8"), r"vpmaddwd\s.*ymm"),
+        ("skylake-avx512", ("int8", "int8"), r"vpmaddwd\s.*zmm"),
+        ("alderlake", ("uint8", "int8"), r"vpdpbusd\s.*ymm"),
+        ("alderlake", ("int16", "int16"), r"vpdpwssd\s.*ymm"),
+        ("znver4", ("int8", "int8"), r"vpdpbusd\s.*zmm"),
+        ("znver4", ("int16", "uint8"), r"vpdpwssd\s.*zmm"),
+        ("znver5", ("bfloat16", "bfloat16"), r"vdpbf16ps\s.*zmm"),
+        ("sapphirerapids", ("bfloat16", "bfloat16"), r"tdpbf16ps\s+%tmm7, %tmm5, %tmm3"),
+        ("sapphirerapids", ("int8", "int8"), "tdpbssd"),
+        ("sapphirerapids", ("uint8", "int8"), "tdpbusd"),
+        ("neoverse-n1", ("int8", "int8"), "sdot"),
+        ("neoverse-v1", ("int8", "int8"), r"\bsmmla"),
+        ("neoverse-v1", ("bfloat16", "bfloat16"), "bfdot"),
+    ],
+)
+def test_each_cpu_gets_its_instruction_with_no_config(model, dtypes, opcode):
+    triple = "aarch64-linux-gnu" if "neoverse" in model else "x86_64-linux-gnu"
+    target = {"kind": "llvm", "mtriple": triple, "mcpu": model}
+    kernel = opkiln.build(linear, [(256, 256)] * 2, dtypes, target=target)
+    assert re.search(opcode, kernel.source("asm"))
+
+
+def test_amx_is_configured_for_eight_full_registers():
+    layout = [("palette", "u1"), ("", "V15"), ("bytes", "<u2", 16), ("rows", "u1", 16)]
+    (config,) = np.frombuffer(AMX_CONFIG, layout)
+    assert config["palette"] == 1 and not any(AMX_CONFIG[1:16])
+    assert_array_equal(config["bytes"], [64] * 8 + [0] * 8)
+    assert_array_equal(config["rows"], [16] * 8 + [0] * 8)
+
+
+def test_a_config_with_no_word_of_instructions_keeps_its_plain_plan(monkeypatch):
+    monkeypatch.setenv("OPKILN_STAND_INS", "vpdpbusd")
+    config = dump({"0.layout.0": {"swapped": False, "depth_parts": 2}})
+    kernel = opkiln.build(linear, [(64, 512)] * 2, ["uint8", "int8"], config=config)
+    assert parse(kernel.config.to_json())["0.instruction.0"] == {"name": "none"}
+
+
+def test_an_unknown_stand_in_is_refused(monkeypatch):
+    monkeypatch.setenv("OPKILN_STAND_INS", "vpdpbusds")
+    with pytest.raises(ValueError, match=r"OPKILN_STAND_INS.*tdpbf16ps"):
+        opkiln.build(linear, [(8, 8)] * 2)
