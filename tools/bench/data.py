@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.bench.rows import Row
 
 # The error allowed, as a part of an element's size plus the typical size in its array.
-_TOLERANCES = {"float16": 4e-3, "float32": 1e-4}
+_TOLERANCES = {"bfloat16": 3.2e-2, "float16": 4e-3, "float32": 1e-4}
 # The part of the elements that may lie across a discontinuity from the float64 reference.
 _KINKED = 1e-3
 _CACHE_LINE = 64
@@ -25,8 +26,10 @@ def load(path: Path) -> list[np.ndarray]:
     arrays = []
     with np.load(path) as file:
         for stored in file.values():
-            arrays.append(aligned_empty(stored.shape, stored.dtype))
-            arrays[-1][...] = stored
+            # The file has no name for bfloat16, and calls it two bytes.
+            typed = stored.view(numpy_dtype("bfloat16")) if stored.dtype.kind == "V" else stored
+            arrays.append(aligned_empty(typed.shape, typed.dtype))
+            arrays[-1][...] = typed
     return arrays
 
 
@@ -41,7 +44,8 @@ def check(
     if len(results) != len(expected):
         raise ExecutionError(f"wrong result: {len(results)} outputs, not {len(expected)}")
     for position, wanted in enumerate(expected):
-        result = np.asarray(results[position])
+        result = results[position]
+        result = np.asarray(result.float() if str(result.dtype) == "torch.bfloat16" else result)
         if result.shape != wanted.shape:
             raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
         if wanted.dtype.kind == "f":

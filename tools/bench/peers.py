@@ -30,18 +30,29 @@ class Peer:
 def _torch(row: Row, arrays: Sequence[np.ndarray], threads: int, way: str = "eager") -> Call:
     import torch
 
-    from opkiln.tools.bench import attention_forms, torch_forms
+    from opkiln.tools.bench import attention_forms, precision_forms, torch_forms
+    from opkiln.tools.runtime.torch_tensors import from_numpy
 
     torch.set_num_threads(threads)
-    forward = torch_forms.form_of(row)
+    forward, tensors = torch_forms.form_of(row), list(map(from_numpy, arrays))
+    if way == "packed":
+        return torch_forms.step(precision_forms.packed_form(row.op, *tensors[1:]), tensors[:1], 1)
     if way in ("compile", "flex"):
         torch.compiler.reset()  # or rows that share a function would use up its recompilations
     if way == "compile":
         forward = torch.compile(forward, dynamic=False)
+    elif way == "widened":
+        if _is_plain_attention(row):
+            forward = attention_forms.fused_attention(row.shapes, **row.attrs)
+        forward = functools.partial(_in_float32, forward)
     elif way != "eager":
         fused = attention_forms.fused_attention if way == "sdpa" else attention_forms.flex_attention
         forward = fused(row.shapes, **row.attrs)
-    return torch_forms.step(forward, list(map(torch.from_numpy, arrays)), len(row.shapes))
+    return torch_forms.step(forward, tensors, len(row.shapes))
+
+
+def _in_float32(forward: Callable[..., Any], *tensors: Any) -> Any:
+    return forward(*(tensor.float() for tensor in tensors)).to(tensors[0].dtype)
 
 
 def _onnx_runtime(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
@@ -60,8 +71,10 @@ def _onnx_model(row: Row, arrays: Sequence[np.ndarray], names: list[str]) -> byt
     """Return the row as an ONNX model, with its constants in the graph so that they get packed."""
     import torch
 
-    from opkiln.tools.bench import torch_forms
+    from opkiln.tools.bench import precision_forms, torch_forms
 
+    if row.is_quantised:
+        return precision_forms.onnx_model(row.op, arrays, names)
     torch.set_num_threads(1)
     forward = torch_forms.form_of(row)
     tensors = [torch.from_numpy(array) for array in arrays]
@@ -95,6 +108,19 @@ PEERS = {
         lambda row: not row.is_loop,
         functools.partial(_torch, way="compile"),
     ),
+    # With no bfloat16 instructions, converting first is many times faster.
+    "widened": Peer(
+        "PyTorch in float32",
+        ("torch",),
+        lambda row: row.dtypes == ["bfloat16"],
+        functools.partial(_torch, way="widened"),
+    ),
+    "packed": Peer(
+        "PyTorch, packed",
+        ("torch",),
+        lambda row: row.op in ("int8_linear", "int4_linear", "requantised_conv"),
+        functools.partial(_torch, way="packed"),
+    ),
     "sdpa": Peer("SDPA", ("torch",), _is_plain_attention, functools.partial(_torch, way="sdpa")),
     # On a CPU it has no backward pass.
     "flex": Peer(
@@ -106,7 +132,7 @@ PEERS = {
     "onnx": Peer(
         "ONNX Runtime",
         ("onnxruntime", "onnx", "torch"),
-        lambda row: not (row.is_training or row.in_pytorch),
+        lambda row: not (row.is_training or row.in_pytorch or "bfloat16" in row.dtypes),
         _onnx_runtime,
     ),
     "numpy": Peer("NumPy", (), lambda row: row.op == "matmul" and not row.is_training, _numpy),

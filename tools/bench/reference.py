@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.te.trace import trace
 from opkiln.tools.bench import subject
@@ -17,9 +18,9 @@ def arrays_of(row: Row) -> list[np.ndarray]:
     specs = zip(*subject.arguments_of(row, row.shapes), strict=True)
     rng = np.random.default_rng(zlib.crc32(row.name.encode()))
     return [
-        rng.uniform(*row.ranges[position], shape).astype(dtype)
+        rng.uniform(*row.ranges[position], shape).astype(numpy_dtype(dtype))
         if position in row.ranges
-        else rng.standard_normal(shape, np.float32).astype(dtype)
+        else rng.standard_normal(shape, np.float32).astype(numpy_dtype(dtype))
         for position, (shape, dtype) in enumerate(specs)
     ]
 
@@ -35,7 +36,7 @@ def _from_torch(row: Row, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
     from opkiln.tools.bench import torch_forms
 
-    wide = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    wide = [array.astype(np.float64) if array.dtype.name in FLOATS else array for array in arrays]
     forward, tensors = (
         torch_forms.form_of(row, for_reference=True),
         list(map(torch.from_numpy, wide)),

@@ -66,18 +66,20 @@ def draw(results: Results, path: Path) -> None:
 def _rows(results: Results) -> Table:
     peers = [name for name in PEERS if any(name in row.peers for row in results.rows)]
     titles = [f"{PEERS[name].title} ms" for name in peers]
-    table = _table("row", "opkiln ms", *titles, "speed-up", "of roofline", "build s", "workspace")
+    fused = ["as one kernel"] if any("fused" in row.opkiln for row in results.rows) else []
+    table = _table("row", "opkiln ms", *fused, *titles, "speed-up", "of roofline", "build s", "workspace")
     for row in results.rows:
         ours = row.opkiln["fixed"]
         goal = f" (goal {row.goal:g}x)" if row.goal else ""
         table.add_row(
             row.name,
             "FAILED" if ours.error else _number(ours.seconds, 1e3),
+            *(_number(row.kernel.seconds, 1e3) if "fused" in row.opkiln else "" for _ in fused),
             *(_number(row.peers[name].seconds, 1e3) if name in row.peers else "" for name in peers),
             _times(row.speedup) + goal,
             _percent(ratio(row.floor_seconds, ours.seconds)),
             _number(ours.build_seconds),
-            _percent(ratio(ours.workspace_bytes, row.array_bytes)),
+            _percent(ratio(row.kernel.workspace_bytes, row.array_bytes)),
         )
     table.caption = "The workspace is given as a part of the size of the inputs and outputs."
     return table
@@ -102,10 +104,10 @@ def _figures(results: Results) -> Table:
     table = _table(
         "row", "run-time batch", "run-time image", "run-time length", "10x batch", "its workspace"
     )
-    table.caption = "Each is given over that of the row as it stands."
+    table.caption = "Each is given over that of the row as it stands, in one kernel."
     for row in results.rows:
-        if len(row.opkiln) > 1:
-            fixed, larger = row.opkiln["fixed"], row.opkiln.get("larger")
+        if row.opkiln.keys() - {"fixed", "fused"}:
+            fixed, larger = row.kernel, row.opkiln.get("larger")
             sides = [row.opkiln.get(variant) for variant in ("batch", "image", "length", "larger")]
             table.add_row(
                 row.name,

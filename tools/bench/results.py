@@ -41,10 +41,14 @@ class RowResult(BaseModel):
     array_bytes: int  # of the inputs and outputs
     operations: int
     floor_seconds: float
-    opkiln: dict[
-        str, Side
-    ]  # by variant: "fixed", and perhaps "batch", "image", "length" and "larger"
+    # By variant: "fixed", and perhaps "fused", "batch", "image", "length" and "larger".
+    opkiln: dict[str, Side]
     peers: dict[str, Side]
+
+    @property
+    def kernel(self) -> Side:
+        """The row as one kernel, which the other variants are compared with."""
+        return self.opkiln.get("fused", self.opkiln["fixed"])
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from opkiln.dsl.errors import ArgumentError
 
-SUITES = ("main", "user", "irregular", "attention", "scan")
+SUITES = ("main", "user", "irregular", "attention", "scan", "precision")
 
 Step = Literal["forward", "train"]
 
@@ -29,7 +29,7 @@ class Goal(_Record):
 class Row(_Record):
     name: str
     group: str
-    op: str  # in `declarations`, or else in `opkiln.ops`; and in `torch_forms`
+    op: str  # in a module of declarations, or else in `opkiln.ops`; and in a module of forms
     # It is in `attention_forms`, or in `scan_declarations` and `scan_forms`. opkiln too is called
     # on torch tensors, under autograd.
     in_pytorch: bool = False
@@ -55,6 +55,10 @@ class Row(_Record):
     @property
     def is_training(self) -> bool:
         return self.steps == ["train"]
+
+    @property
+    def is_quantised(self) -> bool:
+        return "int8" in self.dtypes or "uint8" in self.dtypes
 
     @property
     def input_dtypes(self) -> list[str]:

@@ -25,6 +25,7 @@ _UNSET_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 # With these glibc never gives memory back, so no side pays for page faults.
 _KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _LONGEST_JOB_SECONDS = 86_400
+_FAR_BEHIND = 4  # times
 
 
 def run(
@@ -41,8 +42,7 @@ def run(
     results = []
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(bench_environment(threads))
-        if any(row.in_pytorch for row in rows):
-            stack.enter_context(environment(_KEEPING_MEMORY))
+        stack.enter_context(environment(_KEEPING_MEMORY))
         processes = {
             name: stack.enter_context(Worker(worker.start, fresh=True))
             for name in ("opkiln", *installed)
@@ -77,7 +77,8 @@ def _variants(row: Row, figures: bool) -> list[str]:
         "length": row.lengths,
         "larger": row.batched,
     }
-    return ["fixed", *(variant for variant, axes in possible.items() if figures and axes)]
+    fused = ["fused"] if subject.uses_autograd(row) and not row.in_pytorch else []
+    return ["fixed", *fused, *(variant for variant, axes in possible.items() if figures and axes)]
 
 
 def _describe(
@@ -118,11 +119,17 @@ def _measure(
                 setattr(side, field, value)
     for _ in range(rounds):
         for name, side, process, _ in sides:
-            if side.error is None:
+            if side.error is None and not _is_far_behind(name, result):
                 with _noting_failure(side):
                     side.rounds.append(_call(process, worker.time_round, name))
     for process in {process for _, _, process, _ in sides}:
         _call(process, worker.forget)
+
+
+def _is_far_behind(name: str, result: RowResult) -> bool:
+    """Return whether `name` is a peer so much slower than another that it needs no more turns."""
+    own = result.peers[name].seconds if name in result.peers else None
+    return any(own and p.seconds and own > _FAR_BEHIND * p.seconds for p in result.peers.values())
 
 
 def _call(side: Worker, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,8 +17,9 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.te.reader import read_graph
 from opkiln.dsl.te.trace import Declaration, trace
-from opkiln.tools.bench import declarations, scan_declarations
+from opkiln.tools.bench import declarations, precision_declarations, scan_declarations
 from opkiln.tools.bench.data import aligned_empty
+from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
 from opkiln.tools.build import build
 from opkiln.tools.gradients import value_and_grad
@@ -75,8 +76,11 @@ def operations(row: Row) -> int:
 
 
 def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
-    """Build a `variant`: "fixed", "batch", "image" or "length" (run-time axes), or "larger"."""
-    if row.in_pytorch:
+    """Build a `variant`: "fixed", "batch", "image" or "length" (run-time axes), or "larger".
+
+    A fixed training step goes through autograd. The others, and "fused", are one kernel.
+    """
+    if row.in_pytorch or (variant == "fixed" and uses_autograd(row)):
         return _in_pytorch(row, arrays, variant)
     shapes: list[list[Any]] = [list(shape) for shape in row.shapes]
     if variant in ("batch", "larger"):
@@ -97,11 +101,14 @@ def prepare(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
     return Built(functools.partial(kernel, *passed), seconds, kernel)
 
 
+def uses_autograd(row: Row) -> bool:
+    return row.is_training and not PEERS["torch"].missing
+
+
 def _in_pytorch(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
     """Return the row as a peer runs it. Its first call builds the forward and backward kernels."""
-    import torch
-
     from opkiln.tools.bench import torch_forms
+    from opkiln.tools.runtime.torch_tensors import from_numpy
 
     dynamic = {
         position: ["length" if axis in axes else None for axis in range(len(row.shapes[position]))]
@@ -109,7 +116,7 @@ def _in_pytorch(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
         if variant == "length"
     }
     forward = functools.partial(op(_operator(row), dynamic=dynamic), **row.attrs)
-    call = torch_forms.step(forward, list(map(torch.from_numpy, arrays)), len(row.shapes))
+    call = torch_forms.step(forward, list(map(from_numpy, arrays)), len(row.shapes))
     start = time.perf_counter()
     call()
     first = time.perf_counter()
@@ -135,4 +142,5 @@ def _operator(row: Row) -> Callable[..., Any]:
         from opkiln.tools.bench import attention_forms
 
         return getattr(scan_declarations, row.op, None) or getattr(attention_forms, row.op)
-    return getattr(declarations, row.op, None) or getattr(ops, row.op)
+    homes = (declarations, precision_declarations, ops)
+    return next(getattr(home, row.op) for home in homes if hasattr(home, row.op))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl import process
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import ExecutionError
 from opkiln.tools.bench import data
 from opkiln.tools.bench.peers import PEERS
@@ -98,7 +99,7 @@ def _shrunk(
 
     The gradient of an input that all repetitions share is their sum.
     """
-    gradients = sum(np.dtype(dtype).kind == "f" for dtype in row.input_dtypes) * row.is_training
+    gradients = sum(dtype in FLOATS for dtype in row.input_dtypes) * row.is_training
     first_gradient = len(results) - gradients
     shrunk = []
     for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):

@@ -15,13 +15,13 @@ def bench(
         list[str] | None, Argument(help="Rows to run, by name or by a pattern such as 'conv*'.")
     ] = None,
     suite: Annotated[
-        list[str] | None, Option(help="main, user, irregular, attention, scan.")
+        list[str] | None, Option(help="main, user, irregular, attention, scan, precision.")
     ] = None,
     group: Annotated[
         list[str] | None, Option(help="pool, reduce, conv, fused, or any suite but main.")
     ] = None,
     peers: Annotated[
-        str, Option(help="Some of torch,compile,sdpa,flex,onnx,numpy; or all, or none.")
+        str, Option(help="Some of torch,compile,widened,packed,sdpa,flex,onnx,numpy; all; none.")
     ] = "all",
     rounds: Annotated[int, Option(min=1, help="How often the sides take turns.")] = 5,
     figures: Annotated[

@@ -82,8 +82,9 @@ class Panels:
         if self.packs_once and not is_narrow:
             return self._shared(value, layout)
         packed = self.builder.new_scratch("panels", layout.shape, operand.dtype)
-        nests = self.builder.loops_for(layout.axes, Store.single(packed, layout.place, value))
-        self.copies += nests
+        store = Store.single(packed, layout.place, value)
+        order = store.in_memory_order(layout.axes) if is_narrow else layout.axes
+        self.copies += self.builder.loops_for(order, store)
         return Element(packed, layout.place)
 
     def _at_tile(self, e: Expr) -> Expr:
