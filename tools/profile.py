@@ -69,7 +69,9 @@ def profile(kernel: Kernel, arrays: Sequence[Any]) -> Profile:
         calls.append(stopwatch(addresses))
     found = []
     for number, group in enumerate(groups):
-        least = limits.floor(max(evaluate(group.bytes, sizes), 1), evaluate(group.operations, sizes))
+        least = limits.floor(
+            max(evaluate(group.bytes, sizes), 1), evaluate(group.operations, sizes)
+        )
         if group.steps:
             seconds = statistics.median(call[number] for call in calls)
             found.append(GroupTime(number, group.label, group.rule, seconds, least / seconds))

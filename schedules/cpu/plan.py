@@ -9,6 +9,7 @@ from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.chains.sweeps import with_sweeps
 from opkiln.schedules.analysis.contractions import is_contraction
+from opkiln.schedules.analysis.layers import streams_weights
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.analysis.scatters import has_scatter
@@ -28,7 +29,11 @@ from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
-from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
+from opkiln.schedules.rewrites.layouts import (
+    keep_channels_innermost,
+    transpose_small_operands,
+    weights_along_sums,
+)
 from opkiln.schedules.rewrites.quantised import factor_quantised_sums
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
 from opkiln.schedules.rewrites.scans import outside_scans
@@ -95,7 +100,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     graph = outside_scans(graph, pad_short_ranges)
     domains: list[Domain] = []
     if not context.is_frugal:
-        chains = fuse_chains(graph)
+        chains = fuse_chains(graph, context.constants)
         plan.remarks += chains.remarks
         if chains.domains and _fuses(chains, choices, plan):
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
@@ -109,6 +114,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     graph = outside_scans(
         graph, keep_channels_innermost, transpose_small_operands, separate_windows
     )
+    graph = outside_scans(graph, weights_along_sums(context.constants))
     return with_sweeps(graph, domains)
 
 
@@ -138,6 +144,7 @@ def _stands_alone(stage: Stage, graph: Graph, context: Context) -> bool:
         or stage.outputs[0] in context.constants
         or stage.outputs[0] in graph.statuses
         or is_contraction(stage)
+        or streams_weights(stage, context.constants)
         or has_scatter(stage.axes, stage.values)
         or streaming.inner_contraction(stage.axes, Store.of(stage)) is not None
     )

@@ -17,6 +17,8 @@ class Limits:
     workspace_bytes: int | None = None  # all threads' scratch included
     winograd: bool = True
     reproducible: bool = False  # no sum may take its terms in an order that can change
+    # The share by which Winograd's filters may make the constants larger. None is any.
+    weight_growth: float | None = None
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:

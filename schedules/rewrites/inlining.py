@@ -26,6 +26,7 @@ from opkiln.schedules.analysis.costs import (
     outer_reductions,
     size_in_bytes,
 )
+from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.lowering import reductions
@@ -68,6 +69,7 @@ class _Inliner:
     ) -> None:
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
         self.constants, self.ends, self.domains = set(constants), bytes_at_ends(graph), domains
+        self.ends = max(self.ends, layers_of(graph, constants).widest)
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )

@@ -1,8 +1,8 @@
 """Reordering the dimensions of tensors that the caller never sees."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import elements, occurrences
+from opkiln.schedules.analysis.layers import streams_weights
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
@@ -22,6 +23,7 @@ from opkiln.schedules.analysis.strides import flat_offset, stride
 _LEAST_REUSE = 16  # reads of each element that pay for a transposed copy
 _LEAST_ROW = 4
 _LEAST_CHANNELS = 16
+_LEAST_SUM = 128  # terms
 
 Item = TypeVar("Item")
 # For a tensor, the one that replaces it and the dimension that has moved to the end.
@@ -56,9 +58,40 @@ def transpose_small_operands(graph: Graph) -> Graph:
 
     So it is with a depthwise filter, whose channels lie outermost while the image's lie innermost.
     """
+    return _with_transposes(graph, _crosswise)
+
+
+def weights_along_sums(constants: Set[Tensor]) -> Callable[[Graph], Graph]:
+    """Return a rewrite for a vector's product with a constant matrix, each element read once.
+
+    With the summed axis innermost, the matrix is one stream through memory and no sum is stored.
+    """
+
+    def transpose_weights(graph: Graph) -> Graph:
+        readers = Counter(tensor for stage in graph.stages for tensor in stage.reads)
+
+        def weights(stage: Stage) -> list[tuple[Expr, int]]:
+            if not streams_weights(stage, constants):
+                return []
+            loads = find(Op.LOAD, *stage.values)
+            return [
+                (e, 0)
+                for e, within in occurrences(stage.values)
+                if e.op is Op.LOAD and e.data in constants and len(e.args) == 2
+                if within == e.args[:1] and volume(within) >= _LEAST_SUM and readers[e.data] == 1
+                if sum(other.data is e.data for other in loads) == 1
+            ]
+
+        return _with_transposes(graph, weights)
+
+    return transpose_weights
+
+
+def _with_transposes(graph: Graph, chosen: Callable[[Stage], list[tuple[Expr, int]]]) -> Graph:
+    """Have each stage but a contraction read copies, with one dimension of each moved last."""
     stages: list[Stage] = []
     for stage in graph.stages:
-        moves = {e.data: _reordered(e.data, dim, "_transposed") for e, dim in _crosswise(stage)}
+        moves = {e.data: _reordered(e.data, dim, "_transposed") for e, dim in chosen(stage)}
         if moves and not is_contraction(stage):
             for source, (copy, dim) in moves.items():
                 axes = tuple(variable(f"i{i}", size) for i, size in enumerate(source.shape))

@@ -122,11 +122,11 @@ class Executable:
         self._model, self._threads = processor.model, processor.machine.threads
         self._passed = passed_buffers(interface, constants)
         self._lacking = lacking_here(processor.machine.architecture, processor.extensions)
-        self.fixed: dict[int, np.ndarray] = {}
+        self.packed: dict[int, np.ndarray] = {}
         if not self._lacking:
             pool.shared()  # now, since first calls that raced would each make a pool
             self._code = load(image.code, (*interface.setup, *interface.steps))
-            self.fixed = fixed_buffers(interface, self._code, constants, self._threads)
+            self.packed = fixed_buffers(interface, self._code, constants, self._threads)
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         formula = workspace_bytes(self._interface, self._interface.steps, self._threads)
@@ -147,7 +147,9 @@ class Executable:
                 f"{', '.join(self._lacking)}; export it, or build it for target='llvm'"
             )
         interface, values = self._interface, {**dimensions, THREADS: self._threads}
-        return _BoundSteps(interface, interface.steps, self._code, self.fixed, self._passed, values)
+        return _BoundSteps(
+            interface, interface.steps, self._code, self.packed, self._passed, values
+        )
 
 
 def load(assembly: str, steps: Sequence[Step]) -> jit.Code:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from opkiln.dsl.dtypes import INTEGERS
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.program import Buffer
-from opkiln.targets.export.naming import parameter_names
+from opkiln.targets.export.naming import parameter_names, setter_of
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.interface.target import Compiled
 
@@ -38,6 +38,11 @@ extern "C" {{
 #endif
 """
 
+_SETTER = """
+/* Sets the most threads that later calls of this library use, and returns that number. A count
+ * below 1 restores the default. */
+int {}(int count);
+"""
 
 _ON_GPU = """
  *
@@ -47,6 +52,7 @@ _ON_GPU = """
 
 def header(kernels: Sequence[tuple[str, Compiled]], *, on_gpu: bool = False) -> str:
     declarations = "\n".join(_declarations(name, compiled, on_gpu) for name, compiled in kernels)
+    declarations += "" if on_gpu else _SETTER.format(setter_of(kernels[0][0]))
     return _FRAME.format(
         guard=f"OPKILN_{kernels[0][0]}_H", declarations=declarations, remark=_ON_GPU * on_gpu
     )

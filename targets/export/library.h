@@ -9,6 +9,15 @@
           #name ": .incbin \"" file "\"\n.popsection"); \
   extern const char name[] __attribute__((visibility("hidden")))
 
+/* Declares `name`, a pointer to the contents of `file`. They lie beyond all code and data, which
+   must stay within 2 GB of each other. */
+#define OPKILN_EMBED_FAR(name, file)                                       \
+  __asm__(".pushsection .lrodata,\"a\"\n.balign 64\n"                      \
+          #name "_bytes: .incbin \"" file "\"\n.popsection\n"              \
+          ".pushsection .data.rel.ro,\"aw\"\n.balign 8\n"                  \
+          #name ": .quad " #name "_bytes\n.popsection");                   \
+  extern const char *const name __attribute__((visibility("hidden")))
+
 struct opkiln_argument {
   const void *data;
   int64_t elements, element_bytes;

@@ -1,5 +1,6 @@
 """Link a library with the system's C compiler, and put it in place."""
 
+import hashlib
 import os
 import platform
 import shlex
@@ -9,6 +10,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from opkiln.dsl.errors import ArgumentError, ExecutionError
 from opkiln.targets.export import metadata
 from opkiln.targets.export.header import header
@@ -16,9 +19,10 @@ from opkiln.targets.export.naming import functions_of
 from opkiln.targets.interface.target import Compiled
 
 _FLAGS = (
-    *("-shared", "-fPIC", "-O2", "-std=gnu99", "-fno-builtin", "-fvisibility=hidden", "-pthread"),
-    *("-Wl,--no-undefined", "-Wl,--exclude-libs,ALL", "-Wl,-z,noexecstack"),
+    *("-fPIC", "-O2", "-std=gnu99", "-fno-builtin", "-fvisibility=hidden", "-pthread"),
+    "-Wl,-z,noexecstack",
 )
+_SHARED = ("-shared", "-Wl,--no-undefined", "-Wl,--exclude-libs,ALL")
 # Those that a library's callers are likely to include.
 _STANDARD_HEADERS = (
     *("assert", "ctype", "errno", "fcntl", "fenv", "float", "inttypes", "limits", "locale", "math"),
@@ -33,6 +37,16 @@ class Sources:
     def __init__(self, folder: Path) -> None:
         self.folder, self.lines = folder, ['#include "base.h"']
         self.arguments = ["library.c"]  # of the C compiler
+        self._weights: dict[bytes, str] = {}  # symbols, by a digest of what they point to
+
+    def embed_weights(self, array: np.ndarray) -> str:
+        """Return a symbol that points to the bytes of a dense array. Equal ones are stored once."""
+        contents = array.reshape(-1).view(np.uint8).data
+        if (digest := hashlib.sha256(contents).digest()) not in self._weights:
+            symbol = self._weights[digest] = f"opkiln_weights_{len(self._weights)}"
+            (self.folder / symbol).write_bytes(contents)
+            self.lines.append(f'OPKILN_EMBED_FAR({symbol}, "{symbol}");')
+        return self._weights[digest]
 
     def embed(self, symbol: str, contents: bytes, section: str = ".rodata") -> str:
         """Declare `symbol` as an array that holds `contents`, and return it."""
@@ -58,6 +72,8 @@ def write_library(
 
     `base` is the text of `base.h`, and `write_kernels` adds the target's headers and functions.
     """
+    if kind != "llvm" and path.suffix != ".so":
+        raise ArgumentError(f"path is {str(path)!r}; a library for a GPU must be libNAME.so")
     compiler = "cc" if architecture == platform.machine() else f"{architecture}-linux-gnu-gcc"
     files = (path.with_suffix(".h"), path)
     command = [*(shlex.split(os.environ.get("CC", "")) or [compiler]), *_FLAGS]
@@ -75,15 +91,29 @@ def write_library(
             (folder / "base.h").write_text(base)
             (folder / "library.c").write_text("\n".join(sources.lines) + "\n")
             _check_names(folder, [name for name, _ in kernels], command)
-            link = [*command, f"-Wl,-soname,{path.name}", "-o", path.name]
-            link += [*sources.arguments, "-lm"]
-            if (errors := _errors_of(link, folder)) is not None:
-                raise ExecutionError(f"{command[0]} could not link {path.name}:\n{errors}")
+            for step in _link_commands(command, path, sources.arguments, architecture):
+                if (errors := _errors_of(step, folder)) is not None:
+                    raise ExecutionError(f"{step[0]} could not link {path.name}:\n{errors}")
             (folder / files[0].name).write_text(header(kernels, on_gpu=kind == "cuda"))
             for file in files:
                 os.replace(folder / file.name, file)
     except OSError as error:
         raise ExecutionError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _link_commands(
+    compiler: Sequence[str], path: Path, inputs: Sequence[str], architecture: str
+) -> list[list[str]]:
+    if path.suffix == ".so":
+        return [[*compiler, *_SHARED, f"-Wl,-soname,{path.name}", "-o", path.name, *inputs, "-lm"]]
+    # One object whose inner symbols are local, so that a program can link several.
+    prefix = "" if architecture == platform.machine() else f"{architecture}-linux-gnu-"
+    whole = path.with_suffix(".o").name
+    commands = [
+        [*compiler, "-r", "-nostdlib", "-o", whole, *inputs],
+        [f"{prefix}objcopy", "--localize-hidden", whole],
+    ]
+    return commands + [[f"{prefix}ar", "rcs", path.name, whole]] * (path.suffix == ".a")
 
 
 def _check_names(folder: Path, names: Sequence[str], command: Sequence[str]) -> None:
@@ -113,7 +143,7 @@ def _errors_of(command: Sequence[str], folder: Path) -> str | None:
         result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
     except OSError as error:
         raise ExecutionError(
-            f"exporting needs a C compiler, and {command[0]} could not be "
+            f"exporting needs a C compiler and its tools, and {command[0]} could not be "
             f"run ({error.strerror}); install it, or name one in CC"
         ) from error
     return result.stderr.decode(errors="replace").strip() if result.returncode else None

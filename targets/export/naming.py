@@ -27,6 +27,7 @@ _MACRO = re.compile(
     r"(sa|si|sigev|s6|ifa|ifc|ifr)_\w+|st_[acm]time|h_(addr|errno)|d_fileno|sched_priority"
     r"|math_errhandling|noreturn|i386"
 )
+_SUFFIXES = (".so", ".a", ".o")
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 
@@ -34,8 +35,8 @@ def library_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path is {path!r}; it must be a path such as 'libNAME.so'")
     file = Path(path)
-    if not file.name.startswith("lib") or file.suffix != ".so" or "\0" in str(file):
-        raise ArgumentError(f"path is {str(file)!r}; the file must be named libNAME.so")
+    if not file.name.startswith("lib") or file.suffix not in _SUFFIXES or "\0" in str(file):
+        raise ArgumentError(f"path is {str(file)!r}; the file must be named libNAME.so, .a or .o")
     return file
 
 
@@ -44,12 +45,17 @@ def functions_of(name: str) -> tuple[str, str]:
     return name, f"{name}_error"
 
 
+def setter_of(name: str) -> str:
+    """Return the C function that sets the thread count of the library of this name."""
+    return f"{name}_set_threads"
+
+
 def named_kernels(
     library: Path, main: Compiled, others: Mapping[str, Compiled]
 ) -> list[tuple[str, Compiled]]:
     """Return the kernels of a library, each with the name of its C function."""
     kernels = [(library.stem.removeprefix("lib"), main), *others.items()]
-    taken: set[str] = set()
+    taken = {setter_of(kernels[0][0])}
     for name, _ in kernels:
         for function in (functions := functions_of(name)):
             _check_function_name(function)

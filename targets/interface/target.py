@@ -46,6 +46,9 @@ class Compiled:
     constants: Mapping[int, np.ndarray]  # dense, by position among the inputs
     single: bool  # the declaration returned one tensor, not a sequence
     program: Callable[[], Program]  # may schedule again, for an image that was stored
+    # By position, the constant buffers as the steps read them, if they have been packed already.
+    # Then `constants` has only its positions left.
+    packed: Mapping[int, np.ndarray] | None = None
 
 
 class Target(Hashable, Protocol):

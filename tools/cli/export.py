@@ -6,23 +6,37 @@ from typing import Annotated, Any
 from typer import Option
 
 from opkiln.dsl.errors import ArgumentError
-from opkiln.tools.cli.options import Attributes, Dtypes, Operator, Shapes, Target, build_named
+from opkiln.tools.cli.options import (
+    Attributes,
+    Dtypes,
+    Operator,
+    Shapes,
+    Target,
+    Winograd,
+    build_named,
+)
 
 
 def export(
     operator: Operator,
-    shapes: Shapes,
-    output: Annotated[Path, Option("--output", "-o", help="libNAME.so; libNAME.h goes beside it.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="libNAME.so, .a or .o; libNAME.h goes beside it.")
+    ],
+    shapes: Shapes = None,
     dtype: Dtypes = None,
     attr: Attributes = None,
     constant: Annotated[
         list[str] | None, Option("--constant", "-c", help="POSITION=FILE.npy, to embed an input.")
     ] = None,
     target: Target = "llvm",
+    winograd: Winograd = None,
 ) -> None:
-    """Write an operator as a C library: opkiln export softmax n,1000 -o libscores.so"""
+    """Write an operator or an ONNX model as a C library.
+
+    For example: opkiln export softmax n,1000 -o libscores.so
+    """
     constants = dict(map(_parse_constant, constant or []))
-    build_named(operator, shapes, dtype, attr, target, constants).export(output)
+    build_named(operator, shapes, dtype, attr, target, constants, winograd).export(output)
     print(f"wrote {output} and {output.with_suffix('.h')}")
 
 

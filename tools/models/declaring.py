@@ -5,6 +5,7 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from opkiln.dsl.te.tracing.state import current
 from opkiln.tools.compile.request import Request
 
 _LONGEST_NAME = 200
+_WEIGHT_GROWTH = 0.12  # with code and padding, a library is within 1.15 times its weights
 
 
 class Input(NamedTuple):
@@ -108,7 +110,9 @@ def request_for(
     parameters = [inspect.Parameter(word, inspect.Parameter.POSITIONAL_ONLY) for word in names]
     vars(model)["__signature__"], model.__name__ = inspect.Signature(parameters), name
     shapes, dtypes = [x.shape for x in inputs], [x.dtype for x in inputs]
-    return Request.of(model, shapes, dtypes, None, None, target, policy)
+    request = Request.of(model, shapes, dtypes, None, None, target, policy)
+    growth = _WEIGHT_GROWTH if policy is None else None
+    return replace(request, limits=replace(request.limits, weight_growth=growth))
 
 
 def with_batch_norm(

@@ -4,7 +4,7 @@ import importlib
 import operator
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 from numpy import ndarray
@@ -120,6 +120,7 @@ class Kernel(Caller):
     ) -> None:
         """Write the C library `libNAME.so`, where this kernel is `NAME`, and `libNAME.h`.
 
+        `libNAME.a` is a static library, and `libNAME.o` an object file.
         `also` holds more kernels for the same library, by the name of their C function.
         """
         target, main = self._built("be exported again")
@@ -161,6 +162,9 @@ class Kernel(Caller):
 
 def kernel_of(target: Target, compiled: Compiled) -> Kernel:
     executable = target.load(compiled)
+    if packed := getattr(executable, "packed", None):  # the weights need not be kept twice
+        positions = dict.fromkeys(compiled.constants, ndarray(0))
+        compiled = replace(compiled, constants=positions, packed=packed)
     origin = (target, compiled)
     return Kernel(compiled.image, compiled.constants, compiled.single, executable, origin)
 

@@ -9,7 +9,6 @@ from opkiln.dsl.ir.expr import ZERO, Expr, find
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.cpu.statements import GroupPlan, Plan
 from opkiln.schedules.interface.program import Group
 from opkiln.schedules.lowering.sizes import to_formula
@@ -25,7 +24,7 @@ def summary_of(group: GroupPlan, plan: Plan) -> Group:
     stages = [part for stage in group.stages for part in stage.parts]
     notes = [note for stage in stages for note in stage.notes if note.startswith(marks.HOLDS)]
     names = [*(note.removeprefix(marks.HOLDS) for note in notes), *(s.label for s in stages)]
-    terms = sum((trips(stage.axes) * _terms(stage.values) for stage in stages), ZERO)
+    terms = sum(map(_terms, find(Op.REDUCE, *(v for s in stages for v in s.values))), ZERO)
     points = sum((trips(stage.axes) for stage in stages), terms)
     touched = dict.fromkeys(t for step in group.steps for t in plan.shared_tensors(step))
     # A gather reads no more of its table than it has points.
@@ -34,10 +33,7 @@ def summary_of(group: GroupPlan, plan: Plan) -> Group:
     return Group(", ".join(dict.fromkeys(names)), group.rule, len(group.steps), *work)
 
 
-def _terms(roots: Sequence[Expr]) -> Expr:
-    """Return the number of terms that the reductions in `roots` fold."""
-    total = ZERO
-    for reduction in dict.fromkeys(map(Reduction.of, outer_reductions(roots))):
-        inner = _terms(reduction.sources) if find(Op.REDUCE, *reduction.sources) else 1
-        total += trips(reduction.axes) * inner
-    return total
+def _terms(e: Expr) -> Expr:
+    """Return the terms that a reduction folds, if it runs once for each point that it depends on."""
+    own = Reduction.of(e).axes
+    return trips([*own, *(v for v in find(Op.VAR, e) if e.uses(v))])

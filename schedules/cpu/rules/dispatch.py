@@ -3,12 +3,14 @@
 A sweep or a scan has been matched by the analysis that made it, and goes to `chain` or `scan`.
 """
 
+import math
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 from opkiln.schedules.analysis.chains.sweeps import Sweep
+from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.stores import Store
@@ -16,7 +18,10 @@ from opkiln.schedules.cpu.rules import chain, fusion, prefetching, scan
 from opkiln.schedules.cpu.rules.context import Builder, Rule
 from opkiln.schedules.cpu.rules.grouping import Group, single
 from opkiln.schedules.cpu.rules.vectorise import nest
-from opkiln.schedules.cpu.statements import GroupPlan, Statement
+from opkiln.schedules.cpu.statements import GroupPlan, Statement, tensors_of
+
+_FILTER_GROWTH = 3  # F(4x4, 3x3) keeps 36 values for each 9
+_FREE_BYTES = 1 << 20  # of growth that any model may have
 
 
 @dataclass
@@ -26,8 +31,13 @@ class Dispatcher(Builder):
     def add_groups(self, groups: Sequence[Group], results: Sequence[Tensor]) -> None:
         last_read = {t: i for i, g in enumerate(groups) for stage in g.stages for t in stage.reads}
         last_read |= dict.fromkeys(results, len(groups))
+        usual, spare = self.context, self._spare_bytes(groups)
+        direct = replace(usual, limits=replace(usual.limits, winograd=False))
         for number, group in enumerate(groups):
             self.choices.group = number
+            # The earliest layers come first, and they gain the most for the fewest bytes.
+            weights = self._constant_bytes(group.stages[0].reads)
+            self.context = usual if _FILTER_GROWTH * weights <= spare else direct
             self.plan.groups.append(GroupPlan(group.stages))
             outputs = [tensor for stage in group.stages for tensor in stage.outputs]
             read_later = {tensor for tensor in outputs if last_read.get(tensor, -1) > number}
@@ -42,6 +52,20 @@ class Dispatcher(Builder):
             else:
                 self._remark_on_declines(group.stages)
                 self._add_tiled(group, read_later)
+            if (made := self.plan.groups[-1]).rule == "winograd":
+                used = {tensor for step in made.steps for tensor in tensors_of(step)}
+                spare -= self._constant_bytes(used) - weights
+
+    def _spare_bytes(self, groups: Sequence[Group]) -> float:
+        """Return how much larger the constants may become."""
+        if (share := self.context.limits.weight_growth) is None:
+            return math.inf
+        stages = [stage for group in groups for stage in group.stages]
+        given = {t for s in stages for t in s.reads} - {t for s in stages for t in s.outputs}
+        return max(share * self._constant_bytes(given), _FREE_BYTES)
+
+    def _constant_bytes(self, tensors: Set[Tensor]) -> int:
+        return sum(size_in_bytes(tensor) for tensor in tensors if tensor in self.plan.constants)
 
     def add_stage(self, stage: Stage) -> None:
         if (statements := self._by_rule(stage.axes, Store.of(stage), stage.label)) is not None:

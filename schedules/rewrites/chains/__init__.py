@@ -4,7 +4,7 @@ The result is an ordinary graph, in which each sink computes the product for its
 knows the sweeps computes it once for all their sinks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from opkiln.schedules.analysis.chains.masks import mask_of
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.rewrites.chains.conditions import without_zero_terms
 from opkiln.schedules.rewrites.chains.domains import place_readers
@@ -41,12 +42,15 @@ class Chains(NamedTuple):
     largest: int = 0  # the bytes of the largest product that is fused
 
 
-def fuse_chains(graph: Graph) -> Chains:
+def fuse_chains(graph: Graph, constants: Set[Tensor] = frozenset()) -> Chains:
+    layers = layers_of(graph, constants)
     chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
     # The largest first: to attention's scores, the products before and after are only operands.
     # Of two as large, the one with more readers has the other's among them.
     for product in sorted(products, key=lambda p: (-_bytes(p.outputs[0]), -_readers(graph, p))):
         (tensor,) = product.outputs
+        if tensor in layers.outputs and _bytes(tensor) <= layers.widest:
+            continue
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= _LARGE_BYTES):

@@ -73,6 +73,8 @@ def place_readers(
             return reader
         (point,) = _points(reader, product)
         used = [axis for axis in (*reader.spatial, *reader.reduced) if point.uses(axis)]
+        if volume(used, Assume.STORED) >= 2 * volume(product.axes, Assume.STORED):
+            return Declined(f"{stage.label} reads each element several times")
         own = by_stride(used, flat_offset(point))
         renamed = {axis: common(place, axis.extent) for place, axis in enumerate(own)}
         groups[substitute_all([point], renamed)[0]].append((reader, own))

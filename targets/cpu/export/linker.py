@@ -36,6 +36,7 @@ def _write_kernels(
     baseline = replace(processor, model="generic", attributes=(), extensions=frozenset())
     entries = ("pool_run", "pool_reset", "pool_close")
     add_object("pool.o", translate(native, entries, processor.machine.architecture), baseline)
+    sources.lines += source.thread_setter(kernels[0][0])
     needs = f"those of {processor.model} ({' '.join(sorted(processor.extensions))})"
     for number, (name, compiled) in enumerate(kernels):
         interface, table = compiled.image.interface, f"opkiln_functions_{number}"
@@ -44,8 +45,8 @@ def _write_kernels(
         ir += f"@{table} = hidden constant {codegen.function_table(functions)}"
         add_object(f"kernel{number}.o", ir, processor)
         fixed = {
-            position: sources.embed(f"opkiln_fixed_{number}_{position}", array.tobytes())
-            for position, array in _fixed_buffers(compiled, processor).items()
+            position: sources.embed_weights(array)
+            for position, array in (compiled.packed or _fixed_buffers(compiled, processor)).items()
         }
         sources.lines += source.function(name, compiled, table, fixed)
         sources.lines += c_source.error_function(name, codes.messages(interface, needs))

@@ -97,7 +97,14 @@ static void opkiln_place(pthread_t worker) {
 static void opkiln_reset(void) { opkiln_pool_reset(opkiln_place); }
 
 static int opkiln_supported;
-static int64_t opkiln_threads;
+static int64_t opkiln_threads, opkiln_usual_threads;
+
+/* Sets the most threads of later calls, or for a count below 1 restores it, and returns it. */
+static int opkiln_use(int64_t count) {
+  count = opkiln_min(count < 1 ? opkiln_usual_threads : count, OPKILN_MAX_THREADS);
+  __atomic_store_n(&opkiln_threads, count, __ATOMIC_RELAXED);
+  return (int)count;
+}
 
 __attribute__((constructor)) static void opkiln_open(void) {
   opkiln_supported = OPKILN_CPU_TEST;
@@ -107,7 +114,7 @@ __attribute__((constructor)) static void opkiln_open(void) {
   if (opkiln_threads < 1)
     opkiln_threads = opkiln_min(opkiln_max(opkiln_usable_cores(&cores), 1),
                                 opkiln_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
-  opkiln_threads = opkiln_min(opkiln_threads, OPKILN_MAX_THREADS);
+  opkiln_usual_threads = opkiln_use(opkiln_threads);
   opkiln_reset();
   pthread_atfork(NULL, NULL, opkiln_reset);
 }

@@ -11,6 +11,7 @@ from opkiln.targets.cpu.extensions import c_test
 from opkiln.targets.cpu.processor import Processor
 from opkiln.targets.export import c_source, codes
 from opkiln.targets.export.c_source import refuse
+from opkiln.targets.export.naming import setter_of
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.interface.target import Compiled
 
@@ -18,6 +19,10 @@ from opkiln.targets.interface.target import Compiled
 def base(processor: Processor) -> str:
     cpu_test = f"({c_test(processor.extensions)})"
     return c_source.base(ALIGNMENT=ALIGNMENT, MAX_THREADS=MAX_THREADS, CPU_TEST=cpu_test)
+
+
+def thread_setter(name: str) -> list[str]:
+    return [f"OPKILN_PUBLIC int {setter_of(name)}(int count) {{ return opkiln_use(count); }}"]
 
 
 def function(name: str, compiled: Compiled, functions: str, fixed: Mapping[int, str]) -> list[str]:
@@ -31,7 +36,7 @@ def function(name: str, compiled: Compiled, functions: str, fixed: Mapping[int, 
     arrays, sizes = passed_buffers(interface, compiled.constants), c_source.size_names(interface)
 
     def c(formula: Formula) -> str:
-        return c_source.expression(formula, {**sizes, THREADS: "opkiln_threads"})
+        return c_source.expression(formula, {**sizes, THREADS: "threads"})
 
     pointers = {i: f"(void *)array{i}" for i in arrays}
     pointers |= {i: f"(void *){symbol}" for i, symbol in fixed.items()}
@@ -50,6 +55,7 @@ def function(name: str, compiled: Compiled, functions: str, fixed: Mapping[int, 
         signature,
         refuse("!opkiln_supported", "OPKILN_UNSUPPORTED_MACHINE"),
         *checks,
+        "  const int64_t threads = __atomic_load_n(&opkiln_threads, __ATOMIC_RELAXED);",
         f"  struct opkiln_arena *arena = opkiln_take_arena({c(arena.total_bytes)});",
         refuse("!arena", "OPKILN_NO_MEMORY"),
         f"  void *buffers[] = {c_source.array(table)};",

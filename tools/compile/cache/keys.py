@@ -12,6 +12,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.processor import Processor
 
@@ -50,4 +51,6 @@ def _plain(value: Any) -> Any:
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Machine):
         del fields["instructions"]  # likewise
+    if isinstance(value, Limits) and value.weight_growth is None:
+        del fields["weight_growth"]  # stored keys lack it
     return fields
