@@ -78,7 +78,7 @@ def constant(array: Any) -> te.Tensor:
     """Return a tensor that holds the values which a NumPy array or a torch tensor has now."""
     if isinstance(array, te.Tensor):
         raise ArgumentTypeError("array is a te.Tensor; it must be a NumPy array or a torch tensor")
-    values = _as_numpy(array) if is_torch(array) else np.asarray(array)
+    values = as_numpy(array) if is_torch(array) else np.asarray(array)
     dtype = dtype_name(values.dtype.name)
     values = np.array(values, numpy_dtype(dtype), order="C")
     if values.ndim == 0 and dtype != "uint64":
@@ -91,7 +91,7 @@ def constant(array: Any) -> te.Tensor:
     return known[key]
 
 
-def _as_numpy(tensor: Any) -> np.ndarray:
+def as_numpy(tensor: Any) -> np.ndarray:
     if tensor.requires_grad:
         raise UnsupportedError(
             f"a captured tensor of shape {tuple(tensor.shape)} requires a gradient, which it would "

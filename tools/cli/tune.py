@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from opkiln.dsl.errors import Error
-from opkiln.tools.cli.options import Target, check_destinations
+from opkiln.tools.cli.options import Target, check_destinations, is_model, model_request
 from opkiln.tools.text import parse_target, printable
 
 rpc = typer.Typer(
@@ -20,7 +20,12 @@ Port = Annotated[int, Option(min=1, max=65535)]
 
 
 def tune(
-    files: Annotated[list[Path], Argument(help="TOML case files, as for `opkiln verify`.")],
+    files: Annotated[
+        list[Path], Argument(help="TOML case files, as for `opkiln verify`, or ONNX models.")
+    ],
+    shape: Annotated[
+        list[str] | None, Option(help="INPUT=SHAPE, in place of a model's own.")
+    ] = None,
     name: Annotated[
         list[str] | None, Option("--name", "-k", help="Tune cases whose name holds this pattern.")
     ] = None,
@@ -36,17 +41,22 @@ def tune(
     """Tune each case and store its record. After Ctrl-C, the same command resumes."""
     from opkiln.tools.harness import cases
 
-    chosen = cases.select(files, name or [], level)
+    models, others = [f for f in files if is_model(f)], [f for f in files if not is_model(f)]
+    chosen = cases.select(others, name or [], level) if others else []
     check_destinations(json, plot)
 
     from opkiln.targets.registry import resolve
     from opkiln.tools.harness.workload import Workload
     from opkiln.tools.tuning.report import Report
-    from opkiln.tools.tuning.tune import budget_of, tune_on_arrays
+    from opkiln.tools.tuning.tune import budget_of, tune_on_arrays, tune_request
 
     budget_of(seconds)
     resolve(parsed := parse_target(target))
     report, has_failed = Report(seconds, json), False
+    for file in models:
+        request = model_request(file, shape or [], target)
+        _, outcome = tune_request(request, budget_of(seconds), None, rpc)
+        print(report.add(file.name, outcome), flush=True)
     for case in chosen:
         try:
             workload = Workload(case)

@@ -18,10 +18,6 @@ class Model:
     inputs: tuple[Any, ...]
     dynamic: dict[int, tuple[str | None, ...]]  # the axes that may be run-time dimensions
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.module.parameters())
-
     def write_onnx(self, path: Path) -> None:
         """Export the model with its run-time dimensions. Its weights go to a file beside it."""
         examples, axes = [], []
@@ -81,9 +77,9 @@ def _decoder(*, has_cache: bool) -> Model:
     return Model(module.eval(), (torch.randint(50_000, (1, 1)), *past), {0: ("batch", None)} | axes)
 
 
-def minilm(layers: int = 6) -> Model:
+def _minilm() -> Model:
     config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=layers, num_attention_heads=12, intermediate_size=1536
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
     return _encoder(transformers.BertModel(config, add_pooling_layer=False))
 
@@ -101,7 +97,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "mobilenetv2": _images("MobileNetV2"),
     "vit": _images("ViT"),
     "distilbert": lambda: _encoder(transformers.DistilBertModel(transformers.DistilBertConfig())),
-    "minilm": minilm,
+    "minilm": _minilm,
     "gpt2-prompt": lambda: _decoder(has_cache=False),
     "gpt2-token": lambda: _decoder(has_cache=True),
 }
