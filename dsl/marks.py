@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from opkiln.dsl.dtypes import HALVES
 from opkiln.dsl.errors import UnsupportedError
 
 STOP_GRADIENT = "opkiln.stop_gradient"
@@ -17,6 +18,8 @@ DERIVED_FROM = "opkiln.derived_from"
 NOTE = "opkiln.note"
 # The stage only gives a tensor its declared type, and does not round it.
 EXACT = "opkiln.exact"
+# The half type that the stage stands for, as the gradient of a tensor declared as that.
+DECLARED = "opkiln.declared"
 # What Python's `bool` gives for the comparison of two tensors.
 TRUTH = "opkiln.truth"
 # Every read of the stage is inside its tensor by construction, and needs no check.
@@ -113,6 +116,17 @@ def steps_of(scan: Any, inner: te.Tensor) -> te.Tensor:
 
 def with_truth(tensor: te.Tensor, answer: bool) -> te.Tensor:
     return _marked(tensor, TRUTH, answer)
+
+
+def standing_for(tensor: te.Tensor, half: str | None) -> te.Tensor:
+    """Return the float32 `tensor` as the values of one that was declared as `half`, if any."""
+    return _marked(tensor, DECLARED, half) if half else tensor
+
+
+def half_of(tensor: te.Tensor) -> str | None:
+    """Return the half type that `tensor` is declared as, or stands for."""
+    half = str(mark_of(tensor, DECLARED) or tensor.dtype)
+    return half if half in HALVES else None
 
 
 def declared_as(tensor: te.Tensor, dtype: str) -> te.Tensor:

@@ -1,8 +1,9 @@
 """The gradient of each tensor, gathered from the stages that read it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from opkiln.dsl.autodiff.inversion import Contribution, Piece, invert
 from opkiln.dsl.ir import logic
@@ -14,13 +15,23 @@ from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show
 from opkiln.dsl.ir.values import load, select
 
-# Declares a stage from its name, axes, values and notes, and gives its outputs.
-AddStage = Callable[[str, Sequence[Expr], Sequence[Expr], Sequence[str]], Sequence[Tensor]]
-
 # A gradient that is zero but for one element in this many is carried as a formula, so that the
 # stages before it can skip the zeros.
 _SPARSE_RATIO = 32
 _MOST_SPARSE_TERMS = 4
+
+
+class AddStage(Protocol):
+    """Declares a stage, and gives its outputs. They count as declared in `half`, if given."""
+
+    def __call__(
+        self,
+        name: str,
+        axes: Sequence[Expr],
+        values: Sequence[Expr],
+        notes: Sequence[str],
+        half: str | None = None,
+    ) -> Sequence[Tensor]: ...
 
 
 @dataclass
@@ -63,7 +74,9 @@ class Adjoint:
 
     def store(self, parts: Sequence[tuple[Expr, Expr]], add_stage: AddStage) -> Tensor | None:
         """Return a tensor that holds the sum of some of the terms, or None if there are none."""
-        return add_stage(self.name, self.axes, [self.total(parts)], ())[0] if parts else None
+        if not parts:
+            return None
+        return add_stage(self.name, self.axes, [self.total(parts)], (), self.tensor.declared)[0]
 
     @staticmethod
     def total(parts: Sequence[tuple[Expr, Expr]]) -> Expr:

@@ -59,6 +59,7 @@ class JointPass(ReversePass):
         self, wanted: Sequence[Tensor], given: Mapping[Tensor, te.Tensor]
     ) -> list[te.Tensor]:
         """Declare `wanted`, reading `given` in place of computing those."""
+        given = {t: marks.standing_for(saved, t.declared) for t, saved in given.items()}
         writer = Writer({**self.writer.tensors, **given}, self.writer.dimensions, [])
         open_stages = [s for s in self.stages if not given.keys() >= set(s.outputs)]
         changed = set(given) | self._replaced.keys()

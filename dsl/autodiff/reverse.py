@@ -202,10 +202,15 @@ class ReversePass:
         return mark[0] if mark else None
 
     def _add_stage(
-        self, name: str, axes: Sequence[Expr], values: Sequence[Expr], notes: Sequence[str]
+        self,
+        name: str,
+        axes: Sequence[Expr],
+        values: Sequence[Expr],
+        notes: Sequence[str],
+        half: str | None = None,
     ) -> Sequence[Tensor]:
         shape = tuple(axis.extent for axis in axes)
-        outputs = tuple(Tensor(name, shape, value.dtype) for value in values)
+        outputs = tuple(Tensor(name, shape, value.dtype, declared=half) for value in values)
         self.backlog.add(Stage(outputs, tuple(axes), tuple(values), tuple(notes)))
         return outputs
 

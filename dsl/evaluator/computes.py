@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from opkiln.dsl.evaluator.reducers import Reducer
 from opkiln.dsl.evaluator.tape import Context, Tape, key_of
 from opkiln.dsl.evaluator.values import Value
 
+_HALF_ULP = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 _BLOCK_POINTS = 2**16
 _BLOCK_VALUES = 2**22  # over all the steps of a tape
 
@@ -55,6 +57,11 @@ class Compute:
             for tensor, row in zip(tape.loads, tape.rows, strict=True)
             if not (axes and axes[0].same_as(row))
         }
+        is_product = self._reducer and self._reducer.is_float32_sum and self._body.multiplies
+        factors = self._body.loads if is_product else []
+        halves = [marks.half_of(t) for t in factors if not isinstance(t.op, te.PlaceholderOp)]
+        # The share of a term that it may lose, if those factors are rounded as they are declared.
+        self._factor_error = sum(_HALF_ULP[half] for half in halves if half)
         self.is_constant = self._constant is not None
         self.reads = dict.fromkeys(map(key_of, loads))
         self._points = max(64, min(_BLOCK_POINTS, _BLOCK_VALUES // (len(self._body) + 1)))
@@ -114,6 +121,9 @@ class Compute:
                 present = Value(present.data.astype(bool), present.error, present.faults)
                 used = [values.only_where(term, present.data) for term in terms]
                 self._checked([present, *used])
+                if context.mode.rounds_factors and self._factor_error:
+                    size = np.where(np.isfinite(used[0].data), np.abs(used[0].data), 0.0)
+                    used[0] = replace(used[0], error=used[0].slack + self._factor_error * size)
                 state = self._reducer.fold(context, state, used, present)
             yield rows, state
 

@@ -83,16 +83,22 @@ class Evaluator:
             return list(map(values.converted, (value.data for value in results), self._dtypes))
 
     def estimates(
-        self, arrays: Sequence[Any], *, rounding: bool = True, spread: float = 0.0
+        self,
+        arrays: Sequence[Any],
+        *,
+        rounding: bool = True,
+        spread: float = 0.0,
+        rounds_factors: bool = False,
     ) -> list[Estimate]:
         """Return the outputs, with the error that arithmetic in their declared dtypes may have.
 
         Without `rounding`, the error is that of this evaluation itself, away from any jump.
-        For `spread`, see `Mode`.
+        For the other two, see `Mode`.
         """
+        mode = Mode(bounded=True, declared=rounding, spread=spread, rounds_factors=rounds_factors)
         found = [
             Estimate(value.data, np.broadcast_to(value.slack, value.data.shape))
-            for value in self._run(arrays, Mode(bounded=True, declared=rounding, spread=spread))
+            for value in self._run(arrays, mode)
         ]
         if not rounding or not any(map(values.may_not_be_finite, found, self._dtypes)):
             return found

@@ -31,6 +31,7 @@ class Mode:
     stepwise: bool = False  # round each result, as a kernel does
     # A float32 sum of products may be off by this part of its stage's largest element as well.
     spread: float = 0.0
+    rounds_factors: bool = False  # of a sum of products, if they are declared as a half type
 
     def working_type(self, dtype: str) -> str:
         return working_type(dtype) if self.declared else "float64"

@@ -130,6 +130,8 @@ class Writer:
             body = self._reduction(stage.values, variables)
         else:
             body = self._expressions(stage.values, variables)
+        if half := stage.outputs[0].declared:
+            attrs = {**attrs, marks.DECLARED: half}
         operation = compute_op(stage.outputs[0].name, "", attrs, axes, body)
         self.tensors.update({t: operation.output(i) for i, t in enumerate(stage.outputs)})
 

@@ -113,7 +113,8 @@ def match(axes: Sequence[Expr], store: Store, joins_phases: bool = False) -> Con
     axes = [axis for axis in axes if axis.extent is not ONE]
     phases = []
     for axis in list(axes):
-        if (step := period([node], axis)) > 1 and volume([axis]) >= step:
+        step = period([node], axis)
+        if step > 1 and volume([axis]) >= step and not _is_resampled(node, axis):
             shift = _shift(node, axis) % step if joins_phases else 0
             parts, store, node = _split_by_period(store, node, axis, step, shift)
             axes[axes.index(axis) : axes.index(axis) + 1] = parts
@@ -145,6 +146,16 @@ def match(axes: Sequence[Expr], store: Store, joins_phases: bool = False) -> Con
     return Contraction(
         store, node, batch, rows, columns, with_gaps, any(p in batch for p in phases)
     )
+
+
+def _is_resampled(node: Expr, axis: Expr) -> bool:
+    """Return whether `axis` is divided only after a window's step is added, and with no gaps.
+
+    So it is under an image that is scaled up. Every phase then has the same taps.
+    """
+    reduction = Reduction.of(node)
+    quotients = [e for e in find(Op.FLOORDIV, node) if e.uses(axis)]
+    return all(uses_any(e, reduction.axes) for e in quotients) and not without_gaps(reduction)
 
 
 def _shift(node: Expr, axis: Expr) -> int:

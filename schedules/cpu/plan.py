@@ -27,6 +27,7 @@ from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
+from opkiln.schedules.rewrites.halves import round_operands, store_rounded
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import keep_channels_innermost, transpose_small_operands
 from opkiln.schedules.rewrites.quantised import factor_quantised_sums
@@ -47,12 +48,18 @@ RULES: dict[str, Rule] = {
 }
 RULE_NAMES = (*RULES, "chain", "scan", "tiles")
 _ENOUGH_SEQUENCES = 8  # to fill a vector; a scan of fewer is cut into chunks
+_HALF = "bfloat16"  # the one that a CPU has instructions for
 _CHUNK = 1040  # steps. Rows a power of two apart would evict each other
 
 
 @dataclass(frozen=True)
 class ChainsConfig:
     fused: bool  # else their products are stored, or computed again by each reader
+
+
+@dataclass(frozen=True)
+class HalvesConfig:
+    rounded: bool  # the factors of contractions, to the half type that they are declared as
 
 
 @room_to_recurse()
@@ -94,13 +101,21 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
         graph = verified(scan_prefixes(graph, choices), "scan_prefixes")
     graph = outside_scans(graph, pad_short_ranges)
     domains: list[Domain] = []
+    has_halves = _has_instruction_for_halves(graph, context)
     if not context.is_frugal:
-        chains = fuse_chains(graph)
+        chains = fuse_chains(graph, has_instruction=has_halves)
         plan.remarks += chains.remarks
         if chains.domains and _fuses(chains, choices, plan):
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
+    is_rounded = False
+    if has_halves:
+        rounded = outside_scans(graph, lambda each: round_operands(each, _HALF, domains))
+        if is_rounded := set(rounded.stages) != set(graph.stages) and _rounds(choices, plan):
+            graph = rounded
     graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
     graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
+    if is_rounded:
+        graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
     graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
     if context.is_frugal:
         return with_scans(graph, gathers=False)
@@ -120,6 +135,21 @@ def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:
     if not (is_fused or pays):
         plan.remarks.append("no chain is fused, as each product fits in cache and has no mask")
     return is_fused
+
+
+def _has_instruction_for_halves(graph: Graph, context: Context) -> bool:
+    is_declared = any(t.declared == _HALF for stage in graph.stages for t in stage.outputs)
+    has_instruction = any(row.left == _HALF for row in context.machine.instructions)
+    return is_declared and has_instruction and not context.is_frugal
+
+
+def _rounds(choices: Choices, plan: Plan) -> bool:
+    """Decide whether to round. A tuner has no say in it, as the results would differ."""
+    usual = HalvesConfig(not choices.omits("halves"))
+    if is_rounded := choices.pick("halves", usual).rounded:
+        choices.adopt("halves")
+        plan.remarks.append(f"factors that are declared as {_HALF} are rounded to it")
+    return is_rounded
 
 
 def _mark_constants(graph: Graph, context: Context, plan: Plan) -> None:

@@ -90,7 +90,9 @@ GPU = (
 
 def available(features: Set[str], lanes: int) -> tuple[Instruction, ...]:
     """Return the instructions of a CPU that has `features`, and vectors of so many totals."""
-    rows = (row for row in CPU if features >= set(row.features))
+    rows = [row for row in CPU if features >= set(row.features)]
+    if "amx-bf16" in features:  # such a core is no faster with vdpbf16ps than in float32
+        rows = [row for row in rows if row.name != "vdpbf16ps"]
     return tuple(row for row in rows if not row.is_on_vectors or row.columns == lanes)
 
 

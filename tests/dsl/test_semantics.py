@@ -15,7 +15,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.evaluator.functions import FUNCTIONS
-from opkiln.tools.check.winograd import uses_winograd
+from opkiln.tools.check.allowances import uses_winograd
 from opkiln.tools.harness import references
 from tests.target import TARGET, assert_checks, build, run
 

@@ -5,12 +5,15 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te
 
 import opkiln
+from opkiln import ops
 from opkiln.schedules.cpu.emit.tiles import AMX_CONFIG
+from opkiln.schedules.cpu.rules.dispatch import Dispatcher
 from opkiln.schedules.interface import instructions
 from opkiln.schedules.interface.choices import dump, parse
 from opkiln.targets.cpu.processor import this_processor
@@ -213,3 +216,47 @@ def test_an_unknown_stand_in_is_refused(monkeypatch):
     monkeypatch.setenv("OPKILN_STAND_INS", "vpdpbusds")
     with pytest.raises(ValueError, match=r"OPKILN_STAND_INS.*tdpbf16ps"):
         opkiln.build(linear, [(8, 8)] * 2)
+
+
+def mlp(x, up, down):
+    return ops.gelu(x @ up.T) @ down.T
+
+
+def mlp_in_float32(x, up, down):
+    hidden = ops.gelu((x @ up.T).astype("float32"))
+    return (hidden @ down.T.astype("float32")).astype("bfloat16")
+
+
+MLP = [(40, 48), (72, 48), (48, 72)]
+
+
+@on(["tdpbf16ps", "vdpbf16ps"])
+def test_every_product_of_a_training_step_takes_the_instruction(instruction):
+    step = opkiln.value_and_grad(mlp, (0, 1, 2))
+    plan = opkiln.build(step, [*MLP, (40, 48)], "bfloat16").explain()
+    assert plan.count(f"instruction {instruction}") == 6
+    assert opkiln.check(mlp, MLP, "bfloat16").passed
+
+
+def test_the_backward_kernel_knows_what_a_saved_tensor_was_declared_as(monkeypatch):
+    monkeypatch.setenv("OPKILN_STAND_INS", "vdpbf16ps")
+    plans = []
+    monkeypatch.setattr(Dispatcher, "remark", lambda self, text: plans.append(text))
+    tensors = [torch.randn(shape).bfloat16().requires_grad_() for shape in MLP]
+    x, up, down = wide_ones = [t.detach().double().requires_grad_() for t in tensors]
+    opkiln.op(mlp)(*tensors).sum().backward()
+    (torch.nn.functional.gelu(x @ up.T) @ down.T).sum().backward()
+    products = [text for text in plans if re.fullmatch("rule contraction .*: chosen", text)]
+    assert sum(text.startswith("instruction") for text in plans) == len(products) >= 6
+    for ours, theirs in zip(tensors, wide_ones, strict=True):
+        assert (ours.grad - theirs.grad).abs().max() < 2**-7 * theirs.grad.abs().max()
+
+
+def test_a_factor_that_is_declared_as_float32_is_never_rounded(monkeypatch):
+    arrays = [values(shape, "bfloat16") for shape in MLP]
+    x, up, down = (torch.from_numpy(exact(array)) for array in arrays)
+    expected = (torch.nn.functional.gelu(x @ up.T) @ down.T).numpy()
+    monkeypatch.setenv("OPKILN_STAND_INS", "vdpbf16ps")
+    results = [opkiln.build(fn, MLP, "bfloat16")(*arrays) for fn in (mlp_in_float32, mlp)]
+    kept, rounded = (np.mean(result == expected.astype(BF16)) for result in results)
+    assert kept > 0.99 and rounded < 0.9

@@ -9,7 +9,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl import marks
 from opkiln.tools.check import checker
-from opkiln.tools.check.winograd import uses_winograd
+from opkiln.tools.check.allowances import uses_winograd
 from opkiln.tools.jit import backward
 from opkiln.tools.measure.comparison import locate
 

@@ -1,4 +1,4 @@
-"""The low-precision suite in plain PyTorch, and by the peers' own kernels for quantised operands."""
+"""The low-precision suite in plain PyTorch, and by the peers' own quantised kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -94,7 +94,9 @@ def onnx_model(op: str, arrays: Sequence[np.ndarray], fed: Sequence[str]) -> byt
         known["input1"] = offset.reshape(count, depth // GROUP, -1)
         known["scales"] = np.broadcast_to(scales[0].reshape(count, -1), (count, depth // GROUP))
         sizes = {"K": depth, "N": count, "bits": bits, "block_size": GROUP}
-        nodes = [helper.make_node("MatMulNBits", list(known), ["y"], domain="com.microsoft", **sizes)]
+        nodes = [
+            helper.make_node("MatMulNBits", list(known), ["y"], domain="com.microsoft", **sizes)
+        ]
         result = TensorProto.FLOAT
     tensors = {name: numpy_helper.from_array(np.array(a), name) for name, a in known.items()}
     inputs = [helper.make_tensor_value_info(n, tensors[n].data_type, tensors[n].dims) for n in fed]

@@ -67,7 +67,9 @@ def _rows(results: Results) -> Table:
     peers = [name for name in PEERS if any(name in row.peers for row in results.rows)]
     titles = [f"{PEERS[name].title} ms" for name in peers]
     fused = ["as one kernel"] if any("fused" in row.opkiln for row in results.rows) else []
-    table = _table("row", "opkiln ms", *fused, *titles, "speed-up", "of roofline", "build s", "workspace")
+    table = _table(
+        "row", "opkiln ms", *fused, *titles, "speed-up", "of roofline", "build s", "workspace"
+    )
     for row in results.rows:
         ours = row.opkiln["fixed"]
         goal = f" (goal {row.goal:g}x)" if row.goal else ""

@@ -15,10 +15,10 @@ from opkiln.dsl.evaluator.values import distance, rounding_error
 from opkiln.dsl.te.trace import Shape, check_dtypes, check_shapes, name_of, trace
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
+from opkiln.tools.check.allowances import allowances, uses_winograd, winograd_error
 from opkiln.tools.check.gradient_formulas import check_formulas
 from opkiln.tools.check.reference import as_array, call_reference, on_tensors, typical_error
 from opkiln.tools.check.report import Finding, Report
-from opkiln.tools.check.winograd import spread_of, uses_winograd, winograd_error
 from opkiln.tools.gradients import grad
 from opkiln.tools.jit.backward import floating_positions, with_heads
 from opkiln.tools.jit.modules import frozen
@@ -112,7 +112,7 @@ class _Checker:
             arrays = sample_inputs(evaluator, concrete(self.shapes), self.dtypes, self.rng)
         results = as_tuple(kernel(*arrays))
 
-        estimates = evaluator.estimates(arrays, spread=spread_of(kernel)) if evaluator else None
+        estimates = evaluator.estimates(arrays, **allowances(kernel)) if evaluator else None
         judge = functools.partial(self._check_values, kernel, arrays, results, estimates)
         if reference is not None and has_torch:
             findings = _by_either(judge, reference, on_tensors(reference, self.dtypes))
@@ -158,7 +158,7 @@ class _Checker:
             kernel = build(gradient, shapes, dtypes, attrs=self.attrs, target=self.target)
 
         labels = [f"d/d{self.declaration.inputs[position].op.name} kernel" for position in wrt]
-        estimates = backward.estimates([*arrays, *heads], spread=spread_of(kernel))
+        estimates = backward.estimates([*arrays, *heads], **allowances(kernel))
         gradients = as_tuple(kernel(*arrays, *heads))
         kernels = map(functools.partial(_judge, kernel), labels, gradients, estimates)
         formulas = check_formulas(self.declaration, backward, wrt, arrays, heads, self.rng)

@@ -141,6 +141,7 @@ class Request:
             *(tensor.name for tensor in graph.inputs),
             *graph.dimensions,
             *(text for stage in graph.stages for text in (stage.label, *stage.notes)),
+            *(tensor.declared for stage in graph.stages for tensor in stage.outputs),
             *(message for _, message in graph.requirements),
             *graph.statuses.values(),
         )

@@ -14,8 +14,8 @@ from opkiln.dsl.errors import Error
 from opkiln.dsl.evaluator import Evaluator
 from opkiln.dsl.te.tracing.guards import sizes_at_hand
 from opkiln.tools.build import build
+from opkiln.tools.check.allowances import uses_winograd, winograd_error
 from opkiln.tools.check.gradient_formulas import check_formulas
-from opkiln.tools.check.winograd import uses_winograd, winograd_error
 from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.results import Options, Result
 from opkiln.tools.harness.workload import Workload

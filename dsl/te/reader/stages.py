@@ -152,7 +152,8 @@ class StageReader:
             reader.variables[operation.axis[0].var] += loop.first
 
         def add_stage(values: Sequence[Expr]) -> list[Tensor]:
-            outputs = [Tensor(operation.name, shape, value.dtype) for value in values]
+            half = marks.half_of(first) if operation.num_outputs == len(values) == 1 else None
+            outputs = [Tensor(operation.name, shape, e.dtype, declared=half) for e in values]
             self.stages.append(Stage(tuple(outputs), axes, tuple(values)))
             self.operations[self.stages[-1]] = operation
             return outputs

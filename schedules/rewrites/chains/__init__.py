@@ -29,7 +29,7 @@ from opkiln.schedules.rewrites.inlining import with_inlined
 
 # These thresholds are rough estimates.
 _SHALLOW = 256  # a depth at which computing an element again costs no more than storing it
-_CACHED_BYTES, _LARGE_BYTES = 4 << 20, 32 << 20
+_CACHED_BYTES, _LARGE_BYTES, _HUGE_BYTES = 4 << 20, 32 << 20, 256 << 20
 _SPARSE = 16  # a reader of fewer than one element in so many computes those for itself
 _MOST_SWEEPS = 4
 
@@ -41,7 +41,9 @@ class Chains(NamedTuple):
     largest: int = 0  # the bytes of the largest product that is fused
 
 
-def fuse_chains(graph: Graph) -> Chains:
+def fuse_chains(graph: Graph, *, has_instruction: bool = False) -> Chains:
+    """Fuse the chains of `graph`. `has_instruction` says that a stored product would be faster."""
+    large = _HUGE_BYTES if has_instruction else _LARGE_BYTES
     chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
     # The largest first: to attention's scores, the products before and after are only operands.
     # Of two as large, the one with more readers has the other's among them.
@@ -49,7 +51,7 @@ def fuse_chains(graph: Graph) -> Chains:
         (tensor,) = product.outputs
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
-        if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= _LARGE_BYTES):
+        if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
             found = _fused(chains.graph, product, chains.domains)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")

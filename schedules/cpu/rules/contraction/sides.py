@@ -11,6 +11,7 @@ from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.contractions import Contraction, operands, uses_any
 from opkiln.schedules.analysis.costs import own_cost
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
+from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.lowering.memory import with_fetches
@@ -72,6 +73,16 @@ class Sides:
         if operand.op is not Op.LOAD or inside(operand.args, operand.data.shape) is not TRUE:
             return False
         return self.is_on_vectors and stride(flat_offset(operand), self.depth[-1]) < FAR_STRIDE
+
+    def is_prepared_first(self, operand: Expr) -> bool:
+        """Return whether the words of `operand` are made in its own order, then copied to tiles.
+
+        Whole words are quicker to transpose, and a window would make each of them many times.
+        """
+        axes = [*self.contraction.rows, *self.depth]
+        has_windows = volume(region_of(operand, axes).axes) < volume(axes) / 2
+        is_across = stride(principal_offset(operand), self.depth[-1]) > 4
+        return bool(find(Op.PACK, operand)) and (has_windows or is_across)
 
     def stored_parts(self, operand: Expr) -> list[Expr]:
         """Return the constants that `operand` is computed from, if they are much the smaller."""

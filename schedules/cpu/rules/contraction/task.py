@@ -16,7 +16,7 @@ from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.analysis.strides import by_stride, principal_offset
+from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder
@@ -108,9 +108,13 @@ class _Task:
         shape = [blocks, tiling.capacity(outer), tile.rows, tile.held.words]
         rows = self.builder.new_scratch("rows", shape, left.dtype)
         place = [row // tile.rows, tiling.flat_position(outer), row % tile.rows, last.inner]
-        copy = Store.single(rows, place, substitute(left, tiling.positions(cuts)))
-        order = by_stride(tiling.inner_axes(cuts), principal_offset(copy.values[0]))
-        copying = self.builder.loops_for(order, copy)
+        value, copying = substitute(left, tiling.positions(cuts)), list[Statement]()
+        offset = principal_offset(value)
+        if self.sides.is_prepared_first(left):
+            value = self._broadcast(left, copying)
+            offset = flat_offset(value)
+        order = by_stride(tiling.inner_axes(cuts), offset)
+        copying += self.builder.loops_for(order, Store.single(rows, place, value))
         panels, place = self.panels.element(right)
         step = variable("step", tiling.points(outer))
         block = variable("row", self.axes.row.extent // tile.rows)

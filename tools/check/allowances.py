@@ -1,4 +1,4 @@
-"""Tolerances for Winograd, the one plan that may be less exact than its formula."""
+"""Tolerances for the plans that may be less exact than their formula: Winograd, and halves."""
 
 from typing import Any
 
@@ -15,9 +15,11 @@ def uses_winograd(kernel: Any) -> bool:
     return isinstance(kernel, Kernel) and "winograd" in rules_of(kernel)
 
 
-def spread_of(kernel: Any) -> float:
-    """Return the error for the evaluator to give each sum of products, and carry to the outputs."""
-    return _RELATIVE_ERROR / SAFETY if uses_winograd(kernel) else 0.0
+def allowances(kernel: Any) -> dict[str, Any]:
+    """Return the errors that the evaluator is to give each sum of products, and carry on."""
+    rules = rules_of(kernel) if isinstance(kernel, Kernel) else frozenset()
+    spread = _RELATIVE_ERROR / SAFETY if "winograd" in rules else 0.0
+    return {"spread": spread, "rounds_factors": "halves" in rules}
 
 
 def winograd_error(expected: np.ndarray) -> float:
