@@ -35,6 +35,7 @@ from opkiln.schedules.lowering import reductions
 _STORE_COST = 5
 _LARGEST_EXPRESSION = 400  # nodes
 _MOST_UNPACKING, _MOST_FIELDS = 20, 8  # operations for each value, and values in an integer
+_SMALL_BYTES = 32 << 10
 _LONG_REDUCTION = 2048  # worth dividing among threads
 _SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
 # A tensor is huge if it has this many bytes, and so many times those of the inputs and outputs:
@@ -161,7 +162,8 @@ class _Inliner:
         each, size = cost(stage.values), elements(stage.outputs[0])
         if each <= 1 and not any(i.reads for e in find(Op.LOAD, *stage.values) for i in e.args):
             return True
-        if each <= _MOST_UNPACKING and _widens(stage) and all(use.within for use in uses):
+        is_operand = stage.outputs[0] in self.constants or all(use.within for use in uses)
+        if is_operand and each <= _MOST_UNPACKING and _widens(stage):
             return True
         if stage.outputs[0] in self.constants and any(
             not self.stages[use.reader].reads <= self.constants for use in uses
@@ -255,8 +257,9 @@ def _rounding_alike(stage: Stage) -> Stage:
 
 
 def _widens(stage: Stage) -> bool:
-    """Return whether the stage only converts or unpacks a tensor of a narrower type."""
-    if not stage.reads or outer_reductions(stage.values):
+    """Return whether the stage only converts or unpacks a large tensor of a narrower type."""
+    is_small = size_in_bytes(stage.outputs[0]) <= _SMALL_BYTES
+    if is_small or not stage.reads or outer_reductions(stage.values):
         return False
     source, result = max(stage.reads, key=elements), stage.outputs[0]
     is_as_many = elements(source) <= elements(result) <= _MOST_FIELDS * elements(source)

@@ -41,6 +41,13 @@ class Processor:
     extensions: frozenset[str]
     machine: Machine
 
+    def needed_for(self, *assemblies: str) -> "Processor":
+        """Return this CPU without AMX, which a system may withhold, unless the code uses that."""
+        if any("%tmm" in assembly for assembly in assemblies):
+            return self
+        kept = frozenset(name for name in self.extensions if not name.startswith("amx"))
+        return replace(self, extensions=kept)
+
     def tvm_target(self) -> tvm.target.Target:
         """Return a target that has no extension beyond `extensions`, which are checked for."""
         model, features = self.model, [f"+{name}" for name in sorted(self.extensions)]

@@ -34,7 +34,9 @@ class CpuTarget:
         return Image.of(program, codegen.assemble(program.module, self.processor))
 
     def load(self, compiled: Compiled) -> Executable:
-        return Executable(compiled.image, compiled.constants, self.processor)
+        return Executable(
+            compiled.image, compiled.constants, self.processor.needed_for(compiled.image.code)
+        )
 
     def source(self, compiled: Compiled, kind: str | None) -> str:
         if kind in (None, "ll"):
@@ -48,7 +50,8 @@ class CpuTarget:
     def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:
         from opkiln.targets.cpu.export.linker import export
 
-        export(path, kernels, self.processor)
+        codes = (compiled.image.code for _, compiled in kernels)
+        export(path, kernels, self.processor.needed_for(*codes))
 
 
 def create(options: Mapping[str, Any]) -> CpuTarget:

@@ -1,5 +1,6 @@
 """Matrix instructions: on stand-ins, on this CPU where it has them, and in the code for others."""
 
+import ctypes
 import re
 
 import ml_dtypes
@@ -16,7 +17,10 @@ from opkiln.schedules.cpu.emit.tiles import AMX_CONFIG
 from opkiln.schedules.cpu.rules.dispatch import Dispatcher
 from opkiln.schedules.interface import instructions
 from opkiln.schedules.interface.choices import dump, parse
-from opkiln.targets.cpu.processor import this_processor
+from opkiln.targets.cpu.export import source
+from opkiln.targets.cpu.extensions import c_test
+from opkiln.targets.cpu.processor import lacking_here, this_processor
+from opkiln.targets.registry import resolve
 
 BF16 = ml_dtypes.bfloat16
 ROWS = {row.name: row for row in instructions.CPU}
@@ -227,7 +231,7 @@ def mlp_in_float32(x, up, down):
     return (hidden @ down.T.astype("float32")).astype("bfloat16")
 
 
-MLP = [(40, 48), (72, 48), (48, 72)]
+MLP, DEEP_MLP = [(40, 48), (72, 48), (48, 72)], [(40, 400), (72, 400), (400, 72)]
 
 
 @on(["tdpbf16ps", "vdpbf16ps"])
@@ -235,19 +239,19 @@ def test_every_product_of_a_training_step_takes_the_instruction(instruction):
     step = opkiln.value_and_grad(mlp, (0, 1, 2))
     plan = opkiln.build(step, [*MLP, (40, 48)], "bfloat16").explain()
     assert plan.count(f"instruction {instruction}") == 6
-    assert opkiln.check(mlp, MLP, "bfloat16").passed
+    assert opkiln.check(mlp, MLP, "bfloat16").verdict == "passed"
 
 
 def test_the_backward_kernel_knows_what_a_saved_tensor_was_declared_as(monkeypatch):
     monkeypatch.setenv("OPKILN_STAND_INS", "vdpbf16ps")
     plans = []
     monkeypatch.setattr(Dispatcher, "remark", lambda self, text: plans.append(text))
-    tensors = [torch.randn(shape).bfloat16().requires_grad_() for shape in MLP]
+    tensors = [torch.randn(shape).bfloat16().requires_grad_() for shape in DEEP_MLP]
     x, up, down = wide_ones = [t.detach().double().requires_grad_() for t in tensors]
     opkiln.op(mlp)(*tensors).sum().backward()
     (torch.nn.functional.gelu(x @ up.T) @ down.T).sum().backward()
     products = [text for text in plans if re.fullmatch("rule contraction .*: chosen", text)]
-    assert sum(text.startswith("instruction") for text in plans) == len(products) >= 6
+    assert sum(text.startswith("instruction") for text in plans) == len(products) == 6
     for ours, theirs in zip(tensors, wide_ones, strict=True):
         assert (ours.grad - theirs.grad).abs().max() < 2**-7 * theirs.grad.abs().max()
 
@@ -260,3 +264,19 @@ def test_a_factor_that_is_declared_as_float32_is_never_rounded(monkeypatch):
     results = [opkiln.build(fn, MLP, "bfloat16")(*arrays) for fn in (mlp_in_float32, mlp)]
     kept, rounded = (np.mean(result == expected.astype(BF16)) for result in results)
     assert kept > 0.99 and rounded < 0.9
+
+
+@pytest.mark.parametrize(("dtype", "asks"), [("int8", True), ("float32", False)])
+def test_a_library_asks_for_amx_only_if_it_uses_it(tmp_path, monkeypatch, dtype, asks):
+    tests = []
+    monkeypatch.setattr(source, "c_test", lambda names: tests.append(c_test(names)) or tests[-1])
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "sapphirerapids"}
+    w = np.ones((64, 64), dtype)
+    kernel = opkiln.build(linear, [w.shape] * 2, dtype, constants={1: w}, target=target)
+    kernel.export(tmp_path / "libproduct.so")
+    assert ("syscall(158L, 4131L, 18L) == 0" in tests[-1]) == asks
+    out = np.zeros(w.shape, wide(dtype))
+    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (w, out))
+    code = ctypes.CDLL(tmp_path / "libproduct.so").product(*pointers)
+    needed = resolve(target).processor.needed_for(kernel.source("asm")).extensions
+    assert (code, out.min()) == ((4, 0) if lacking_here("x86_64", needed) else (0, 64))

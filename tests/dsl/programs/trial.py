@@ -46,7 +46,7 @@ def try_seed(seed, target):
         # Winograd's algorithm spreads a NaN over its tile.
         policy = _random_policy(random, winograd=not is_special)
         try:
-            config = _random_config(random, fn, shapes, dtypes, attrs, None, target, policy)
+            config = random_config(random, fn, shapes, dtypes, attrs, None, target, policy)
         except opkiln.Error as error:
             if "workspace_limit is" not in str(error):
                 raise
@@ -78,7 +78,7 @@ def _random_policy(random, winograd):
     return opkiln.Policy(strategy, workspace_limit=limit, winograd=winograd)
 
 
-def _random_config(random, *order):
+def random_config(random, *order):
     """Return a config from the plan's space, the decisions that its changes bring up included."""
     request = Request.of(*order)
     plan, settings = request.schedule(None), {}

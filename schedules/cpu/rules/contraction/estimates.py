@@ -30,7 +30,8 @@ def estimates(context: Context, declared: Contraction) -> list[Estimate]:
     unguarded = unguard(declared)
     both = (unguarded.contraction, unguarded.contraction.transposed())
     ways = [[Sides(context, contraction) for contraction in both]]
-    for row in context.machine.instructions:
+    # A product of constants may have to run on the CPU that exports it for another.
+    for row in () if context.is_constant(declared.node) else context.machine.instructions:
         found = (in_words(context, contraction, row) for contraction in both)
         ways.append([Sides(context, *each) for each in found if each])
     made = []
