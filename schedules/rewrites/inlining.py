@@ -78,12 +78,12 @@ class _Inliner:
         self.readers: dict[Tensor, set[int]] = defaultdict(set)
         for position, stage in enumerate(self.stages):
             self._set(position, stage)
+            if stage.reads and stage.reads <= self.constants and not self._is_sink(stage):
+                self.constants.update(stage.outputs)
 
     def run(self) -> tuple[Stage, ...]:
         for position in range(len(self.stages)):
             stage = self.stages[position]
-            if stage.reads and stage.reads <= self.constants and not self._is_sink(stage):
-                self.constants.update(stage.outputs)
             inner = [tensor for tensor in stage.outputs if tensor not in self.results]
             is_inlined = not inner or (
                 not self._stays(stage) and self._try_inlining(position, inner)

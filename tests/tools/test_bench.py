@@ -38,6 +38,8 @@ def small(row):
     if row.op in ("lstm", "gru"):
         for shape, whole in zip(shapes[1:], row.shapes[1:], strict=True):
             shape[0] = 12 * whole[0] // row.shapes[0][2]
+    if row.op == "int4_linear":
+        shapes[0][1], shapes[1][1], shapes[2][1] = 256, 128, 2
     if row.op == "attention" and shapes[0][1] % shapes[1][1]:
         shapes[1][1] = shapes[2][1] = 4
     update = {"shapes": list(map(tuple, shapes)), "attrs": attrs, "ranges": ranges}
@@ -120,7 +122,7 @@ def test_a_whole_run(tmp_path, monkeypatch):
     assert "ONNX Runtime was left out; not installed: not_installed" in result.stdout
     results = json.loads(file.read_text())
     pool, matmul = results["rows"]
-    assert list(pool["opkiln"]) == ["fixed", "batch", "image", "larger"]
+    assert list(pool["opkiln"]) == ["fixed", "fused", "batch", "image", "larger"]
     assert (pool["peers"], matmul["fastest_peer"]) == ({}, "numpy")
     assert len(matmul["peers"]["numpy"]["rounds"]) == 2
     assert "<svg" in chart.read_text()

@@ -105,7 +105,7 @@ class Sides:
                 found[e] = [e]
             else:
                 parts = list(dict.fromkeys(part for arg in inner for part in found[arg]))
-                found[e] = min([e], parts, key=self._bytes)
+                found[e] = min(parts, [e], key=self._bytes)
         return found[root]
 
     def _varies(self, e: Expr) -> bool:
