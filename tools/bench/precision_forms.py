@@ -1,4 +1,4 @@
-"""The low-precision suite in plain PyTorch, and by the peers' own kernels for quantised operands."""
+"""The low-precision suite in plain PyTorch, and by the peers' own quantised kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
