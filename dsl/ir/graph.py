@@ -3,6 +3,7 @@
 The only cycles are those of `recurrences`.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ class Stage:
     values: tuple[Expr, ...]
     notes: tuple[str, ...] = ()  # for the plan's reader
 
-    @property
+    @functools.cached_property
     def reads(self) -> frozenset[Tensor]:
         return frozenset[Tensor]().union(*(value.reads for value in self.values))
 
@@ -77,7 +78,9 @@ def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[S
         pending |= values[tensor].reads - wanted if tensor in values else set()
     kept = []
     for stage in stages:
-        if live := [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]:
+        if type(stage) is Stage and stage.outputs and wanted.issuperset(stage.outputs):
+            kept.append(stage)
+        elif live := [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]:
             outputs, own = zip(*((stage.outputs[i], stage.values[i]) for i in live), strict=True)
             kept.append(Stage(outputs, stage.axes, own, stage.notes))
     return tuple(kept)

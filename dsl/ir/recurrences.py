@@ -4,6 +4,7 @@ Each stage of a cycle has time for its first axis, with one extent. It reads the
 steps, or at the same step if they come before it. A reverse one takes its last step first.
 """
 
+import contextlib
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -117,6 +118,11 @@ def _earlier(stages: Sequence[Stage]) -> list[list[int]]:
 
 
 def _cycles(earlier: Sequence[Sequence[int]]) -> list[list[int]]:
+    if all(not reads or reads[-1] < place for place, reads in enumerate(earlier)):
+        return []
+    with contextlib.suppress(graphlib.CycleError):  # the search below may take quadratic time
+        graphlib.TopologicalSorter(dict(enumerate(earlier))).prepare()
+        return []
     later: list[list[int]] = [[] for _ in earlier]
     for place, reads in enumerate(earlier):
         for read in reads:

@@ -1,5 +1,6 @@
 """Several stages that one rule computes together, standing in a graph as one."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,9 +20,9 @@ class Unit(Stage):
         notes = tuple(note for stage in members for note in stage.notes)
         return cls(outputs, (), values, notes, members=tuple(members), **fields)
 
-    @property
+    @functools.cached_property
     def reads(self) -> frozenset[Tensor]:
-        return super().reads - set(self.outputs)
+        return frozenset[Tensor]().union(*(e.reads for e in self.values)) - set(self.outputs)
 
     @property
     def parts(self) -> tuple[Stage, ...]:

@@ -8,6 +8,9 @@ from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 from opkiln.schedules.interface.instructions import Instruction
 
+# Groups. In a plan of so many, equal ones are planned once and `explain` opens with a summary.
+LONG_PLAN = 12
+
 
 @dataclass(frozen=True)
 class Prefetch:
@@ -91,6 +94,11 @@ class GroupPlan:
     steps: list[list[Statement]] = field(default_factory=list)
     setup: list[list[Statement]] = field(default_factory=list)  # run once, at build time
     rule: str = ""
+    # If the steps are an earlier group's: this group's tensor for each of that one's.
+    renamed: dict[Tensor, Tensor] = field(default_factory=dict)
+
+    def own(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self.renamed.get(tensor, tensor) for tensor in tensors]
 
 
 @dataclass

@@ -55,6 +55,17 @@ class Choices:
         self.taken[key] = fields
         return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
 
+    def given_for(self, group: int) -> str:
+        """Return what is given for a group, in a form that is the same for any group."""
+        return dump(dict(_of_group(self.given, group)))
+
+    def repeat(self, earlier: int, group: int) -> None:
+        """Record for `group` all that was decided for an earlier one."""
+        for table in (self.taken, self.space):
+            table.update(
+                {f"{group}.{key}": {**fields} for key, fields in _of_group(table, earlier)}
+            )
+
     def adopt(self, rule: str) -> None:
         """Record that `rule` took a stage."""
         self.space.rules |= {rule}
@@ -82,6 +93,11 @@ class Choices:
                 f"and the plan decides {', '.join(self.taken) or 'nothing'}"
             )
         return dump(self.taken)
+
+
+def _of_group(settings: Settings, group: int) -> list[tuple[str, dict[str, Any]]]:
+    prefix = f"{group}."
+    return [(key[len(prefix) :], v) for key, v in settings.items() if key.startswith(prefix)]
 
 
 def dump(settings: Mapping[str, Mapping[str, Any]]) -> str:

@@ -64,9 +64,13 @@ def with_sweeps(graph: Graph, domains: Sequence[Domain]) -> Graph:
 
 def can_be_ordered(stages: Sequence[Stage], domains: Sequence[Domain]) -> bool:
     """Return whether no sweep would wait for something that waits for it."""
-    sweeps = [Unit.of([stage for stage in stages if domain.holds(stage)]) for domain in domains]
-    others = [stage for stage in stages if not any(domain.holds(stage) for domain in domains)]
-    return not any(stage in sweeps for cycle in cycles_of([*others, *sweeps]) for stage in cycle)
+    sides = {side for domain in domains for side in (domain.rows, domain.columns)}
+    held = [stage for stage in stages if not sides.isdisjoint(stage.axes)]
+    sweeps = [Unit.of([stage for stage in held if domain.holds(stage)]) for domain in domains]
+    # The search for cycles is quick if the order is nearly right already.
+    lasts = {sweep.parts[-1]: sweep for sweep in sweeps if sweep.parts}
+    units = [lasts.get(s, s) for s in stages if s in lasts or sides.isdisjoint(s.axes)]
+    return not any(stage in sweeps for cycle in cycles_of(units) for stage in cycle)
 
 
 def _oriented(domain: Domain, sinks: Sequence[Sink]) -> Domain:

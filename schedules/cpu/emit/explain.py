@@ -9,12 +9,10 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement, tasks_of
+from opkiln.schedules.cpu.statements import LONG_PLAN, Let, Loop, Nest, Plan, Statement, tasks_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Interface
-
-_LONG_PLAN = 12  # groups, from which a plan opens with a summary and tells equal loops once
 
 
 def explain(
@@ -24,7 +22,7 @@ def explain(
         f"{machine.architecture}, {machine.vector_registers} vectors of "
         f"{machine.vector_bytes} bytes, {machine.threads} threads"
     ]
-    is_long = len(plan.groups) >= _LONG_PLAN
+    is_long = len(plan.groups) >= LONG_PLAN
     firsts = _first_alike(interface) if is_long else {}
     lines += _summary(interface, firsts) if is_long else []
     for number, group in enumerate(plan.groups):
@@ -34,7 +32,7 @@ def explain(
         if firsts.get(number, number) != number:
             lines += [f"  {line}" for line in (*details, f"the loops of group {firsts[number]}")]
             continue
-        for step in group.setup:
+        for step in () if group.renamed else group.setup:
             details += ["at build time:", *(f"  {line}" for line in _step(step))]
         for step in group.steps:
             details += _step(step)

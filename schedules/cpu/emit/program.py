@@ -12,11 +12,11 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis.costs import outer_reductions, own_cost
+from opkiln.schedules.analysis.forms import Form
 from opkiln.schedules.cpu.emit.explain import explain
 from opkiln.schedules.cpu.emit.function import StepEmitter
-from opkiln.schedules.cpu.emit.sharing import Form
 from opkiln.schedules.cpu.emit.summary import summary_of, trips
-from opkiln.schedules.cpu.statements import Let, Loop, Nest, Plan, Statement
+from opkiln.schedules.cpu.statements import GroupPlan, Let, Loop, Nest, Plan, Statement
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program, Step
@@ -26,22 +26,25 @@ from opkiln.schedules.lowering.sizes import to_formula
 
 def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> Program:
     emitters = list[StepEmitter]()
-    setup = [step for group in plan.groups for step in group.setup]
-    steps = [step for group in plan.groups for step in group.steps]
-    prepared = [tensor for step in setup for tensor in plan.shared_tensors(step)]
-    placement = Placement(graph, list(map(plan.shared_tensors, steps)), prepared, plan.constants)
+    setup = [(group, step) for group in plan.groups for step in group.setup]
+    steps = [(group, step) for group in plan.groups for step in group.steps]
+    prepared = [tensor for group, step in setup for tensor in group.own(plan.shared_tensors(step))]
+    used = [group.own(plan.shared_tensors(step)) for group, step in steps]
+    placement = Placement(graph, used, prepared, plan.constants)
+    forms: dict[int, Form] = {}  # by identity, as a repeated group has the very same steps
 
-    def emit(phase: str, bodies: Sequence[Sequence[Statement]]) -> Iterator[Step]:
+    def emit(phase: str, bodies: Sequence[tuple[GroupPlan, list[Statement]]]) -> Iterator[Step]:
         known: dict[Hashable, Step] = {}
-        for number, body in enumerate(bodies):
-            form = Form(body, placement.slots.__contains__)
+        for number, (group, body) in enumerate(bodies):
+            if (form := forms.get(id(body))) is None:
+                form = forms[id(body)] = Form(body, placement.slots.__contains__)
             shared = [tensor for tensor in form.tensors if tensor in placement.slots]
             if (step := known.get(form.key)) is None:
                 name, slots = f"{phase}{number}", {tensor: i for i, tensor in enumerate(shared)}
                 emitters.append(own := StepEmitter(name, body, machine, slots, graph.dimensions))
                 tasks, cost, room = map(to_formula, (own.tasks, _cycles(body), own.scratch_bytes))
                 step = known[form.key] = Step(name, tasks, cost, room)
-            yield replace(step, buffers=tuple(placement.slots[tensor] for tensor in shared))
+            yield replace(step, buffers=tuple(placement.slots[t] for t in group.own(shared)))
 
     interface = placement.interface(emit("setup", setup), emit("step", steps))
     interface = replace(interface, groups=tuple(summary_of(g, plan) for g in plan.groups))

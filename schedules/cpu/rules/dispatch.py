@@ -17,6 +17,7 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import chain, fusion, prefetching, scan
 from opkiln.schedules.cpu.rules.context import Builder, Rule
 from opkiln.schedules.cpu.rules.grouping import Group, single
+from opkiln.schedules.cpu.rules.repeats import Repeats
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import GroupPlan, Statement, tensors_of
 
@@ -33,28 +34,33 @@ class Dispatcher(Builder):
         last_read |= dict.fromkeys(results, len(groups))
         usual, spare = self.context, self._spare_bytes(groups)
         direct = replace(usual, limits=replace(usual.limits, winograd=False))
+        repeats = Repeats(self, len(groups))
         for number, group in enumerate(groups):
             self.choices.group = number
             # The earliest layers come first, and they gain the most for the fewest bytes.
             weights = self._constant_bytes(group.stages[0].reads)
             self.context = usual if _FILTER_GROWTH * weights <= spare else direct
-            self.plan.groups.append(GroupPlan(group.stages))
             outputs = [tensor for stage in group.stages for tensor in stage.outputs]
             read_later = {tensor for tensor in outputs if last_read.get(tensor, -1) > number}
-            if isinstance(first := group.stages[0], Sweep):
-                self._adopt("chain", first.label)
-                chain.apply(self, first, read_later)
-            elif isinstance(first, Scan):
-                self._adopt("scan", first.label)
-                scan.apply(self, first, read_later)
-            elif len(group.stages) == 1:
-                self.add_stage(first)
-            else:
-                self._remark_on_declines(group.stages)
-                self._add_tiled(group, read_later)
+            if not repeats.add(group, read_later):
+                self._add_group(group, read_later)
             if (made := self.plan.groups[-1]).rule == "winograd":
                 used = {tensor for step in made.steps for tensor in tensors_of(step)}
                 spare -= self._constant_bytes(used) - weights
+
+    def _add_group(self, group: Group, read_later: Set[Tensor]) -> None:
+        self.plan.groups.append(GroupPlan(group.stages))
+        if isinstance(first := group.stages[0], Sweep):
+            self._adopt("chain", first.label)
+            chain.apply(self, first, read_later)
+        elif isinstance(first, Scan):
+            self._adopt("scan", first.label)
+            scan.apply(self, first, read_later)
+        elif len(group.stages) == 1:
+            self.add_stage(first)
+        else:
+            self._remark_on_declines(group.stages)
+            self._add_tiled(group, read_later)
 
     def _spare_bytes(self, groups: Sequence[Group]) -> float:
         """Return how much larger the constants may become."""

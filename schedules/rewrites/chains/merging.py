@@ -34,10 +34,11 @@ def merge_scatters(graph: Graph) -> Graph:
 
 
 def _merged(stage: Stage, sums: Mapping[Tensor, Stage]) -> Stage | None:
-    (value, *others), here = stage.values, Store.of(stage).indices
-    if others or value.op is not Op.ADD:
+    value, *others = stage.values
+    if others or value.op is not Op.ADD or not value.reads <= sums.keys():
         return None
-    if not all(e.op is Op.LOAD and e.data in sums and e.args == here for e in value.args):
+    here = Store.of(stage).indices
+    if not all(e.op is Op.LOAD and e.args == here for e in value.args):
         return None
     elements = [sums[e.data].value_at(e.data, here) for e in value.args]
     if any(e.op is not Op.RESULT for e in elements):

@@ -1,4 +1,4 @@
-"""Finding the steps that are the same code on other tensors, so that it is compiled once."""
+"""Finding what is the same work on other tensors, so that it is planned and compiled once."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -34,6 +34,8 @@ class Form:
             return tuple(map(self._of, thing))
         if kind is dict:
             return tuple(map(self._of, thing.items()))
+        if isinstance(thing, set | frozenset):
+            return object() if thing else ()  # it has no order to number its members in
         # A plain number must not be taken for an entry's, nor 0.0 for -0.0.
         return repr(thing) if isinstance(thing, int | float | str) else thing
 
@@ -46,4 +48,5 @@ class Form:
             return kind, thing.dtype, self._of(thing.shape), self._role(thing)
         if kind is Token:
             return kind
-        return kind, *(self._of(getattr(thing, f.name)) for f in dataclasses.fields(thing))
+        names = (field.name for field in dataclasses.fields(thing) if field.name != "notes")
+        return kind, *(self._of(getattr(thing, name)) for name in names)
