@@ -28,6 +28,10 @@ _OF_SIZES = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), index.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), index.floormod),
 }
+_OF_REALS = {
+    **{"Add": tirx.Add, "Mul": tirx.Mul, "FloatPow": tirx.power},
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), tirx.Div),
+}
 _RELATIONS = {
     "==": tirx.EQ,
     "!=": tirx.NE,
@@ -150,7 +154,20 @@ class Reader:
         return functools.reduce(_OF_SIZES[name], map(self._index, formula.args))
 
     def _argument(self, node: Any) -> Any:
-        return self.size(spec_of(node)) if is_size(node) else self.values[node]
+        if not is_size(node):
+            return self.values[node]
+        return self.size(formula) if (formula := spec_of(node)).is_integer else self._real(formula)
+
+    def _real(self, formula: Any) -> Any:
+        if formula.is_Number:
+            return tirx.const(float(formula), "float64")
+        if type(formula).__name__ == "ToFloat":
+            return self._real(formula.args[0])
+        if formula.is_integer:
+            return tirx.Cast("float64", wide(self.size(formula)))
+        if (function := _OF_REALS.get(type(formula).__name__)) is None:
+            raise UnsupportedError(f"the number {formula} is no formula of the inputs' sizes")
+        return functools.reduce(function, map(self._real, formula.args))
 
     def _fitted(self, result: Any, spec: Any) -> Any:
         """Return a result in the dtype that PyTorch gives it. Its shape must be PyTorch's."""

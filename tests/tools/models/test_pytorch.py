@@ -1,0 +1,109 @@
+"""`from_torch` and the backend of `torch.compile`, against eager PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from tvm import te
+
+import opkiln
+from opkiln.tools.runtime.kernel import program_of
+from tests.docs import run_python
+from tests.tools.models import modules
+from tests.tools.models.graphs import assert_same
+
+
+@pytest.mark.parametrize("name", ["convolutional", "decoder", "recurrent"])
+def test_a_module_with_run_time_dimensions(name):
+    module, dynamic, calls = modules.case(name)
+    if name == "recurrent":  # torch.export fixes the length
+        dynamic, calls = {0: ("n", None, None)}, [calls[0], (calls[0][0][:1],)]
+    kernel = opkiln.from_torch(module, calls[1], dynamic=dynamic)  # some of its sizes are 1
+    wanted = [modules.outputs(module, inputs) for inputs in calls]
+    for parameter in module.parameters():
+        parameter.data.zero_()
+    for inputs, values in zip(calls, wanted, strict=True):
+        assert_same(kernel(*inputs), values)
+
+
+@opkiln.op
+def cubed(x):
+    return te.compute(x.shape, lambda *i: x(*i) * x(*i) * x(*i))
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.layer = function, nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.function(self.layer(x))
+
+
+def test_a_users_op_fuses_with_its_neighbours():
+    module, x = Calling(lambda y: cubed(y) + 1), torch.randn(8, 16)
+    kernel = opkiln.from_torch(module, (x,))
+    assert_same(kernel(x), [module.layer(x).detach() ** 3 + 1])
+    assert "stored: nothing" in kernel.explain()
+    assert len(program_of(kernel).interface.steps) == 1
+
+
+def test_a_branch_on_a_size_holds_only_for_such_sizes():
+    module, x = Calling(lambda y: y if y.size(0) > 4 else -y), torch.randn(8, 16)
+    kernel = opkiln.from_torch(module, (x,), dynamic={0: ("n", None)})
+    assert_same(kernel(x[:5]), modules.outputs(module, [x[:5]]))
+    with pytest.raises(opkiln.Error, match="traced the model for sizes where"):
+        kernel(x[:4])
+
+
+def test_what_cannot_be_imported_is_named():
+    x = torch.randn(8, 16)
+    with pytest.raises(opkiln.Error, match=r"(?s)2 nodes.*aten\.sort.*aten\.topk"):
+        opkiln.from_torch(Calling(lambda y: y.sort()[0].exp().topk(2)[0]), (x,))
+    with pytest.raises(opkiln.Error, match=r"running_mean.*use eval"):
+        opkiln.from_torch(nn.BatchNorm1d(16), (x,))
+    with pytest.raises(opkiln.Error, match="a tuple of tensors"):
+        opkiln.from_torch(nn.ReLU(), x)
+
+
+class Mixed(nn.Module):
+    """It updates buffers, changes a tensor in place, and sorts, which opkiln cannot."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(4, 16, 3, padding=1, bias=False), nn.BatchNorm1d(16)
+        self.layer_norm = nn.LayerNorm(16)
+
+    def forward(self, x):
+        x = self.layer_norm(self.norm(self.conv(x)).relu_().transpose(1, 2))
+        heads = x.unflatten(-1, (2, 8)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(heads, heads, heads.sin(), is_causal=True)
+        return y.sort(-1)[0].cos().transpose(1, 3)
+
+
+def test_the_backend_trains_with_changing_shapes_and_says_what_it_leaves(caplog):
+    torch.manual_seed(0)
+    eager = Mixed()
+    module = copy.deepcopy(eager)
+    compiled = torch.compile(module, backend="opkiln", dynamic=True)
+    for shape in [(3, 4, 7), (2, 4, 5)]:
+        x = torch.randn(shape)
+        y, wanted = compiled(x), eager(x)
+        assert y.stride() == wanted.stride()
+        torch.testing.assert_close(y, wanted)
+        head = torch.randn_like(y)
+        gradients = torch.autograd.grad(y, list(module.parameters()), head)
+        true = torch.autograd.grad(wanted, list(eager.parameters()), head)
+        torch.testing.assert_close(gradients, true, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(module.state_dict(), eager.state_dict())
+    assert [r.getMessage() for r in caplog.records if r.name == "opkiln"] == [
+        "opkiln leaves 1 node to PyTorch: aten.sort.default: this operator is not supported"
+    ]
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python("models.md")
+    assert (tmp_path / "libscores.so").exists()
