@@ -93,7 +93,10 @@ def _onnx_model(row: Row, arrays: Sequence[np.ndarray], names: list[str]) -> byt
 
 
 def _numpy(row: Row, arrays: Sequence[np.ndarray], threads: int) -> Call:
-    return lambda: [np.matmul(*arrays)]
+    a, b = (
+        x.T if way == "t" else x for x, way in zip(arrays, row.attrs.get("way", "nn"), strict=True)
+    )
+    return lambda: [np.matmul(a, b)]
 
 
 def _is_plain_attention(row: Row) -> bool:
@@ -135,5 +138,7 @@ PEERS = {
         lambda row: not (row.is_training or row.in_pytorch or "bfloat16" in row.dtypes),
         _onnx_runtime,
     ),
-    "numpy": Peer("NumPy", (), lambda row: row.op == "matmul" and not row.is_training, _numpy),
+    "numpy": Peer(
+        "NumPy", (), lambda row: row.op in ("matmul", "product") and not row.is_training, _numpy
+    ),
 }

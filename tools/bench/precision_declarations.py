@@ -1,5 +1,7 @@
 """The low-precision suite's operators, written as a user would write them."""
 
+from typing import Any
+
 from tvm import te
 from tvm.te import Tensor
 
@@ -27,7 +29,7 @@ def requantised_conv(x: Tensor, w: Tensor) -> Tensor:
     (batch, height, width, channels), count = x.shape, w.shape[0]
     r, s, c = (te.reduce_axis((0, extent)) for extent in (3, 3, channels))
 
-    def pixel(n: int, i: int, j: int) -> te.Tensor:
+    def pixel(n: Any, i: Any, j: Any) -> Any:
         inside = te.all(i >= 0, i < height, j >= 0, j < width)
         return te.if_then_else(inside, x[n, i, j, c].astype("int32"), 0)
 
@@ -47,7 +49,7 @@ def int8_linear(x: Tensor, w: Tensor, scales: Tensor) -> Tensor:
 def int4_linear(x: Tensor, w: Tensor, scales: Tensor) -> Tensor:
     """Return `x` times weights of which each byte holds two, the first in its low bits."""
 
-    def weight(j: int, k: int) -> te.Tensor:
+    def weight(j: Any, k: Any) -> Any:
         field = (w[j, k // 2].astype("int32") >> (k % 2 * 4).astype("int32")) & 15
         return (field - 8).astype("float32") * scales[j, k // GROUP]
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from opkiln.dsl.errors import ArgumentError
 
-SUITES = ("main", "user", "irregular", "attention", "scan", "precision")
+SUITES = ("main", "user", "irregular", "attention", "scan", "precision", "dense")
 
 Step = Literal["forward", "train"]
 

@@ -17,7 +17,12 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.te.reader import read_graph
 from opkiln.dsl.te.trace import Declaration, trace
-from opkiln.tools.bench import declarations, precision_declarations, scan_declarations
+from opkiln.tools.bench import (
+    declarations,
+    dense_declarations,
+    precision_declarations,
+    scan_declarations,
+)
 from opkiln.tools.bench.data import aligned_empty
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
@@ -142,5 +147,5 @@ def _operator(row: Row) -> Callable[..., Any]:
         from opkiln.tools.bench import attention_forms
 
         return getattr(scan_declarations, row.op, None) or getattr(attention_forms, row.op)
-    homes = (declarations, precision_declarations, ops)
+    homes = (declarations, dense_declarations, precision_declarations, ops)
     return next(getattr(home, row.op) for home in homes if hasattr(home, row.op))

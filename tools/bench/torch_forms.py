@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln.tools.bench import attention_forms, precision_forms, scan_forms
+from opkiln.tools.bench import attention_forms, dense_forms, precision_forms, scan_forms
 from opkiln.tools.bench.rows import Row
 
 
 def form_of(row: Row, *, for_reference: bool = False) -> Callable[..., Any]:
     """Return the row's operator as a function of its inputs."""
-    forms = vars(precision_forms) | globals()
+    forms = vars(dense_forms) | vars(precision_forms) | globals()
     forms = vars(attention_forms) | vars(scan_forms) if row.in_pytorch else forms
     form = (for_reference and forms.get(f"{row.op}_reference")) or forms[row.op]
     return functools.partial(form, **row.attrs)

@@ -15,7 +15,7 @@ def bench(
         list[str] | None, Argument(help="Rows to run, by name or by a pattern such as 'conv*'.")
     ] = None,
     suite: Annotated[
-        list[str] | None, Option(help="main, user, irregular, attention, scan, precision.")
+        list[str] | None, Option(help="main, user, irregular, attention, scan, precision, dense.")
     ] = None,
     group: Annotated[
         list[str] | None, Option(help="pool, reduce, conv, fused, or any suite but main.")

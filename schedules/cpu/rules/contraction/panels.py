@@ -117,10 +117,11 @@ class Panels:
         assert isinstance(axes.tile, MatrixTile)
         held, word = axes.tile.held, last.inner
         side = held.packed_words
-        shape = [self._count, tiling.capacity(steps), held.words // side, axes.tile.columns, side]
+        inner = map(integer, (held.words // side, axes.tile.columns, side))
+        shape = [self._count, tiling.capacity(steps), *inner]
         place = [axes.panel, tiling.flat_position(steps), word // side, axes.column, word % side]
         order = self._order(tiling.inner_axes(self.depth), value)
-        return _Layout(order, list(map(integer, shape)), place)
+        return _Layout(order, shape, place)
 
     def _shared(self, value: Expr, layout: _Layout) -> Element:
         """Add the step that packs `value` for all tasks."""

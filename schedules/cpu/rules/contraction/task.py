@@ -105,7 +105,7 @@ class _Task:
         (left,), (right,), (*outer, last) = self.sides.left, self.sides.right, self.depth
         cuts, row = [*self.rows, *self.depth], tiling.flat_position(self.rows)
         blocks = index.ceildiv(tiling.capacity(self.rows), tile.rows)
-        shape = [blocks, tiling.capacity(outer), tile.rows, tile.held.words]
+        shape = (blocks, tiling.capacity(outer), tile.rows, tile.held.words)
         rows = self.builder.new_scratch("rows", shape, left.dtype)
         place = [row // tile.rows, tiling.flat_position(outer), row % tile.rows, last.inner]
         value, copying = substitute(left, tiling.positions(cuts)), list[Statement]()
