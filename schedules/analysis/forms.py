@@ -39,7 +39,7 @@ class Form:
         # A plain number must not be taken for an entry's, nor 0.0 for -0.0.
         return repr(thing) if isinstance(thing, int | float | str) else thing
 
-    def _entry(self, thing: Any) -> Hashable:
+    def _entry(self, thing: Any) -> Any:
         kind = type(thing)
         if kind is Expr:
             return thing.op, thing.dtype, self._of(thing.args), self._of(thing.data)

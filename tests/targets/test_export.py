@@ -46,7 +46,7 @@ def test_a_c_program_calls_two_libraries(folder, compiler, tmp_path):
 
 def test_only_its_own_names_are_visible_and_only_libc_is_needed(folder):
     symbols = run("nm", "-D", "--defined-only", "-j", folder / "libtwice.so").split()
-    assert symbols == ["twice", "twice_error", "twice_more", "twice_more_error"]
+    assert symbols == ["twice", "twice_error", "twice_more", "twice_more_error", "twice_set_threads"]
     needed = re.findall(r"NEEDED.*\[(\w+)", run("readelf", "-d", folder / "libtwice.so"))
     assert set(needed) <= {"libc", "libm", "libpthread"}
 
@@ -109,7 +109,7 @@ def test_a_library_for_another_cpu_is_packed_here_and_refuses_to_run(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["gem.so", "libgem.a", "lib.so", "lib2d.so", "liba-b.so", "libint.so", "libclass.so",
+    ["gem.so", "libgem.dll", "lib.so", "lib2d.so", "liba-b.so", "libint.so", "libclass.so",
      "libfree.so", "libexp.so", "libopkiln_run.so", "libx;y.so", "libNULL.so", "libEOF.so",
      "libFILE.so", "libuint.so", "libINT64_C.so", "libCPU_SET.so", "libatexit.so", "libgai.so",
      "libsignbit.so", "libFP_NAN.so", "libomp_get_num_places.so", "a\0/libx.so"],

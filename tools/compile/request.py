@@ -64,7 +64,7 @@ class Request:
         declaration, checked = trace(fn, shapes, dtypes, attrs), check_shapes(shapes)
         fixed = snapshot_constants(constants, declaration, checked)
         for values in declaration.constants.values():
-            fixed[len(checked)] = np.require(values, requirements="CA")  # these never change
+            fixed[len(checked)] = np.require(values, requirements=["C", "A"])  # these never change
             checked = (*checked, values.shape)
         with BUILDING:
             graph, pieces = read_pieces(declaration)

@@ -34,6 +34,6 @@ def summary_of(group: GroupPlan, plan: Plan) -> Group:
 
 
 def _terms(e: Expr) -> Expr:
-    """Return the terms that a reduction folds, if it runs once for each point that it depends on."""
+    """Return the terms that a reduction folds, at all the points that it depends on."""
     own = Reduction.of(e).axes
     return trips([*own, *(v for v in find(Op.VAR, e) if e.uses(v))])

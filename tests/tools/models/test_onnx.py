@@ -172,7 +172,7 @@ def test_a_damaged_file_is_refused(tmp_path):
     unwritten = model_of(DENSE).SerializeToString()
     for contents in (b"", b"hello\n", whole[:-20], model.SerializeToString(), unwritten):
         path.write_bytes(contents)
-        with pytest.raises(opkiln.Error, match="m.onnx is damaged"):
+        with pytest.raises(opkiln.Error, match=r"m\.onnx is damaged"):
             opkiln.from_onnx(path)
 
 

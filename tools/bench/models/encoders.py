@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 def encoder(layers: int, width: int = 256, heads: int = 4, length: int = 128) -> Any:
-    nodes, weights, rng = [], [], np.random.default_rng(0)
+    nodes, weights, rng = list[Any](), list[Any](), np.random.default_rng(0)
 
     def fixed(values: Any) -> str:
         weights.append(numpy_helper.from_array(np.array(values), f"w{len(weights)}"))

@@ -1,4 +1,4 @@
-"""What flows between nodes: a `te.Tensor`, a NumPy array that is known at import, or one of these."""
+"""What flows between nodes: a `te.Tensor`, a constant NumPy array, or one of these."""
 
 import functools
 from dataclasses import dataclass

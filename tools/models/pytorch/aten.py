@@ -22,14 +22,15 @@ floor_divide fmod gather ge gelu gt hardsigmoid hardswish hardtanh index_select 
 leaky_relu linear log log10 log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill
 matmul max maximum mean min minimum mm mul ne neg permute pow prod reciprocal relu remainder repeat
 round rsqrt scaled_dot_product_attention scatter scatter_add select sigmoid sign silu sin sinh
-split split_with_sizes sqrt squeeze sub sum t tan tanh transpose tril triu trunc unbind unsqueeze var
-var_mean view where"""
+split split_with_sizes sqrt squeeze sub sum t tan tanh transpose tril triu trunc unbind unsqueeze
+var var_mean view where"""
 _RENAMED = {
     **{"_unsafe_view": "reshape", "_to_copy": "Tensor.to", "alias": "Tensor.contiguous"},
-    **{name: "clone" for name in ("detach", "lift_fresh_copy")},
+    **dict.fromkeys(("detach", "lift_fresh_copy"), "clone"),
     **{f"_adaptive_avg_pool{n}d": f"F.adaptive_avg_pool{n}d" for n in (2, 3)},
     **{name: f"torch.{name}" for name in ("arange", "full", "full_like", "scalar_tensor")},
     **{"linalg_vector_norm": "linalg.vector_norm", "empty": "torch.empty"},
+    "prims::convert_element_type": "Tensor.to",
 }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -105,7 +105,7 @@ def _own_op(inputs: Any, key: str) -> Any:
 
 
 class Reader:
-    def __init__(self, values: MutableMapping[Any, Any], symbols: Mapping[Any, Size]) -> None:
+    def __init__(self, values: dict[Any, Any], symbols: Mapping[Any, Size]) -> None:
         self.values, self.symbols, self.nodes = values, symbols, Nodes()
 
     def declare(self, node: Any) -> None:

@@ -38,7 +38,7 @@ def convolution(
 
 @define("convolution_backward")
 def convolution_gradients(head: Any, x: Any, weight: Any, bias_shape: Any, *rest: Any) -> Any:
-    gradients = _pulled_back(lambda *both: convolution(*both, None, *rest[:-1]), [x, weight], head)
+    gradients = _pulled_back(lambda v, w: convolution(v, w, None, *rest[:-1]), [x, weight], head)
     return *gradients, head.sum((0, *range(2, head.ndim)))
 
 

@@ -21,7 +21,8 @@ def is_view(node: Any) -> bool:
     """Return whether a node only looks at its input's memory. Each user then does so for itself."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return getattr(node.target, "is_view", False) and function_of(node) is not None
+    is_alias = getattr(node.target, "is_view", False) and function_of(node) is not None
+    return is_alias and node.target is not torch.ops.aten.view.dtype
 
 
 def with_views(nodes: Iterable[Any]) -> list[Any]:

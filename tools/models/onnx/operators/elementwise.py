@@ -1,7 +1,6 @@
 """Operators that work element by element."""
 
 import functools
-
 from typing import Any
 
 import numpy as np

@@ -113,6 +113,8 @@ def where(condition: Value, a: Value, b: Value) -> Any:
 @fold("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     dtype = reading.dtype_of(to)
+    if x.size > _SMALL and x.itemsize < numpy_dtype(dtype).itemsize:
+        return NotImplemented  # so that weights can stay narrow
     if not _is_open(x):
         return x.astype(numpy_dtype(dtype), copy=False)
     return values.Sizes(x, dtype) if dtype in ("int32", "int64") else NotImplemented

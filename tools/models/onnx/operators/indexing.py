@@ -6,9 +6,9 @@ import numpy as np
 from tvm import te
 
 from opkiln.dsl.dtypes import FLOATS
+from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.indexing import folded
 from opkiln.dsl.notation.reductions import PRODUCT
-from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.sizes import axis_of, listed
 from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators.sizes import Size, shape_of

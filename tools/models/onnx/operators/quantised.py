@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.notation import call
-from opkiln.dsl.notation.sizes import axis_of
 from opkiln.dsl.notation.table import refuse
-from opkiln.dsl.operators.sizes import Size, shape_of
+from opkiln.dsl.operators.sizes import Size
 from opkiln.tools.models.onnx import reading, values
 from opkiln.tools.models.onnx.table import Tensor, Value, define
 from opkiln.tools.models.onnx.values import Quantised, along, centred, tensor

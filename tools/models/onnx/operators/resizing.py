@@ -17,7 +17,7 @@ from opkiln.tools.models.onnx.table import Fixed, Tensor, define
 from opkiln.tools.models.onnx.values import along
 
 _LONGEST_AXIS = 2**20  # of one whose positions are tabulated
-_ROUNDING = {
+_ROUNDING: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda v: np.ceil(v - 0.5),
