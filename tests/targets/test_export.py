@@ -46,7 +46,13 @@ def test_a_c_program_calls_two_libraries(folder, compiler, tmp_path):
 
 def test_only_its_own_names_are_visible_and_only_libc_is_needed(folder):
     symbols = run("nm", "-D", "--defined-only", "-j", folder / "libtwice.so").split()
-    assert symbols == ["twice", "twice_error", "twice_more", "twice_more_error", "twice_set_threads"]
+    assert symbols == [
+        "twice",
+        "twice_error",
+        "twice_more",
+        "twice_more_error",
+        "twice_set_threads",
+    ]
     needed = re.findall(r"NEEDED.*\[(\w+)", run("readelf", "-d", folder / "libtwice.so"))
     assert set(needed) <= {"libc", "libm", "libpthread"}
 

@@ -74,7 +74,9 @@ def _decoder(*, has_cache: bool) -> Model:
         return Model(module.eval(), (ids,), {0: ("batch", "length")})
     past = [torch.randn(1, 12, _LENGTH, 64) for _ in range(12)]
     axes = dict.fromkeys(range(1, 13), ("batch", None, "past", None))
-    return Model(module.eval(), (torch.randint(50_000, (1, 1)), *past), {0: ("batch", None), **axes})
+    return Model(
+        module.eval(), (torch.randint(50_000, (1, 1)), *past), {0: ("batch", None), **axes}
+    )
 
 
 def _minilm() -> Model:

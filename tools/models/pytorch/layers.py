@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tvm import te
+
 from opkiln.dsl.autodiff import differentiate
 from opkiln.dsl.notation import call
 from opkiln.dsl.notation.reductions import shifted_total
@@ -11,12 +13,23 @@ from opkiln.dsl.notation.sizes import fixed
 from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators.scans import scan
 from opkiln.dsl.operators.sizes import is_static, shape_of
+from opkiln.dsl.te.writer import Dimensions, Writer
 from opkiln.tools.models.pytorch.aten import define
 
 
 def _pulled_back(forward: Callable[..., Any], inputs: Sequence[Any], head: Any) -> list[Any]:
-    own = [x.clone() for x in inputs]  # one tensor may be two of the inputs
-    return differentiate(forward(*own), own, head)
+    """Return the gradients of `forward`. They are derived on placeholders and then written on
+    the tensors, since `differentiate` would read the whole graph before them each time.
+    """
+    given, dimensions = [*inputs, head], Dimensions()
+    blanks = [te.placeholder(x.shape, x.dtype) for x in given]
+    gradients = differentiate(forward(*blanks[:-1]), blanks[:-1], blanks[-1])
+    reader = dimensions.reader(blanks)
+    writer = Writer(dict(zip(reader.read(blanks), given, strict=True)), dimensions.variables, [])
+    results = reader.read(gradients)
+    for stage in reader.stages:
+        writer.write(stage)
+    return [writer.like(y, x, "gradient") for y, x in zip(results, inputs, strict=True)]
 
 
 @define("convolution")
