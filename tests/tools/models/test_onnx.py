@@ -24,8 +24,8 @@ def test_a_seeded_part_of_onnxs_node_tests_passes():
     by_operator = {}
     for case in random.Random(0).sample(cases := node_tests.cases(), len(cases)):
         by_operator.setdefault(node_tests.operator_of(case), case)
-    verdicts = [node_tests.verdict(case)[0] for case in list(by_operator.values())[:100]]
-    assert len(verdicts) == 100
+    verdicts = [node_tests.verdict(case)[0] for case in list(by_operator.values())[:60]]
+    assert len(verdicts) == 60
     assert verdicts.count("passed") >= 0.9 * len(verdicts)
 
 

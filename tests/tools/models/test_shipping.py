@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import runpy
 import subprocess
 import sys
 import tracemalloc
@@ -79,7 +80,7 @@ def test_a_program_links_a_static_library_beside_an_object_and_sets_the_threads(
     assert subprocess.check_output(tmp_path / "a.out", text=True) == "6 1 6144 3"
 
 
-def test_the_minilm_example_prints_the_embedding(tmp_path):
+def test_the_minilm_example_prints_the_embedding(tmp_path, monkeypatch, capsys):
     text = """g (int64[b, n] input_ids, int64[b, n] attention_mask, int64[b, n] token_type_ids)
         => (float[b, n, 8] y) { e = Gather(words, input_ids)  y = MatMul(e, w) }"""
     (tmp_path / "onnx").mkdir()
@@ -88,5 +89,7 @@ def test_the_minilm_example_prints_the_embedding(tmp_path):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     words.save(str(tmp_path / "tokenizer.json"))
     example = Path(__file__).parents[3] / "examples" / "minilm.py"
-    output = subprocess.check_output([sys.executable, example, "--folder", tmp_path], text=True)
+    monkeypatch.setattr(sys, "argv", ["minilm.py", "--folder", str(tmp_path)])
+    runpy.run_path(str(example))
+    output = capsys.readouterr().out
     assert float(re.search(r"by at most (\S+)", output)[1]) < 1e-6
