@@ -9,6 +9,7 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.grid import Launch
 
 FORMAT = 1
+LATCH = "opkiln_latch"  # the kernel in `prelude.h` that keeps a failed index check
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Code:
     source: str
     launches: dict[str, Launch]  # by function
     binaries: dict[str, bytes] = field(default_factory=dict)  # cubins, by architecture
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        has_checks = any(launch.checks for launch in self.launches.values())
+        return (*self.launches, *[LATCH] * has_checks)
 
     def to_json(self) -> str:
         binaries = {name: base64.b64encode(data).decode() for name, data in self.binaries.items()}

@@ -9,7 +9,7 @@ import tvm_ffi
 from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.grid import Launch
-from opkiln.targets.cuda.code import Code
+from opkiln.targets.cuda.code import LATCH, Code
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
@@ -21,18 +21,20 @@ def generate(module: tvm.IRModule) -> Code:
     functions = {name.name_hint: function for name, function in module.functions.items()}
     ordered = sorted(functions, key=lambda name: (len(name), name))
     kernels = "".join(_print(name, functions[name]) for name in ordered)
-    return Code(with_prelude(kernels), {name: Launch.of(functions[name]) for name in ordered})
+    launches = {name: Launch.of(functions[name]) for name in ordered}
+    has_checks = any(launch.checks for launch in launches.values())
+    return Code(_prelude(kernels + LATCH * has_checks) + kernels, launches)
 
 
-def with_prelude(kernels: str) -> str:
-    """Return `kernels` after the device functions that they call."""
+def _prelude(kernels: str) -> str:
+    """Return the device functions that `kernels` call."""
     common, *sections = (
         resources.files(__package__).joinpath("prelude.h").read_text().split("//---")
     )
     for section in sections:
         names, _, text = section.partition("\n")
         common += text if any(name in kernels for name in names.split()) else ""
-    return f"{common}\n{kernels}"
+    return f"{common}\n"
 
 
 def _print(name: str, function: tvm.tirx.PrimFunc) -> str:

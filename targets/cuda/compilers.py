@@ -41,6 +41,20 @@ def version() -> str | None:
     return f"nvcc {release[1]}" if release else None
 
 
+@functools.cache
+def levels() -> list[int]:
+    """Return the architectures that the compiler knows, as 90 for sm_90; none if there is none."""
+    if (nvrtc := _nvrtc()) is not None:
+        count = ctypes.c_int()
+        nvrtc[0].nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        nvrtc[0].nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+        return sorted(known)
+    if version() is None:
+        return []
+    done = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True, text=True, check=False)
+    return sorted(set(map(int, re.findall(r"sm_(\d+)", done.stdout))))
+
+
 def compile_for(source: str, architecture: str) -> Binary:
     """Return a cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     if version() is None:
@@ -53,7 +67,8 @@ def compile_for(source: str, architecture: str) -> Binary:
 
 
 def virtual(architecture: str) -> str:
-    return architecture.replace("sm_", "compute_")
+    """Return the PTX target for this GPU and later ones. A suffix would tie it to this one."""
+    return architecture.replace("sm_", "compute_").rstrip("af")
 
 
 def _with_nvcc(source: str, architecture: str) -> tuple[bytes | None, str]:
@@ -95,7 +110,8 @@ def _with_nvrtc(source: str, architecture: str) -> tuple[bytes | None, str]:
         library[f"nvrtcGet{kind}"](program, buffer)
         return buffer.raw
 
-    flags = [f"--gpu-architecture={architecture}", f"-I{headers}", *_FLAGS]
+    # Where there is a driver, a hit in its cache would skip ptxas, and so the report of registers.
+    flags = [f"--gpu-architecture={architecture}", f"-I{headers}", "--no-cache", *_FLAGS]
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     try:
         failed = library.nvrtcCompileProgram(program, len(flags), options)

@@ -15,6 +15,12 @@ template <class To, class From> OPKILN_INLINE To opkiln_bits(From from) {
   return to;
 }
 
+//--- opkiln_latch
+// A captured graph cannot wait for an index check. It keeps a failure where the host will look.
+extern "C" __global__ void opkiln_latch(const int64_t *status, int64_t *kept) {
+  if ((uint64_t)*status != 1ul << 63) *kept = *status;
+}
+
 //--- opkiln_floordiv opkiln_floormod
 OPKILN_INLINE int64_t opkiln_floordiv(int64_t a, int64_t b) {
   if (b == 0) return 0;

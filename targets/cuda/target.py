@@ -12,7 +12,7 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
-from opkiln.targets.cuda import codegen, compilers, driver
+from opkiln.targets.cuda import bindings, codegen, compilers, driver
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.emulator.device import EMULATOR
 from opkiln.targets.cuda.executable import Executable
@@ -79,7 +79,7 @@ class CudaTarget:
 def create(options: Mapping[str, Any]) -> CudaTarget:
     """Return the target. Of TVM's options only "arch" is read, which here may also be a list."""
     is_emulated, named = options["kind"] == "cuda-emu", options.get("arch")
-    here = driver.gpu(0) if not is_emulated and driver.is_present() else None
+    here = driver.gpu(0) if not is_emulated and bindings.is_present() else None
     if named is None:
         named = here.architecture if here else _USUAL_ARCHITECTURE
     names = list(named) if isinstance(named, list | tuple) else [named]
@@ -90,6 +90,13 @@ def create(options: Mapping[str, Any]) -> CudaTarget:
     if not names or not all(found) or min(levels.values()) < _OLDEST:
         raise ArgumentError(
             f"arch is {named!r}; it must be one name from 'sm_{_OLDEST}' on, or a list of them"
+        )
+    known = [] if is_emulated else compilers.levels()
+    if known and (unknown := [name for name, level in levels.items() if level not in known]):
+        whose = "this GPU is" if options.get("arch") is None else "arch is"
+        raise ArgumentError(
+            f"{whose} {unknown[0]}; {compilers.version()} compiles for sm_{known[0]} at the least: "
+            + ", ".join(f"sm_{level}" for level in known)
         )
     return CudaTarget(
         Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS),

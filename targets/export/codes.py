@@ -13,6 +13,8 @@ class Code(enum.IntEnum):
     MISALIGNED = 5
     OVERLAP = 6
     DEVICE_FAILURE = 7
+    OLD_DRIVER = 8
+    WRONG_ARCHITECTURE = 9
 
 
 # The kernel's own codes start here: one for each requirement, then one for each index check.

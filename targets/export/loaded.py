@@ -16,6 +16,8 @@ _ERRORS: dict[int, type[Error]] = {
     codes.Code.NO_MEMORY: AllocationError,
     codes.Code.UNSUPPORTED_MACHINE: ExecutionError,
     codes.Code.DEVICE_FAILURE: ExecutionError,
+    codes.Code.OLD_DRIVER: ExecutionError,
+    codes.Code.WRONG_ARCHITECTURE: ExecutionError,
 }
 
 # ctypes never closes a library, so each is opened once.

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.dtypes import FLOATS
+from opkiln.targets.cuda.device import mirroring
+from opkiln.targets.memory import address
 from opkiln.tools.measure.comparison import locate
 
 _GUARD_BYTES = 4096
@@ -60,10 +62,12 @@ def launch(
     arguments = [buffer.array for buffer in ins]
     results = [buffer.array for buffer in outs]
     times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        kernel(*arguments, out=results[0] if len(results) == 1 else tuple(results))
-        times.append(time.perf_counter() - start)
+    # The address of an empty view may not lie between its zones.
+    with mirroring({address(a): _GUARD_BYTES for a in (*arguments, *results) if a.size}):
+        for _ in range(repeats):
+            start = time.perf_counter()
+            kernel(*arguments, out=results[0] if len(results) == 1 else tuple(results))
+            times.append(time.perf_counter() - start)
 
     faults = [fault for buffer in (*ins, *outs) for fault in buffer.overruns()]
     for buffer, array in zip(ins, inputs, strict=True):

@@ -24,15 +24,20 @@ class CuPy:
     def __init__(self, ordinal: int) -> None:
         self._device = cupy.cuda.Device(ordinal)
         with self._device:
-            self.queue = Stream(ordinal, cupy.cuda.get_current_stream().ptr)
+            self.queue = Stream(ordinal, cupy.cuda.get_current_stream().ptr, self._allocate)
+
+    def _allocate(self, size: int) -> tuple[Any, int]:
+        block = self.empty((size,), "uint8")
+        return block, block.data.ptr
 
     def intercepts(self, values: Iterable[Any]) -> bool:
         return False
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> Any:
         with self._device:
-            if is_number(value):
-                value = cupy.asarray(NUMPY.dense(value, name, dtype, "cpu"))
+            if is_number(value):  # a copy would wait for the stream, which a capture forbids
+                host = NUMPY.dense(value, name, dtype, "cpu")
+                value = cupy.full((), host.item(), host.dtype)
             elif not isinstance(value, cupy.ndarray) and is_on_gpu(value):
                 value = cupy.from_dlpack(value)
             self._check(value, name, dtype, device)
@@ -43,7 +48,8 @@ class CuPy:
             return cupy.empty(shape, numpy_dtype(dtype))
 
     def assign(self, destination: Any, source: Any) -> None:
-        destination[...] = source
+        with self._device:
+            destination[...] = source
 
     def address(self, array: Any) -> int:
         return array.data.ptr
@@ -54,7 +60,11 @@ class CuPy:
         return _is_dense(value)
 
     def overlap(self, output: Any, other: Any) -> bool:
-        return not is_number(other) and cupy.may_share_memory(output, cupy.from_dlpack(other))
+        if is_number(other):
+            return False
+        with self._device:
+            other = other if isinstance(other, cupy.ndarray) else cupy.from_dlpack(other)
+        return cupy.may_share_memory(output, other)
 
     def _check(self, value: Any, name: str, dtype: str, device: str) -> None:
         if not isinstance(value, cupy.ndarray):

@@ -81,6 +81,8 @@ class Torch:
         return _is_dense(value)
 
     def overlap(self, output: torch.Tensor, other: Any) -> bool:
+        if not isinstance(other, torch.Tensor) and is_on_gpu(other):
+            other = torch.from_dlpack(other)
         if not isinstance(other, torch.Tensor):
             return False  # `dense` has copied it
         start, other_start = output.data_ptr(), other.data_ptr()
@@ -98,13 +100,23 @@ class TorchOnGpu(Torch):
 
     @property
     def queue(self) -> Stream:
-        return Stream(self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
+        stream = torch.cuda.current_stream(self._device)
+        return Stream(self._device.index, stream.cuda_stream, self._allocate)
+
+    def _allocate(self, size: int) -> tuple[torch.Tensor, int]:
+        block = self.empty((size,), "uint8")
+        return block, block.data_ptr()
 
     def dense(self, value: Any, name: str, dtype: str, device: str) -> torch.Tensor:
         if not isinstance(value, torch.Tensor) and is_on_gpu(value):
             value = torch.from_dlpack(value)
         elif not isinstance(value, torch.Tensor) or (value.is_cpu and value.dim() == 0):
-            value = super().dense(value, name, dtype, "cpu").to(self._device)
+            host = as_tensor(value, name, dtype)
+            _check(host, name, dtype, "cpu")
+            if host.dim():
+                value = host.to(self._device)
+            else:  # a copy would wait for the stream, which a capture forbids
+                value = torch.full((), host.item(), dtype=host.dtype, device=self._device)
         self._check_device(value, name)
         return super().dense(value, name, dtype, device)
 

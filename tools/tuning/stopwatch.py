@@ -13,6 +13,7 @@ from opkiln.schedules.interface.program import Program
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled, Target
 from opkiln.tools.measure.comparison import disagreement
+from opkiln.tools.measure.gpu_timing import take_turns_on_gpu
 from opkiln.tools.measure.guard_zones import launch
 from opkiln.tools.measure.samples import sample_inputs
 from opkiln.tools.measure.timing import take_turns
@@ -60,6 +61,8 @@ class Stopwatch:
 
     def __call__(self, race: Race) -> list[list[float]]:
         kernels = [self._heuristic, *(self._checked(image) for image in race.images)]
+        if self._heuristic._device == "cuda":
+            return take_turns_on_gpu(kernels, self._inputs, race.seconds)
         calls = [functools.partial(kernel, *self._inputs) for kernel in kernels]
         return take_turns(calls, race.seconds)
 

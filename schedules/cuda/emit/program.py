@@ -5,19 +5,24 @@ from collections.abc import Iterator, Sequence
 
 import tvm
 
+from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.expr import Expr, find
 from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.show import show
 from opkiln.schedules.cuda.emit.function import emit_kernel
-from opkiln.schedules.cuda.kernels import Group
+from opkiln.schedules.cuda.kernels import Group, Kernel, When, expressions_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.grid import Launch
-from opkiln.schedules.interface.program import Program, Step
+from opkiln.schedules.interface.program import NO_FAULT, Program, Step
+from opkiln.schedules.lowering.memory import fetch
 from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
 
 
 def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:
     kernels = [kernel for group in groups for kernel in group.kernels]
+    _guard_ranges(graph, kernels)
     used = [kernel.buffers() for kernel in kernels]
     placement = Placement(graph, used)
     slots = placement.slots
@@ -36,6 +41,15 @@ def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Pro
         choices.space,
         reproducible=all(kernel.is_reproducible for kernel in kernels),
     )
+
+
+def _guard_ranges(graph: Graph, kernels: Sequence[Kernel]) -> None:
+    """Skip loops over ranges from data after a failed check, as a captured graph does not stop."""
+    passed: list[Expr] = []
+    for kernel in kernels:
+        if passed and any(k.extent.reads for k in find(Op.VAR, *expressions_of(kernel.body))):
+            kernel.body = [When(logic.all_of(passed), kernel.body)]
+        passed += [Op.EQ(fetch(t, 0), NO_FAULT) for t in kernel.written() if t in graph.statuses]
 
 
 def _explain(groups: Sequence[Group], choices: Choices) -> Iterator[str]:

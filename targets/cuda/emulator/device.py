@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,15 +45,13 @@ class Emulator:
     def current(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def load(self, code: Code) -> Module:
-        return load(code.source, tuple(code.launches))
+    def load(self, code: Code, constants: Mapping[int, np.ndarray]) -> "_Loaded":
+        return _Loaded(load(code.source, code.functions), constants)
 
     def allocate(self, size: int, stream: int) -> int:
-        block = memory.empty((size + 2 * _ALIGNMENT,), np.dtype(np.uint8))
-        block.fill(_POISON)
-        address = memory.address(block) + -memory.address(block) % _ALIGNMENT
-        self._blocks[address] = block
-        return address
+        block = _fresh(size)
+        self._blocks[memory.address(block)] = block
+        return memory.address(block)
 
     def free(self, address: int, stream: int) -> None:
         del self._blocks[address]
@@ -64,8 +62,38 @@ class Emulator:
     def download(self, host: int, span: Span, stream: int) -> None:
         ctypes.memmove(host, *span)
 
-    def synchronize(self) -> None:
-        """Do nothing: a launch has ended by the time that it returns."""
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+
+class _Loaded:
+    """A launch has ended by the time that it returns, and there are no graphs."""
+
+    def __init__(self, module: Module, constants: Mapping[int, np.ndarray]) -> None:
+        self._module, self._blocks = module, {i: _fresh(a.nbytes) for i, a in constants.items()}
+        self.constants = {i: memory.address(block) for i, block in self._blocks.items()}
+        for i, array in constants.items():
+            ctypes.memmove(self.constants[i], memory.address(array), array.nbytes)
+
+    def launch(
+        self, name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
+    ) -> None:
+        self._module(name, blocks, threads, spans, sizes, stream)
+
+    def latch(self, check: int, status: Span, stream: int) -> None:
+        raise ExecutionError("the emulator captures no graphs")
+
+    def take_fault(self) -> None:
+        return None
+
+    def mark(self, stream: int, is_captured: bool) -> None:
+        return None
+
+
+def _fresh(size: int) -> np.ndarray:
+    block = memory.empty((size + 2 * _ALIGNMENT,), np.dtype(np.uint8))
+    block.fill(_POISON)
+    return block[-memory.address(block) % _ALIGNMENT :]
 
 
 EMULATOR = Emulator()

@@ -5,11 +5,13 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
+from opkiln.dsl.errors import ExecutionError
 from opkiln.schedules.interface.formula import Formula
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, VECTOR_BYTES
 from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets.cuda import compilers
 from opkiln.targets.cuda.code import Code
+from opkiln.targets.cuda.device import POOL_KEEPS_BYTES
 from opkiln.targets.cuda.executable import lay_out_arena
 from opkiln.targets.export import c_source, codes
 from opkiln.targets.export.c_source import refuse
@@ -22,8 +24,19 @@ def export(
     path: Path, kernels: Sequence[tuple[str, Compiled]], architectures: Sequence[str]
 ) -> None:
     write = functools.partial(_write_kernels, kernels, architectures)
-    base = c_source.base(MOST_BLOCKS=MOST_BLOCKS)
+    base = c_source.base(
+        MOST_BLOCKS=MOST_BLOCKS,
+        POOL_KEEPS_BYTES=POOL_KEEPS_BYTES,
+        LEAST_DRIVER=1000 * int(_release().partition(".")[0]),
+    )
     write_library(path, kernels, "cuda", platform.machine(), base, write)
+
+
+def _release() -> str:
+    """Return the release of CUDA that compiles the library, such as "13.0"."""
+    if (compiler := compilers.version()) is None:
+        raise ExecutionError(compilers.MISSING)
+    return compiler.split()[-1]
 
 
 def _write_kernels(
@@ -32,8 +45,10 @@ def _write_kernels(
     sources.copy_headers(__file__)
     sources.arguments.append("-ldl")
     own_messages = {
-        codes.Code.UNSUPPORTED_MACHINE: "there is no usable CUDA driver, or no GPU that runs "
-        f"code for {', '.join(architectures)}",
+        codes.Code.UNSUPPORTED_MACHINE: "there is no usable CUDA driver, or it finds no GPU",
+        codes.Code.OLD_DRIVER: "the CUDA driver is too old for code from CUDA " + _release(),
+        codes.Code.WRONG_ARCHITECTURE: f"this GPU runs no code for {', '.join(architectures)}",
+        codes.Code.NO_MEMORY: "the GPU has no memory for the code, its constants or its workspace",
         codes.Code.MISALIGNED: f"a pointer is not aligned to {VECTOR_BYTES} bytes",
         codes.Code.DEVICE_FAILURE: "a call of the CUDA driver failed",
     }
@@ -53,10 +68,12 @@ def _write_kernels(
             constants += array.tobytes() + bytes(-array.nbytes % ALIGNMENT)
         symbol = sources.embed(f"opkiln_constants_{number}", bytes(constants))
         messages = codes.messages(compiled.image.interface, "") | own_messages
+        checks = sum(buffer.role == "status" for buffer in compiled.image.interface.buffers)
+        first = codes.first_fault(compiled.image.interface)
         sources.lines += [
             f"static const char *const opkiln_images_{number}[] = {{{', '.join(images)}, 0}};",
             f"static struct opkiln_kernel opkiln_kernel_{number} = "
-            f"{{opkiln_images_{number}, {symbol}, {len(constants)}}};",
+            f"{{opkiln_images_{number}, {symbol}, {len(constants)}, {checks}, {first}}};",
             *_function(name, f"opkiln_kernel_{number}", compiled, code, offsets),
             *c_source.error_function(name, messages),
         ]
@@ -92,13 +109,14 @@ def _function(
         *c_source.checked_opening(name, interface, arrays, "stream"),
         *(refuse(f"{values[i]} % {VECTOR_BYTES}", "OPKILN_MISALIGNED") for i in arrays),
         "  struct opkiln_resident *resident;",
-        refuse(f"(code = opkiln_find(&{kernel}, &resident, stream))", "code"),
+        refuse(f"(code = opkiln_find(&{kernel}, &resident))", "code"),
         f"  uint64_t arena = 0, size = {c(arena_bytes)};",
         refuse(
-            "size && (code = opkiln_cuMemAllocAsync(&arena, size, stream))", "opkiln_code(code)"
+            "size && (code = opkiln_allocate(resident->gpu, &arena, size, stream))",
+            "opkiln_code(code)",
         ),
         f"  uint64_t values[] = {c_source.array(table)};",
         f"  struct opkiln_step steps[] = {c_source.array([*steps, '{0}'])};",
-        "  return opkiln_run(resident->module, steps, values, arena, stream);",
+        "  return opkiln_run(resident, steps, values, arena, stream);",
         "}",
     ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cuda import driver
-from opkiln.targets.cuda.executable import on_gpu
+from opkiln.targets.cuda.transfers import on_gpu
 from opkiln.targets.export.loaded import LoadedFunction
 from opkiln.targets.interface.image import size_of
 from opkiln.targets.interface.target import PreparedCall
@@ -25,6 +25,6 @@ class LoadedCudaExecutable(LoadedFunction):
 
         def run(addresses: list[int], queue: Any) -> None:
             with on_gpu(driver.gpu, queue, addresses, arrays) as (_, stream, passed):
-                self.call(*passed, *sizes, stream)
+                self.call(*passed, *sizes, stream.handle)
 
         return PreparedCall(run, self.workspace_bytes(dimensions))

@@ -1,10 +1,7 @@
 """The code that talks to a GPU: compiled for real, and run against a stand-in for the driver."""
 
 import ctypes
-import importlib.util
-import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,47 +11,70 @@ import pytest
 
 import opkiln
 from opkiln import ops
-from opkiln.targets.cuda import driver
+from opkiln.targets.cuda import bindings, compilers
+from tests.targets.cuda import stand_in
 from tests.targets.without_compiler import BLOCK
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
 # The stand-in computes nothing here: it counts the kernels that the library starts.
 WITHOUT_COMPILER = """
-import ctypes
+from tests.targets.cuda.stand_in import Driver
 
-driver, launches = ctypes.CDLL("./libcuda.so.1"), []
-on_launch = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: launches.append(1) or 0)
-ctypes.c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-assert opkiln.load("libsums.so")(np.ones((3, 4), "float32")).shape == (3,) and launches
+driver = Driver(sys.argv[1])
+driver.cuLaunchKernel = (lambda self: driver.launches.append(1)).__get__(driver)
+result = opkiln.load(sys.argv[1] + "/libsums.so")(np.ones((3, 4), "float32"))
+assert result.shape == (3,) and driver.launches
+"""
+WITH_OLD_DRIVER = """
+import ctypes, sys
+
+ctypes.CDLL(sys.argv[1] + "/libcuda.so.1")
+arguments = map(ctypes.c_int64, (1 << 20, 2 << 20, 1, 0))
+assert ctypes.CDLL(sys.argv[1] + "/libsums.so").sums(*arguments) == 8
 """
 
 
-def cuda_headers():
-    """Of the `cuda` extra, or else of the toolkit."""
-    spec = importlib.util.find_spec("nvidia")
-    folders = [Path(f, "cu13/include") for f in (spec.submodule_search_locations if spec else ())]
-    if shutil.which("nvcc"):
-        plan = subprocess.run(["nvcc", "--dryrun", "-c", "x.cu"], capture_output=True, text=True)
-        folders += map(Path, re.findall(r'INCLUDES="-I([^"]+)"', plan.stderr))
-    return next(folder for folder in folders if (folder / "cuda.h").exists())
+def run(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_calls_libraries_and_bundles_run_on_a_stand_in(tmp_path):
-    checks = [
-        f'-DCHECK_{name}=_Static_assert({name} == {value}, "");'
-        for name, value in driver.CONSTANTS.items()
-    ]
-    source = (HERE / "driver.c").read_text() + "".join(f"CHECK_{n}\n" for n in driver.CONSTANTS)
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{cuda_headers()}", *checks]
-    command = ["cc", *flags, "-o", "libcuda.so.1", "-x", "c", "-"]
-    subprocess.run(command, input=source, text=True, cwd=tmp_path, check=True)
-    environment = {**os.environ, "OPKILN_CACHE_DIR": str(tmp_path)}
-    script = [sys.executable, str(HERE / "with_driver.py")]
-    done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    script = [sys.executable, "-c", BLOCK + WITHOUT_COMPILER]
-    done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_calls_arrays_the_tuner_and_bundles_run_on_a_stand_in():
+    files = sorted((HERE / "with_stand_in").glob("check_*.py"))
+    run("-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *files)
+
+
+def test_a_library_needs_no_compiler_and_knows_an_old_driver(tmp_path):
+    kernel = opkiln.build(ops.sum, [("n", 4)], attrs={"axis": 1}, target="cuda")
+    kernel.export(tmp_path / "libsums.so")
+    stand_in.build(tmp_path)
+    run("-c", BLOCK + WITHOUT_COMPILER, tmp_path)
+    stand_in.build(tmp_path, without=["cuCtxGetId"])
+    run("-c", WITH_OLD_DRIVER, tmp_path)
+
+
+def test_constants_and_structures_are_those_of_the_header():
+    values = {name: int(value) for name, value in bindings.Constant.__members__.items()}
+    runtime = (ROOT / "targets/cuda/export/runtime.h").read_text()
+    facts = [*values.items(), *re.findall(r"OPKILN_(CU\w+) = (\d+)", runtime)]
+    facts += [("sizeof(CUmemPoolProps)", 88), ("offsetof(CUmemPoolProps, location.id)", 12)]
+    source = "#include <cuda.h>\n#include <stddef.h>\n"
+    source += "".join(f'_Static_assert({name} == {value}, "");' for name, value in facts)
+    command = ["cc", "-fsyntax-only", f"-I{stand_in.cuda_headers()}", "-x", "c", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+def test_the_ptx_of_a_library_is_tied_to_no_card(tmp_path):
+    kernel = opkiln.build(ops.sum, [(3,)], target={"kind": "cuda", "arch": "sm_90a"})
+    kernel.export(tmp_path / "libtotal.so")
+    assert b".target sm_90\n" in (tmp_path / "libtotal.so").read_bytes()
+
+
+@pytest.mark.parametrize("arch", ["sm_70", "sm_99"])
+def test_an_architecture_that_the_compiler_lacks_is_refused_with_the_oldest(arch):
+    with pytest.raises(opkiln.Error, match=f"{compilers.version()} .* sm_75 at the least"):
+        opkiln.build(ops.sum, [(3,)], target={"kind": "cuda", "arch": arch})
 
 
 def test_half_products_compile_to_tensor_cores_and_export(tmp_path):
@@ -74,7 +94,7 @@ def test_half_products_compile_to_tensor_cores_and_export(tmp_path):
         return library.product_error(library.product(*pointers, ctypes.c_int64(1), None)).decode()
 
     assert "16 bytes" in message((1 << 20) + 2)
-    if not driver.is_present():
+    if not bindings.is_present():
         assert "no usable CUDA driver" in message(1 << 20)
         with pytest.raises(opkiln.Error, match=r"driver.*cuda-emu"):
             kernel(np.ones((3, 72), "float16"), np.ones((72, 100), "float16"))
