@@ -27,6 +27,7 @@ class Policy:
     _: KW_ONLY
     workspace_limit: int | None = None  # in bytes
     winograd: bool = True
+    tf32: bool = False  # a GPU's tensor cores may round float32 factors to 11 significant bits
 
     def __post_init__(self) -> None:
         if not isinstance(self.strategy, Strategy):
@@ -40,5 +41,6 @@ class Policy:
             raise ArgumentTypeError(f"workspace_limit is {limit!r}; {allowed}")
         if limit is not None and limit < 0:
             raise ArgumentError(f"workspace_limit is {limit!r}; {allowed}")
-        if not isinstance(self.winograd, bool):
-            raise ArgumentTypeError(f"winograd is {self.winograd!r}; it must be True or False")
+        for name in ("winograd", "tf32"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise ArgumentTypeError(f"{name} is {flag!r}; it must be True or False")

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, variable, walk
+from opkiln.dsl.dtypes import HALVES, itemsize
+from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, node, variable, walk
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.interface.gpu import BANKS_BYTES
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ class Kernel:
 
     @property
     def shared_bytes(self) -> int:
-        return sum(t.shape[0].data * itemsize(t.dtype) for t in self.shared)
+        return (
+            sum(-(-t.shape[0].data * itemsize(t.dtype) // BANKS_BYTES) for t in self.shared)
+            * BANKS_BYTES
+        )
 
     def new_shared(self, name: str, size: int, dtype: str) -> Tensor:
         self.shared.append(Tensor(name, (integer(size),), dtype))
@@ -114,3 +118,18 @@ def expressions_of(statements: Sequence[Statement]) -> Iterator[Expr]:
 def tensor_of(access: Expr) -> Tensor:
     """Return the tensor of a fetch, or of a write to one tensor."""
     return access.data if access.op is Op.FETCH else access.data[0]
+
+
+def address(tensor: Tensor, offset: Expr | int) -> Expr:
+    return node(Op.ADDRESS, "handle", (integer(offset),), tensor)
+
+
+def invoke(function: str, *arguments: Expr | int) -> Expr:
+    """Return the call of a device function, which writes only to shared or private memory."""
+    return node(Op.CALL, "void", tuple(map(integer, arguments)), function)
+
+
+def storage_type(dtype: str) -> str:
+    """Return the C++ type of an element in memory. Half types are held as bits."""
+    plain = {"float32": "float", "float64": "double", "bool": "uint8_t"}
+    return "uint16_t" if dtype in HALVES else plain.get(dtype, f"{dtype}_t")

@@ -1,10 +1,12 @@
 """The description of a GPU, from which the rules derive their launch sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 WARP = 32
 # The widest access of one thread. Every array that a kernel is given is aligned to it.
 VECTOR_BYTES = 16
+# A word from each bank of shared memory. Every array there starts at the first.
+BANKS_BYTES = 128
 # The limits of every architecture from sm_70 on.
 MOST_THREADS = 1024
 MOST_SHARED_BYTES = 48 << 10
@@ -14,6 +16,8 @@ MOST_BLOCKS = 2**31 - 1
 @dataclass(frozen=True)
 class Gpu:
     multiprocessors: int
+    # The oldest architecture to run on, as 80 for sm_80. A target's own names say as much.
+    level: int = field(default=80, metadata={"is_keyed": lambda level: False})
 
     @property
     def busy_threads(self) -> int:

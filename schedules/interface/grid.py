@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from opkiln.schedules.interface.instructions import Instruction
+
 _ATTRIBUTE = "opkiln.launch"
 
 
@@ -23,3 +25,8 @@ class Launch:
     @staticmethod
     def of(function: Any) -> "Launch":
         return Launch(**json.loads(str(function.attrs[_ATTRIBUTE])))
+
+
+def mma_struct(instruction: Instruction) -> str:
+    """Return the name by which a kernel calls a matrix instruction."""
+    return f"opkiln_mma_{instruction.left}_{instruction.right}"

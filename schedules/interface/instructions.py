@@ -43,9 +43,9 @@ def _mmla(name: str, left: str, right: str) -> Instruction:
     return Instruction(name, left, right, "int32", 2, 2, 8, 8, ("i8mm",), intrinsic)
 
 
-def _mma(left: str, total: str, depth: int, types: str) -> Instruction:
+def _mma(left: str, right: str, total: str, depth: int, types: str) -> Instruction:
     opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}"
-    return Instruction(opcode, left, left, total, 16, 8, depth, depth // 8, ("sm_80",), opcode)
+    return Instruction(opcode, left, right, total, 16, 8, depth, depth // 8, ("sm_80",), opcode)
 
 
 _BF16, _X86, _ARM = "bfloat16", "llvm.x86.avx512", "llvm.aarch64.neon"
@@ -75,11 +75,13 @@ CPU = (
 
 # Each is carried out by a warp. "tf32" is float32 with 10 bits of fraction.
 GPU = (
-    _mma("float16", "float32", 16, "f32.f16.f16.f32"),
-    _mma(_BF16, "float32", 16, "f32.bf16.bf16.f32"),
-    _mma("int8", "int32", 32, "s32.s8.s8.s32"),
-    _mma("uint8", "int32", 32, "s32.u8.u8.s32"),
-    _mma("tf32", "float32", 8, "f32.tf32.tf32.f32"),
+    _mma("float16", "float16", "float32", 16, "f32.f16.f16.f32"),
+    _mma(_BF16, _BF16, "float32", 16, "f32.bf16.bf16.f32"),
+    _mma("int8", "int8", "int32", 32, "s32.s8.s8.s32"),
+    _mma("uint8", "uint8", "int32", 32, "s32.u8.u8.s32"),
+    _mma("uint8", "int8", "int32", 32, "s32.u8.s8.s32"),
+    _mma("int8", "uint8", "int32", 32, "s32.s8.u8.s32"),
+    _mma("tf32", "tf32", "float32", 8, "f32.tf32.tf32.f32"),
 )
 
 

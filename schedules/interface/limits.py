@@ -1,7 +1,7 @@
 """The limits that a user may set on a plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opkiln.dsl.errors import ArgumentError
 from opkiln.schedules.interface.footprint import workspace_bytes
@@ -17,6 +17,8 @@ class Limits:
     workspace_bytes: int | None = None  # all threads' scratch included
     winograd: bool = True
     reproducible: bool = False  # no sum may take its terms in an order that can change
+    # Tensor cores may round float32 factors. The keys of stored records lack it where it is False.
+    tf32: bool = field(default=False, metadata={"is_keyed": bool})
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:

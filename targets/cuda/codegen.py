@@ -8,7 +8,8 @@ import tvm_ffi
 
 from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.interface.grid import Launch
+from opkiln.schedules.interface.grid import Launch, mma_struct
+from opkiln.schedules.interface.instructions import GPU
 from opkiln.targets.cuda.code import LATCH, Code
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.
@@ -27,14 +28,20 @@ def generate(module: tvm.IRModule) -> Code:
 
 
 def _prelude(kernels: str) -> str:
-    """Return the device functions that `kernels` call."""
-    common, *sections = (
-        resources.files(__package__).joinpath("prelude.h").read_text().split("//---")
-    )
-    for section in sections:
+    """Return the device functions that `kernels` call, and those that they do in turn."""
+    folder = resources.files(__package__)
+    common, *sections = folder.joinpath("prelude.h").read_text().split("//---")
+    for header in ("instructions.h", "tiles.h"):
+        sections += folder.joinpath(header).read_text().split("//---")[1:]
+    for row in GPU:
+        name, total = mma_struct(row), 'float, "+f"' if row.total == "float32" else 'int, "+r"'
+        sections.append(f'{name},\nOPKILN_MMA({name}, "{row.intrinsic}", {total})\n')
+    needed = ""
+    for section in reversed(sections):
         names, _, text = section.partition("\n")
-        common += text if any(name in kernels for name in names.split()) else ""
-    return f"{common}\n"
+        if any(name in kernels or name in needed for name in names.split()):
+            needed = text + needed
+    return f"{common}{needed}\n"
 
 
 def _print(name: str, function: tvm.tirx.PrimFunc) -> str:

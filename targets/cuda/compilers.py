@@ -86,7 +86,9 @@ def _nvrtc() -> tuple[ctypes.CDLL, Path] | None:
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec.submodule_search_locations or ()) if spec else ():
         library, headers = Path(folder, "cu13/lib/libnvrtc.so.13"), Path(folder, "cu13/include")
-        if library.exists() and all((headers / h).exists() for h in ("cuda_fp16.h", "crt/mma.h")):
+        if library.exists() and all(
+            (headers / h).exists() for h in ("cuda_fp16.h", "crt/host_defines.h")
+        ):
             # NVRTC opens these by name, and their folder is on no search path.
             for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins))

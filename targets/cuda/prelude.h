@@ -43,6 +43,10 @@ template <class T> OPKILN_INLINE T opkiln_shuffle(T value, int distance) {
   return (T)__shfl_xor_sync(0xffffffffu, value, distance);
 }
 
+//--- opkiln_any
+// A barrier that also tells each thread whether any has set its flag.
+OPKILN_INLINE void opkiln_any(uchar *flag) { *flag = __syncthreads_or(*flag) != 0; }
+
 //--- opkiln_popcount opkiln_clz
 template <class T> OPKILN_INLINE uint64_t opkiln_widened(T x) {
   return (uint64_t)x & ~0ul >> (64 - 8 * sizeof(T));
@@ -84,45 +88,3 @@ template <class T, class X> OPKILN_INLINE void opkiln_atomic_min(T *place, X x) 
 OPKILN_INLINE float opkiln_from_half(ushort x) { return __half2float(__ushort_as_half(x)); }
 OPKILN_INLINE ushort opkiln_to_half(float x) { return __half_as_ushort(__float2half(x)); }
 OPKILN_INLINE ushort opkiln_to_half(double x) { return __half_as_ushort(__double2half(x)); }
-
-//--- opkiln_mma
-#include <mma.h>
-namespace wmma = nvcuda::wmma;
-typedef wmma::fragment<wmma::accumulator, 16, 16, 16, float> opkiln_totals;
-template <bool ByRows> struct opkiln_layout { typedef wmma::row_major type; };
-template <> struct opkiln_layout<false> { typedef wmma::col_major type; };
-
-// Adds 16 terms to a warp's fragments of totals. The lines of a deep tile run along the terms.
-template <int Rows, int Columns, bool IsLeftDeep, bool IsRightDeep>
-OPKILN_INLINE void opkiln_mma(float *totals, const ushort *left, int left_pitch,
-                              const ushort *right, int right_pitch) {
-  wmma::fragment<wmma::matrix_a, 16, 16, 16, __half, typename opkiln_layout<IsLeftDeep>::type> a[Rows];
-  wmma::fragment<wmma::matrix_b, 16, 16, 16, __half, typename opkiln_layout<!IsRightDeep>::type> b;
-#pragma unroll
-  for (int i = 0; i < Rows; ++i)
-    wmma::load_matrix_sync(a[i], (const __half *)left + 16 * i * (IsLeftDeep ? left_pitch : 1), left_pitch);
-#pragma unroll
-  for (int j = 0; j < Columns; ++j) {
-    wmma::load_matrix_sync(b, (const __half *)right + 16 * j * (IsRightDeep ? right_pitch : 1), right_pitch);
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      opkiln_totals c;
-#pragma unroll
-      for (int e = 0; e < 8; ++e) c.x[e] = totals[(i * Columns + j) * 8 + e];
-      wmma::mma_sync(c, a[i], b, c);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) totals[(i * Columns + j) * 8 + e] = c.x[e];
-    }
-  }
-}
-
-template <int Rows, int Columns>
-OPKILN_INLINE void opkiln_store_totals(float *to, int pitch, const float *totals) {
-#pragma unroll
-  for (int f = 0; f < Rows * Columns; ++f) {
-    opkiln_totals c;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) c.x[e] = totals[f * 8 + e];
-    wmma::store_matrix_sync(to + 16 * (f / Columns * pitch + f % Columns), c, pitch, wmma::mem_row_major);
-  }
-}

@@ -99,7 +99,7 @@ def create(options: Mapping[str, Any]) -> CudaTarget:
             + ", ".join(f"sm_{level}" for level in known)
         )
     return CudaTarget(
-        Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS),
+        Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS, min(levels.values())),
         tuple(sorted(levels, key=levels.__getitem__)),
         is_emulated,
         None if is_emulated else compilers.version(),

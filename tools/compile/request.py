@@ -60,7 +60,8 @@ class Request:
         if not isinstance(policy, Policy):
             raise ArgumentTypeError(f"policy is {policy!r}; it must be an opkiln.Policy or None")
         limit, strategy = policy.workspace_limit, policy.strategy
-        limits = Limits(limit and int(limit), policy.winograd, Strategy.REPRODUCIBLE in strategy)
+        is_reproducible = Strategy.REPRODUCIBLE in strategy
+        limits = Limits(limit and int(limit), policy.winograd, is_reproducible, policy.tf32)
         declaration, checked = trace(fn, shapes, dtypes, attrs), check_shapes(shapes)
         fixed = snapshot_constants(constants, declaration, checked)
         for values in declaration.constants.values():

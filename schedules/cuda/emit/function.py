@@ -17,11 +17,11 @@ from opkiln.schedules.cuda.emit import memory
 from opkiln.schedules.cuda.emit.operations import index_type, operation
 from opkiln.schedules.cuda.emit.scope import Environment, Scope, call, convert, memory_type, number
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
+from opkiln.schedules.interface.gpu import BANKS_BYTES, VECTOR_BYTES
 from opkiln.schedules.lowering.memory import with_fetches
 from opkiln.schedules.lowering.tir import Value, sequence
 
 _DEVICE_KERNEL = 2  # TVM's CallingConv::kDeviceKernelLaunch
-_SHARED_ALIGNMENT = 32  # as tensor cores need
 
 
 def emit_kernel(
@@ -31,8 +31,9 @@ def emit_kernel(
     sizes = {dimension: tirx.Var(f"size{i}", "int64") for i, dimension in enumerate(dimensions)}
     block, thread = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
     buffers: dict[Tensor, Any] = {}
-    on_chip = frozenset([*kernel.shared, *kernel.private])
-    shared = Environment(buffers, sizes, on_chip.union(kernel.written()), on_chip, _compute)
+    private = frozenset(kernel.private)
+    mutable = private.union(kernel.shared, kernel.written())
+    shared = Environment(buffers, sizes, mutable, private, _compute)
     scope = Scope(shared, None, {kernel.block.data: block, kernel.thread.data: thread})
     pointers = []
     for position, tensor in enumerate(tensors):
@@ -44,9 +45,9 @@ def emit_kernel(
         )
         scope.statements.append(tirx.DeclBuffer(buffers[tensor], data=pointers[-1]))
     for t in kernel.shared:
-        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "shared", _SHARED_ALIGNMENT)
+        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "shared", BANKS_BYTES)
     for t in kernel.private:
-        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "local")
+        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "local", VECTOR_BYTES)
     _emit_all(scope, kernel.body)
     body = sequence(scope.statements)
     # The launcher sets the grid; only the block's size is printed.

@@ -88,10 +88,10 @@ def _move(destination: Value, source: Value, run: Sequence[Expr]) -> Any:
 
 
 def _vectors(scope: Scope, accesses: Sequence[Expr]) -> Iterator[list[Expr]]:
-    """Yield the runs of `accesses` to global memory that are whole vectors, the widest first."""
+    """Yield the runs of `accesses` to memory that are whole vectors, the widest first."""
     families: dict[tuple[Tensor, Expr, Expr], dict[int, Expr]] = defaultdict(dict)
     for e in accesses:
-        if tensor_of(e) not in scope.shared.on_chip:
+        if tensor_of(e) not in scope.shared.private:
             coefficients, constant = terms(e.args[0])
             families[tensor_of(e), from_terms(coefficients, 0), e.args[1]][constant] = e
     for (tensor, base, _), members in families.items():

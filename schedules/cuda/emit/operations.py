@@ -10,11 +10,11 @@ from opkiln.dsl.ir.bounds import bounds, least
 from opkiln.dsl.ir.expr import INDEX, Expr, from_terms, terms
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cuda.emit.scope import Scope, call, convert, number, register_type
+from opkiln.schedules.cuda.kernels import storage_type
 from opkiln.schedules.lowering import arithmetic
 from opkiln.schedules.lowering.tir import NODES, Value
 
 _MAY_OVERFLOW = (Op.ADD, Op.SUB, Op.MUL, Op.SHIFT_LEFT)
-_C_TYPES = {"float32": "float", "float64": "double"} | {name: f"{name}_t" for name in INTEGERS}
 # CUDA's math functions, without the suffix for float32.
 _LIBRARY = {Op.ROUND: "nearbyint", Op.MULADD: "fma"} | {
     op: op.label
@@ -56,7 +56,7 @@ def operation(scope: Scope, e: Expr) -> Value:
     if e.op in (Op.CAST, Op.CONVERT):
         return _cast(args[0], e.args[0].dtype, e.dtype)
     if e.op is Op.REINTERPRET:
-        return call(dtype, f"opkiln_bits<{_C_TYPES[dtype]}>", *args)
+        return call(dtype, f"opkiln_bits<{storage_type(dtype)}>", *args)
     if e.op in (Op.SHUFFLE, Op.POPCOUNT, Op.CLZ):
         return call(dtype, f"opkiln_{e.op}", *args)
     return call(dtype, _LIBRARY[e.op] + "f" * (e.dtype == "float32"), *args)
@@ -69,7 +69,7 @@ def _constant(e: Expr) -> Value:
         # TVM prints only fifteen digits of a double.
         signed = f"int{8 * itemsize(e.dtype)}"
         bits = number(int(np.array(e.data, e.dtype).view(signed)), signed)
-        return call(e.dtype, f"opkiln_bits<{_C_TYPES[e.dtype]}>", bits)
+        return call(e.dtype, f"opkiln_bits<{storage_type(e.dtype)}>", bits)
     return number(e.data, e.dtype)
 
 

@@ -18,7 +18,7 @@ class Environment:
     buffers: Mapping[Tensor, Any]
     dimensions: Mapping[str, Value]
     mutable: frozenset[Tensor]  # what is read from these is good for one statement
-    on_chip: frozenset[Tensor]
+    private: frozenset[Tensor]
     compute: Callable[["Scope", Expr], Value]
 
 

@@ -76,7 +76,7 @@ def in_pieces(
             continue
         length = index.ceildiv(axis.extent, pieces)
         if typical(length, Assume.LONGEST) >= 64:
-            length = index.round_up(length, 8)  # so that each piece starts on a vector
+            length = index.round_up(length, 16 if even else 8)  # each piece starts on a vector
         count = index.ceildiv(axis.extent, length) if length.op is Op.CONST else pieces
         piece = variable("piece", count)
         remaining = axis.extent - piece * length

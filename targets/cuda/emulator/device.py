@@ -19,15 +19,17 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.targets import memory
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
+from opkiln.targets.cuda.emulator.counts import COUNTED, Counts
 
 _HERE = Path(__file__).parent
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions")
-_RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
+_NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []
+_RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", f"-I{_HERE}", *_NATIVE)
 # The sanitizer's calls before each access go to our runtime; its own is not linked.
 _KERNEL_FLAGS = (
     *("-Og", "-fsanitize=thread", "-nostdinc", "-nostdlib", "-fno-stack-protector"),
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
-    *(["-march=native"] if platform.machine() == "x86_64" else []),
+    *_NATIVE,
     *(f"-I{_HERE / 'include'}", "-include", "opkiln_emulator.h"),
 )
 _ALIGNMENT = 256  # as cudaMalloc gives
@@ -115,6 +117,7 @@ def load(source: str, names: tuple[str, ...]) -> Module:
         name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
     ) -> None:
         numbers = [number for span in (*shared[name], *spans) for number in span]
+        counted, counts = COUNTED.get(), (ctypes.c_uint64 * len(Counts._fields))()
         with _RUNNING:
             fault = runtime.opkiln_launch(
                 library[f"opkiln_enter_{name}"],
@@ -124,9 +127,12 @@ def load(source: str, names: tuple[str, ...]) -> Module:
                 (ctypes.c_uint64 * len(numbers))(*numbers),
                 len(shared[name]),
                 len(spans),
+                None if counted is None else counts,
             )
         if fault:
             raise ExecutionError(f"the emulator stopped {name}: {fault.decode()}")
+        if counted is not None:
+            counted[name] = Counts(*counts)
 
     return launch
 

@@ -8,12 +8,19 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <vector>
+
+#include "counters.h"
+#include "matrices.h"
+
 namespace {
 
 constexpr int kWarp = 32, kMostThreads = 1024, kMany = -1;
 constexpr size_t kStackBytes = 256 << 10, kMostSharedBytes = 48 << 10;
 
 enum State { kReady, kAtWarp, kAtBarrier, kDone };
+// An asynchronous copy, which takes effect only when its thread waits for its group.
+struct Copy { void *to; const void *from; int size, group; };
 struct Fiber {
   jmp_buf context;
   char *stack;
@@ -21,10 +28,14 @@ struct Fiber {
   int line;       // of the barrier that it waits at
   int exchanges;  // so far in this block
   uint64_t offered[2];
+  const void *site;  // of the warp's operation that it waits at
+  void *operands;
+  int groups;  // of copies, that it has committed
+  std::vector<Copy> copies;
 };
 struct Span { uint64_t start, size; };
 // The latest accesses to a byte of shared memory. An epoch lasts from one barrier to the next.
-struct Cell { uint64_t written_in, read_in; int writer, reader; };
+struct Cell { uint64_t written_in, read_in, awaited_since; int writer, reader; };
 
 Fiber fibers[kMostThreads];
 Cell cells[kMostSharedBytes];
@@ -34,6 +45,9 @@ void **arguments;
 const Span *spans;  // the shared arrays, then the buffers
 int shared_count, span_count, block, thread, thread_count;
 uint64_t epoch, first_epoch;
+uint64_t voted_in[2];
+Mma mma;  // the latest
+Counters counters;
 char fault[256];
 
 // Saving the signal mask, as swapcontext does, would take a system call.
@@ -76,6 +90,8 @@ __attribute__((noinline)) bool start(int number) {
 
 void touch_shared(Cell *cell, size_t size, bool is_write) {
   for (Cell *end = cell + size; cell < end; ++cell) {
+    if (cell->awaited_since >= first_epoch)
+      stop("a %s of a copy that has not been waited for", is_write ? "write" : "read");
     if (cell->written_in == epoch && cell->writer != thread)
       stop("a race in shared memory: thread %d wrote what this one %s, with no barrier between",
            cell->writer, is_write ? "writes" : "reads");
@@ -92,30 +108,56 @@ void touch_shared(Cell *cell, size_t size, bool is_write) {
   }
 }
 
-inline void touch(const void *pointer, size_t size, size_t alignment, bool is_write) {
+// Checks an access by the instruction at `code`, and returns its cells if it is to shared memory.
+// It counts as a plain load or store, unless `kind` says otherwise.
+inline Cell *touch(const void *code, const void *pointer, size_t size, size_t alignment, bool is_write,
+                   int kind = -1) {
   uint64_t address = (uint64_t)pointer, shared_before = 0;
   const char *verb = is_write ? "write" : "read";
   if (address & (alignment - 1)) stop("a misaligned %s, which needs a multiple of %zu", verb, alignment);
-  if (address - (uint64_t)fibers[thread].stack < kStackBytes) return;
+  if (address - (uint64_t)fibers[thread].stack < kStackBytes) return nullptr;
   for (int i = 0; i < span_count; shared_before += spans[i++].size) {
     uint64_t offset = address - spans[i].start;
     if (offset >= spans[i].size || offset + size > spans[i].size) continue;
-    if (i < shared_count) touch_shared(cells + shared_before + offset, size, is_write);
-    return;
+    bool is_shared = i < shared_count;
+    if (kind < 0) kind = (is_shared ? kSharedLoads : kGlobalLoads) + is_write;
+    if (counters.totals && code) counters.access(code, Counter(kind), is_shared, thread % kWarp, address, size);
+    if (!is_shared) return nullptr;
+    touch_shared(cells + shared_before + offset, size, is_write);
+    return cells + shared_before + offset;
   }
   stop("a %s of %zu bytes out of bounds", verb, size);
+}
+
+Cell *cells_of(const void *pointer) {
+  uint64_t shared_before = 0;
+  for (int i = 0;; shared_before += spans[i++].size)
+    if (uint64_t offset = (uint64_t)pointer - spans[i].start; offset < spans[i].size)
+      return cells + shared_before + offset;
+}
+
+// Waits for the warp. Its first thread then gets all their operands, and acts for the others.
+template <class T> bool gather(const void *site, T *own, T **all) {
+  fibers[thread].site = site, fibers[thread].operands = own;
+  wait(kAtWarp);
+  if (thread % kWarp) return false;
+  for (int i = 0; i < kWarp; ++i) all[i] = (T *)fibers[thread + i].operands;
+  return true;
 }
 
 // Runs a warp until all its threads are at a barrier or done.
 bool run_warp(int first, int end) {
   for (;;) {
     int waiting = 0;
+    bool is_over = true;
     for (int i = first; i < end; ++i) {
       resume(i);
       if (*fault) return false;
-      waiting += fibers[i].state == kAtWarp;
+      waiting += fibers[i].state == kAtWarp && fibers[i].site == fibers[first].site;
+      is_over &= fibers[i].state != kAtWarp;
     }
-    if (waiting == 0) return true;
+    counters.end_requests();
+    if (is_over) return true;
     if (waiting < kWarp) {
       snprintf(fault, sizeof fault, "only %d threads of warp %d reach a warp's operation (block %d)",
                waiting, first / kWarp, block);
@@ -126,7 +168,7 @@ bool run_warp(int first, int end) {
 
 bool run_block() {
   first_epoch = epoch + 1;
-  for (int i = 0; i < thread_count; ++i) fibers[i].exchanges = 0;
+  for (int i = 0; i < thread_count; ++i) fibers[i].exchanges = fibers[i].groups = 0, fibers[i].copies.clear();
   do {
     ++epoch;
     for (int i = 0; i < thread_count; i += kWarp)
@@ -139,6 +181,7 @@ bool run_block() {
       return false;
     }
   } while (fibers[0].state != kDone);
+  counters.end_block();
   return true;
 }
 
@@ -146,9 +189,9 @@ bool run_block() {
 
 extern "C" {
 
-// Returns null, or what went wrong.
+// Returns null, or what went wrong. Unless `counts` is null, each `Counter` is added to it.
 const char *opkiln_launch(void (*kernel)(void **), void **table, int blocks, int threads,
-                          const Span *memory, int shared_arrays, int buffers) {
+                          const Span *memory, int shared_arrays, int buffers, uint64_t *counts) {
   static int started;
   size_t shared_bytes = 0;
   for (int i = 0; i < shared_arrays; ++i) shared_bytes += memory[i].size;
@@ -156,6 +199,7 @@ const char *opkiln_launch(void (*kernel)(void **), void **table, int blocks, int
   if (shared_bytes > kMostSharedBytes) return "a block has more than 48 KiB of shared memory";
   entry = kernel, arguments = table, spans = memory, thread_count = threads, *fault = 0;
   shared_count = shared_arrays, span_count = shared_arrays + buffers;
+  mma = {}, counters = Counters(), counters.totals = counts;
   for (; started < threads; ++started)
     if (!start(started)) return "there is no memory for the threads' stacks";
   for (block = 0; block < blocks; ++block) {
@@ -169,31 +213,77 @@ const char *opkiln_launch(void (*kernel)(void **), void **table, int blocks, int
 unsigned opkiln_thread() { return thread; }
 unsigned opkiln_block() { return block; }
 unsigned opkiln_threads() { return thread_count; }
-void opkiln_meet_warp() { wait(kAtWarp); }
+void opkiln_count_multiply_add() { counters.add(kScalarMultiplyAdds); }
 
 void opkiln_barrier(int line) {
   fibers[thread].line = line;
+  counters.add(kBarriers, thread % kWarp == 0);
   wait(kAtBarrier);
 }
 
+int opkiln_vote(int line, int value) {
+  uint64_t own = epoch;
+  if (value) voted_in[own % 2] = own;
+  opkiln_barrier(line);
+  return voted_in[own % 2] == own;
+}
+
 // Offers alternate between two places, as a thread makes its next before the others have looked.
-uint64_t opkiln_exchange(uint64_t value, int distance) {
+uint64_t opkiln_exchange(const void *site, uint64_t value, int lane) {
   int turn = fibers[thread].exchanges++ & 1;
-  fibers[thread].offered[turn] = value;
+  fibers[thread].offered[turn] = value, fibers[thread].site = site;
+  counters.add(kShuffles, thread % kWarp == 0);
   wait(kAtWarp);
-  return fibers[thread ^ (distance & (kWarp - 1))].offered[turn];
+  return fibers[thread / kWarp * kWarp + lane % kWarp].offered[turn];
 }
 
-void opkiln_touch(const void *address, size_t size, size_t alignment, bool is_write) {
-  touch(address, size, alignment, is_write);
+void opkiln_touch(const void *code, const void *address, size_t size, bool is_write) {
+  touch(code, address, size, size, is_write);
 }
 
-#define OPKILN_HOOKS(size)                                           \
-  void __tsan_read##size(void *at) { touch(at, size, size, false); } \
-  void __tsan_write##size(void *at) { touch(at, size, size, true); }
+void opkiln_start_copy(void *to, const void *from, int size, bool is_real) {
+  const void *code = __builtin_return_address(0);
+  if (is_real && touch(code, from, size, size, false, kCounters)) stop("an asynchronous copy from shared memory");
+  Cell *cell = touch(code, to, size, size, true, kAsyncCopies);
+  if (!cell) stop("an asynchronous copy to what is not shared memory");
+  for (int i = 0; i < size; ++i) cell[i].awaited_since = epoch;
+  fibers[thread].copies.push_back({to, is_real ? from : nullptr, size, fibers[thread].groups});
+}
+
+void opkiln_commit() { ++fibers[thread].groups; }
+
+void opkiln_wait_for_copies(int pending) {
+  auto &copies = fibers[thread].copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < fibers[thread].groups - pending; ++copy) {
+    copy->from ? memcpy(copy->to, copy->from, copy->size) : memset(copy->to, 0, copy->size);
+    Cell *cell = cells_of(copy->to);
+    for (int i = 0; i < copy->size; ++i) cell[i].awaited_since = 0, cell[i].written_in = epoch;
+  }
+  copies.erase(copies.begin(), copy);
+}
+
+void opkiln_ldmatrix(uint32_t *to, const void *row, bool is_transposed) {
+  const void *code = __builtin_return_address(0);
+  if (!touch(code, row, 16, 16, false, kMatrixLoads)) stop("ldmatrix of what is not shared memory");
+  Rows own = {to, (const uint16_t *)row}, *warp[kWarp];
+  if (gather(code, &own, warp)) load_matrices(warp, is_transposed);
+}
+
+void opkiln_mma(const char *opcode, void *totals, const uint32_t *a, uint32_t b0, uint32_t b1) {
+  Operands own = {totals, a, {b0, b1}}, *warp[kWarp];
+  if (!gather(__builtin_return_address(0), &own, warp)) return;
+  if (opcode != mma.opcode && !mma.parse(opcode)) stop("%s is no known instruction", opcode);
+  mma.run(warp);
+  counters.add(kMmas), counters.add(kTensorMultiplyAdds, 16 * 8 * mma.depth);
+}
+
+#define OPKILN_HOOKS(size)                                                                        \
+  void __tsan_read##size(void *at) { touch(__builtin_return_address(0), at, size, size, false); } \
+  void __tsan_write##size(void *at) { touch(__builtin_return_address(0), at, size, size, true); }
 OPKILN_HOOKS(1) OPKILN_HOOKS(2) OPKILN_HOOKS(4) OPKILN_HOOKS(8) OPKILN_HOOKS(16)
-void __tsan_read_range(void *at, size_t size) { touch(at, size, 1, false); }
-void __tsan_write_range(void *at, size_t size) { touch(at, size, 1, true); }
+void __tsan_read_range(void *at, size_t size) { touch(nullptr, at, size, 1, false); }
+void __tsan_write_range(void *at, size_t size) { touch(nullptr, at, size, 1, true); }
 void __tsan_init() {}
 void __tsan_func_entry(void *) {}
 void __tsan_func_exit() {}

@@ -44,4 +44,9 @@ def _plain(value: Any) -> Any:
         return sorted(value)
     if isinstance(value, Processor):
         value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if "is_keyed" not in field.metadata
+        or field.metadata["is_keyed"](getattr(value, field.name))
+    }

@@ -60,8 +60,10 @@ def apply(context: Context, choices: Choices, stage: Stage, found: Contraction) 
         first, second = two_pass.in_pieces(stage, reduction, pieces, even=True)
         if not isinstance(part := match(context, first), Declined):
             contraction, rest = part, maps.apply(context, choices, second)
-    if tensor_cores.fits(contraction):
-        return [tensor_cores.plan(choices, contraction), *rest]
+    operands = tensor_cores.match(context, contraction)
+    # A config may say that the totals are in plain registers, as older ones for most types do.
+    if operands and f"{choices.group}.contraction.0" not in choices.given:
+        return [tensor_cores.plan(context, choices, contraction, operands), *rest]
     return [registers.plan(context, choices, contraction), *rest]
 
 

@@ -8,21 +8,23 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import INDEX, TRUE, Expr, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.rewrite import replace, substitute_all
+from opkiln.dsl.ir.rewrite import replace, substitute, substitute_all
 from opkiln.dsl.ir.values import cast, is_nan
 from opkiln.schedules.analysis.contractions import Contraction, operands
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.contraction.tiles import Tiling
+from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
+from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.cuda.rules.threads import positions, power_of_two, serial
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES
+from opkiln.schedules.interface.gpu import BANKS_BYTES, MOST_SHARED_BYTES
 from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
 # These figures, and the sizes in `_config`, are rough estimates.
 _SIDE = 16  # a block has this many threads along each side
 _GROUP = 4  # neighbouring rows or columns of one thread, which it reads as a vector
+_RUN = 512  # terms, after which a long sum is added to its total
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ def _operands(contraction: Contraction) -> dict[Expr, bool]:
 def fits(contraction: Contraction) -> bool:
     """Return whether the tiles fit in shared memory under every config. A product's two do."""
     size = sum(8 if e.dtype == INDEX else itemsize(e.dtype) for e in _operands(contraction))
-    return bool(contraction.factors()) or size * (4 * _SIDE + _GROUP) * 8 <= MOST_SHARED_BYTES
+    padding = BANKS_BYTES * len(_operands(contraction))
+    is_small = size * (4 * _SIDE + _GROUP) * 8 + padding <= MOST_SHARED_BYTES
+    return bool(contraction.factors()) or is_small
 
 
 def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel:
@@ -53,16 +57,21 @@ def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel
     kernel, reduction = tiling.kernel, contraction.reduction
     i, j = variable("row", config.rows), variable("column", config.columns)
     row, column = _place(i, kernel.thread // _SIDE), _place(j, kernel.thread % _SIDE)
-    k, cell, factors = variable("term", config.depth), i * config.columns + j, tiling.factors()
+    k, cell = variable("term", config.depth), i * config.columns + j
+    factors = contraction.factors() and guarded_factors(contraction)
+    stages, reads = 2 if factors else 1, list[Expr]()
 
     def staged(value: Expr, is_left: bool) -> Expr:
         if value.dtype == INDEX:
             return cast(staged(cast(value, "int64"), is_left), INDEX)
-        side, place = (tiling.rows, row) if is_left else (tiling.columns, column)
+        side, place, own = (tiling.rows, row, i) if is_left else (tiling.columns, column, j)
         pitch = side.size + _GROUP  # spreads a column of the tile over the banks
-        tile = kernel.new_shared("tile", pitch * config.depth, value.dtype)
-        tiling.stage(value, side, tile, (1, pitch))
-        return fetch(tile, k * pitch + place)
+        tile = Tile.by_terms(kernel, tiling.shape_of(value, side), stages, pitch)
+        tiling.stage(value, side, tile)
+        held = kernel.new_private("operand", own.extent.data, value.dtype)
+        read = write(held, own, fetch(tile.tensor, tile.offset(tiling.step) + k * pitch + place))
+        reads.extend(substitute(read, {own: n}) for n in range(own.extent.data))
+        return fetch(held, own)
 
     def each(*body: Statement, unrolled: bool = True) -> Statement:
         return Loop(i, [Loop(j, body, unrolled)], unrolled)
@@ -81,20 +90,25 @@ def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel
         folded = reducer.fold(held, sources, logic.all_of([logic.below(down, tiling.terms), where]))
     start = [write(t, cell, v) for t, v in zip(totals, reducer.identity, strict=True)]
     update = serial([write(t, cell, v) for t, v in zip(totals, folded, strict=True)])
-    work: list[Statement] = [Loop(k, [each(update)], unrolled=factors is not None)]
+    work: list[Statement] = [Loop(k, [Do(reads), each(update)], unrolled=factors is not None)]
     is_free_sum = reducer.kind is Op.ADD and reducer.reorderable
-    if is_free_sum and (ends_run := tiling.ends_run()) is not None:
+    if is_free_sum and has_runs(contraction, _RUN):
         earlier = kernel.new_private("earlier", size, totals[0].dtype)
         held = list(reducer.combine([fetch(earlier, cell)], held))
-        work.append(When(ends_run, [each(Do([write(earlier, cell, held[0]), *start]))]))
+        work.append(
+            When(tiling.ends_run(_RUN), [each(Do([write(earlier, cell, held[0]), *start]))])
+        )
         start = [*start, write(earlier, cell, reducer.identity[0])]
-    epilogue = tiling.write(contraction.finished(held), row, column)
-    body = [each(Do(start)), tiling.steps(work), each(epilogue)]
+    group = min(config.columns, _GROUP)
+    run = variable("run", config.columns // group)
+    stores = [contraction.finished(held).at({j: run * group + n}) for n in range(group)]
+    epilogue = Loop(run, tiling.write(stores, row, substitute(column, {j: run * group})), True)
+    body = [each(Do(start)), tiling.steps(stages, work), Loop(i, [epilogue], True)]
     if factors and reduction.where is not TRUE:
         # A term that is left out became 0 times the other side, which is NaN if that is not finite.
         points = itertools.product(range(config.rows), range(config.columns))
         results = [substitute_all(held, {i: a, j: b})[0] for a, b in points]
-        exact = each(tiling.write(contraction.store, row, column), unrolled=False)
+        exact = each(*tiling.write([contraction.store], row, column), unrolled=False)
         body.append(When(is_nan(sum(results[1:], results[0])), [exact]))
     return tiling.finish(body)
 

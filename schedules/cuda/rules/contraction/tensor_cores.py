@@ -1,27 +1,31 @@
-"""Sums of products of float16, on tensor cores and in float32.
+"""Sums of products on tensor cores, by an instruction from the table.
 
 Tiles are filled up with zeros in shared memory, so no size has to divide.
 """
 
 from dataclasses import dataclass
 
-from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, integer, node, variable
+from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir.expr import TRUE, Expr, variable
 from opkiln.dsl.ir.numeric import volume
-from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.values import const, is_nan, select
+from opkiln.dsl.ir.values import const, is_nan
 from opkiln.schedules.analysis.contractions import Contraction
-from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement, When
-from opkiln.schedules.cuda.rules.contraction.tiles import Side, Tiling
+from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When, address, invoke
+from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
+from opkiln.schedules.cuda.rules.staging import fragments
+from opkiln.schedules.cuda.rules.staging.fragments import HELD, SIDE, Operands
+from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.cuda.rules.threads import power_of_two
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import WARP
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
+from opkiln.schedules.interface.grid import mma_struct
 from opkiln.schedules.lowering.memory import fetch, write
 
-_FRAGMENT = 16  # the side of the matrices that one instruction multiplies
-_HELD = _FRAGMENT**2 // WARP  # elements of a fragment of totals in each thread
-_WARPS = 2  # along each side of a block; a rough estimate
-_DEPTH = 32  # terms staged at a time; a rough estimate
-_SKEW = 8  # spreads a column of a tile over the banks, and keeps its rows aligned
+# These figures, and the sizes in `_config`, are rough estimates.
+_WARPS = 2  # along each side of a block
+_STEP = 2  # instructions along the depth of a tile
+_RUN = 4096  # terms, after which a long sum is added to its total
 
 
 @dataclass(frozen=True)
@@ -30,90 +34,87 @@ class TensorCoreConfig:
     columns: int
 
 
-def as_half(e: Expr) -> Expr | None:
-    """Return `e` as float16, if it is sure to be one."""
-    if e.op is Op.CAST and e.args[0].dtype == "float16" and e.dtype == "float32":
-        return e.args[0]
-    if e.op is Op.CONST and e.data == 0 and e.dtype == "float32":
-        return const(e.data, "float16")
-    if e.op is Op.SELECT:
-        a, b = as_half(e.args[1]), as_half(e.args[2])
-        return select(e.args[0], a, b) if a and b else None
-    return None
+@dataclass(frozen=True)
+class PipelineConfig:
+    stages: int  # steps whose tiles are in shared memory, or on their way
 
 
-def fits(contraction: Contraction) -> bool:
-    factors = contraction.factors()
-    is_free = contraction.reduction.reducer.reorderable
-    return is_free and factors is not None and all(map(as_half, factors))
+def match(context: Context, contraction: Contraction) -> Operands | None:
+    if contraction.any_factors() is None or not contraction.reduction.reducer.reorderable:
+        return None
+    return fragments.for_tensor_cores(context, *guarded_factors(contraction))
 
 
-def plan(choices: Choices, contraction: Contraction) -> Kernel:
-    rows, columns = (
-        power_of_two(-(-volume(side) // (_WARPS * _FRAGMENT)), 1, 2)
-        for side in (contraction.rows, contraction.columns)
+def plan(context: Context, choices: Choices, contraction: Contraction, found: Operands) -> Kernel:
+    dtype = found.instruction.total
+    is_long = dtype in FLOATS and has_runs(contraction, _RUN)
+    config = _config(context, choices, contraction, is_long)
+    height, width, depth = (
+        config.rows * SIDE,
+        config.columns * SIDE,
+        _STEP * found.instruction.depth,
     )
-    config = choices.pick(
-        "tensor_cores", TensorCoreConfig(rows, columns), rows=(1, 2), columns=(1, 2, 4)
-    )
-    height, width = config.rows * _FRAGMENT, config.columns * _FRAGMENT
-    tiling = Tiling(contraction, _WARPS * height, _WARPS * width, _DEPTH, _WARPS**2 * WARP)
-    kernel, factors = tiling.kernel, tiling.factors()
-    assert factors is not None
+    tiling = Tiling(contraction, _WARPS * height, _WARPS * width, depth, _WARPS**2 * WARP)
+    kernel, sides = tiling.kernel, ((found.left, tiling.rows), (found.right, tiling.columns))
+    shapes = [tiling.shape_of(*side) for side in sides]
+    legal = [n for n in (2, 3, 4) if n * sum(s.bytes for s in shapes) <= MOST_SHARED_BYTES]
+    stages = choices.pick("pipeline", PipelineConfig(min(legal[-1], 3)), stages=legal).stages
+    a, b = tiles = [Tile.swizzled(kernel, shape, stages) for shape in shapes]
+    for tile, side in zip(tiles, sides, strict=True):
+        tiling.stage(*side, tile)
+
     top, left = kernel.thread // WARP // _WARPS * height, kernel.thread // WARP % _WARPS * width
-    k = variable("term", _DEPTH // _FRAGMENT)
-    a, is_a_deep = _staged(tiling, factors[0], tiling.rows, top, k * _FRAGMENT)
-    b, is_b_deep = _staged(tiling, factors[1], tiling.columns, left, k * _FRAGMENT)
+    own = variable("element", config.rows * config.columns * HELD)
+    totals, zero = kernel.new_private("total", own.extent.data, dtype), const(0, dtype)
+    sizes = f"{config.rows}, {config.columns}, {depth}"
+    function = f"opkiln_multiply<{mma_struct(found.instruction)}, {sizes}, {a.layout}, {b.layout}>"
+    starts = a.start(tiling.step), top, b.start(tiling.step), left
+    work: list[Statement] = [Do([invoke(function, address(totals, 0), *starts)])]
 
-    own = variable("element", config.rows * config.columns * _HELD)
-    totals, zero = kernel.new_private("total", own.extent.data, "float32"), const(0, "float32")
-    shape = f"{config.rows}, {config.columns}"
-    multiply = _call(
-        f"opkiln_mma<{shape}, {is_a_deep:d}, {is_b_deep:d}>", _address(totals, 0), *a, *b
-    )
-    work: list[Statement] = [Loop(k, [Do([multiply])], unrolled=True)]
-    start, end = [write(totals, own, zero)], []
-    if (ends_run := tiling.ends_run()) is not None:
-        earlier = kernel.new_private("earlier", own.extent.data, "float32")
+    def each(*effects: Expr) -> Statement:
+        return Loop(own, [Do(effects)], unrolled=True)
+
+    start, end = [write(totals, own, zero)], list[Statement]()
+    if is_long:
+        earlier = kernel.new_private("earlier", own.extent.data, dtype)
         both = fetch(earlier, own) + fetch(totals, own)
-        work.append(When(ends_run, [Loop(own, [Do([write(earlier, own, both), *start])], True)]))
-        start, end = [*start, write(earlier, own, zero)], [write(totals, own, both)]
+        work.append(When(tiling.ends_run(_RUN), [each(write(earlier, own, both), *start)]))
+        start, end = [*start, write(earlier, own, zero)], [each(write(totals, own, both))]
 
-    # Which element of a fragment a thread holds is not documented, so totals go through memory.
-    pitch = tiling.columns.size + _SKEW // 2
-    exchange = kernel.new_shared("totals", tiling.rows.size * pitch, "float32")
-    corner = _address(exchange, top * pitch + left)
-    spill = _call(f"opkiln_store_totals<{shape}>", corner, pitch, _address(totals, 0))
-    cell = variable("cell", tiling.rows.size * tiling.columns.size)
-    row, column = cell // tiling.columns.size, cell % tiling.columns.size
-    total = fetch(exchange, row * pitch + column)
-    finish = [tiling.write(contraction.finished([total]), row, column)]
-    if contraction.reduction.where is not TRUE:
+    # Bytes that are not deep are loaded as even places and odd ones.
+    is_mixed = [itemsize(shape.dtype) == 1 and not shape.is_deep for shape in shapes]
+    run = (0, 2, 1, 3) if is_mixed[1] else (0, 1)  # a thread's neighbouring columns
+    i, j = variable("row", 2 * config.rows), variable("run", 4 * config.columns // len(run))
+    row = top + i // 2 * SIDE + fragments.own_row(kernel.thread, i % 2, is_mixed[0])
+    column = left + fragments.own_column(kernel.thread, j * len(run), is_mixed[1])
+    places = (fragments.held_at(i % 2, j * len(run) + n) for n in run)
+    held = [fetch(totals, i // 2 * config.columns * HELD + place) for place in places]
+    finish = tiling.write([contraction.finished([total]) for total in held], row, column)
+    body = [each(*start), tiling.steps(stages, work), *end]
+    body.append(Loop(i, [Loop(j, finish, unrolled=True)], unrolled=True))
+    if dtype in FLOATS and contraction.reduction.where is not TRUE:
         # A term that is left out became 0 times the other side, which is NaN if that is not finite.
-        finish.append(When(is_nan(total), [tiling.write(contraction.store, row, column)]))
-    turn = variable("turn", cell.extent // kernel.threads)
-    clear, carry = (Loop(own, [Do(effects)], unrolled=True) for effects in (start, end))
-    epilogue = Loop(turn, [At(cell, turn * kernel.threads + kernel.thread, finish)])
-    return tiling.finish([clear, tiling.steps(work), carry, Do([spill]), Barrier(), epilogue])
+        n, results = (
+            variable("column", len(run)),
+            [fetch(totals, e) for e in range(own.extent.data)],
+        )
+        exact = Loop(i, [Loop(j, [Loop(n, tiling.write([contraction.store], row, column + n))])])
+        body.append(When(is_nan(sum(results[1:], results[0])), [exact]))
+    return tiling.finish(body)
 
 
-def _staged(
-    tiling: Tiling, factor: Expr, side: Side, place: Expr, term: Expr
-) -> tuple[tuple[Expr, int], bool]:
-    """Stage `factor`. Return a warp's address and pitch in it, and if its rows run in depth."""
-    value = as_half(factor)
-    assert value is not None
-    is_deep = tiling.is_dense_in_depth(value, side)
-    lines, pitch = (side.size, _DEPTH + _SKEW) if is_deep else (_DEPTH, side.size + _SKEW)
-    tile = tiling.kernel.new_shared("tile", lines * pitch, "float16")
-    strides = (pitch, 1) if is_deep else (1, pitch)
-    tiling.stage(value, side, tile, strides)
-    return (_address(tile, place * strides[0] + term * strides[1]), pitch), is_deep
-
-
-def _address(tensor: Tensor, offset: Expr | int) -> Expr:
-    return node(Op.ADDRESS, "handle", (integer(offset),), tensor)
-
-
-def _call(function: str, *arguments: Expr | int) -> Expr:
-    return node(Op.CALL, "void", tuple(map(integer, arguments)), function)
+def _config(
+    context: Context, choices: Choices, contraction: Contraction, is_long: bool
+) -> TensorCoreConfig:
+    """Take the largest tile that leaves a block for each multiprocessor."""
+    heights = (1, 2) if is_long else (1, 2, 4)  # a long sum has two sets of totals
+    share = volume(contraction.axes) // (context.gpu.multiprocessors * (_WARPS * SIDE) ** 2)
+    rows, columns = (
+        power_of_two(-(-volume(side) // (_WARPS * SIDE)), 1, most)
+        for side, most in (
+            (contraction.rows, heights[-1] if share >= 16 else 2),
+            (contraction.columns, 4 if share >= 8 else 2),
+        )
+    )
+    heuristic = TensorCoreConfig(rows, columns)
+    return choices.pick("tensor_cores", heuristic, rows=heights, columns=(1, 2, 4))

@@ -4,20 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import Expr, Tensor, find, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, variable
+from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.dsl.ir.values import const, select
+from opkiln.dsl.ir.values import select
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import side_guards
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.analysis.strides import stride
-from opkiln.schedules.cuda.kernels import At, Barrier, Kernel, Loop, Statement
-from opkiln.schedules.cuda.rules.threads import distributed, positions, serial, size_of, writes_of
-from opkiln.schedules.lowering.memory import guarded, with_fetches, write
+from opkiln.schedules.cuda.kernels import At, Kernel, Statement
+from opkiln.schedules.cuda.rules.staging.pipeline import pipeline
+from opkiln.schedules.cuda.rules.staging.tiles import Shape, Tile, is_deep, zero_outside
+from opkiln.schedules.cuda.rules.threads import positions, serial, size_of, writes_of
+from opkiln.schedules.lowering.memory import guarded, with_fetches
 
-# A long sum is added to its total after this many terms, so that its error does not keep growing.
-RUN = 512  # a rough estimate
+# Blocks go down so many rows of tiles before the next column, so that those which run together
+# share both operands in L2. A rough estimate.
+_BAND = 8
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,37 @@ class Side:
     size: int
 
 
+def guarded_factors(contraction: Contraction) -> tuple[Expr, Expr]:
+    """Return the sides of a sum of products, each 0 in the terms that its conditions omit."""
+    factors, (on_left, on_right) = contraction.any_factors(), side_guards(contraction)
+    assert factors is not None
+    return select(on_left, factors[0], 0), select(on_right, factors[1], 0)
+
+
+def has_runs(contraction: Contraction, run: int) -> bool:
+    """Return whether the sum is long enough to be added in runs, so that its error stays small."""
+    terms = size_of(contraction.reduction.axes)
+    return terms.op is not Op.CONST or terms.data > 2 * run
+
+
 class Tiling:
     def __init__(
         self, contraction: Contraction, rows: int, columns: int, depth: int, threads: int
     ) -> None:
         self.contraction, self.depth = contraction, depth
-        counts = [
-            size_of(contraction.batch),
-            index.ceildiv(size_of(contraction.rows), rows),
-            index.ceildiv(size_of(contraction.columns), columns),
-        ]
+        down = index.ceildiv(size_of(contraction.rows), rows)
+        across = index.ceildiv(size_of(contraction.columns), columns)
+        counts = [size_of(contraction.batch), down * across]
         self.kernel = Kernel.of(index.product(counts), threads)
-        self._batch, row, column = index.unravel(self.kernel.block, counts)
+        batch, tile = index.unravel(self.kernel.block, counts)
+        row, column = variable("row_tile", down), variable("column_tile", across)
+        self._places = positions(batch, contraction.batch)
+        if volume([row]) > 1 and volume([column]) > _BAND:
+            first, rest = tile // (across * _BAND) * _BAND, tile % (across * _BAND)
+            height = index.minimum(down - first, _BAND)
+            self._places |= {row: first + rest % height, column: rest // height}
+        else:
+            row, column = index.unravel(tile, [down, across])
         self.rows = Side(contraction.rows, row * rows, rows)
         self.columns = Side(contraction.columns, column * columns, columns)
         self.terms = size_of(contraction.reduction.axes)
@@ -49,57 +71,44 @@ class Tiling:
 
     def finish(self, body: list[Statement]) -> Kernel:
         """Return the kernel that runs `body` in each block."""
-        for axis, position in reversed(positions(self._batch, self.contraction.batch).items()):
+        for axis, position in reversed(self._places.items()):
             body = [At(axis, position, body)]
         self.kernel.body = body
         return self.kernel
 
-    def factors(self) -> tuple[Expr, Expr] | None:
-        """Return the sides of a sum of products, each 0 in the terms that its conditions omit."""
-        if (factors := self.contraction.factors()) is None:
-            return None
-        on_left, on_right = side_guards(self.contraction)
-        return select(on_left, factors[0], 0), select(on_right, factors[1], 0)
+    def shape_of(self, value: Expr, side: Side) -> Shape:
+        deep = is_deep(value, self.contraction.reduction.axes[-1], side.axes[-1])
+        return Shape(side.size, self.depth, value.dtype, deep)
 
-    def is_dense_in_depth(self, value: Expr, side: Side) -> bool:
-        """Return whether `value` has a smaller stride along the reduction than along `side`."""
-        offsets = [e.args[0] for e in find(Op.FETCH, *with_fetches([value]))]
-        steps = [
-            min((s for offset in offsets if (s := stride(offset, axis))), default=float("inf"))
-            for axis in (self.contraction.reduction.axes[-1], side.axes[-1])
-        ]
-        return steps[0] < steps[1]
-
-    def stage(self, value: Expr, side: Side, tile: Tensor, strides: tuple[int, int]) -> None:
-        """Have each step copy `value` into `tile`, with these strides along the side and depth."""
-        cell = variable("cell", side.size * self.depth)
-        if self.is_dense_in_depth(value, side):
-            place, term = cell // self.depth, cell % self.depth
-        else:
-            place, term = cell % side.size, cell // side.size
+    def stage(self, value: Expr, side: Side, tile: Tile) -> None:
+        """Have each step copy `value` into `tile`."""
+        place, term = variable("place", side.size), variable("term", self.depth)
         across, down = side.start + place, self.step * self.depth + term
         is_real = logic.all_of(
             [logic.below(across, size_of(side.axes)), logic.below(down, self.terms)]
         )
         point = positions(across, side.axes) | positions(down, self.contraction.reduction.axes)
         (value,) = substitute_all(guarded(with_fetches([value]), is_real), point)
-        value = select(is_real, value, const(0, value.dtype))
-        fill = serial([write(tile, place * strides[0] + term * strides[1], value)])
-        self._fills.append(distributed(cell, self.kernel.thread, [fill]))
+        value = zero_outside(value, is_real)
+        self._fills.append(tile.fill(self.kernel, value, place, term, self.step))
 
-    def steps(self, work: Sequence[Statement]) -> Statement:
+    def steps(self, stages: int, work: Sequence[Statement]) -> Statement:
         """Return the loop that fills the tiles and does `work` on them."""
-        return Loop(self.step, [*self._fills, Barrier(), *work, Barrier()])
+        return pipeline(self.step, stages, self._fills, work)
 
-    def ends_run(self) -> Expr | None:
-        """Return the condition that a step ends a run of a long sum, or None for a short sum."""
-        if self.terms.op is Op.CONST and self.terms.data <= 2 * RUN:
-            return None
-        return logic.is_zero((self.step + 1) % (RUN // self.depth))
+    def ends_run(self, run: int) -> Expr:
+        """Return the condition that a step ends a run of so many terms."""
+        return logic.is_zero((self.step + 1) % (run // self.depth))
 
-    def write(self, store: Store, row: Expr, column: Expr) -> Statement:
-        """Return the statement that makes `store` at this place in the block's tile."""
-        i, j = (variable("position", size_of(s.axes)) for s in (self.rows, self.columns))
-        point = positions(i, self.rows.axes) | positions(j, self.columns.axes)
-        body = [serial(substitute_all(writes_of(store), point))]
-        return At(i, self.rows.start + row, [At(j, self.columns.start + column, body)])
+    def write(self, stores: Sequence[Store], row: Expr, column: Expr) -> list[Statement]:
+        """Make `stores` at neighbouring columns of the block's tile, from a multiple of as many."""
+        count, columns = len(stores), size_of(self.columns.axes)
+        if columns % count is not ZERO:
+            return [s for n, e in enumerate(stores) for s in self.write([e], row, column + n)]
+        i, j = variable("position", size_of(self.rows.axes)), variable("position", columns // count)
+        effects = []
+        for n, store in enumerate(stores):
+            point = positions(i, self.rows.axes) | positions(j * count + n, self.columns.axes)
+            effects += substitute_all(writes_of(store), point)
+        inner = At(j, (self.columns.start + column) // count, [serial(effects)])
+        return [At(i, self.rows.start + row, [inner])]
