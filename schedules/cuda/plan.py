@@ -1,20 +1,25 @@
 """The passes from a stage graph to a program for a GPU, in the order in which they run."""
 
 import functools
+from dataclasses import replace
 
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
+from opkiln.schedules.analysis.chains.sweeps import with_sweeps
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of
 from opkiln.schedules.cuda.rules import contraction, dispatch, scatter, windows
+from opkiln.schedules.cuda.rules.chain import fusing
 from opkiln.schedules.cuda.rules.context import Context, Rule
+from opkiln.schedules.cuda.rules.widenings import inline_widenings
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.program import Program
+from opkiln.schedules.rewrites.chains import Chains
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
@@ -25,7 +30,7 @@ from opkiln.schedules.rewrites.separable import separate_windows
 
 # Tried in order. A stage that all decline leads a group of rows, or else is a map.
 RULES: dict[str, Rule] = {"scatter": scatter, "contraction": contraction, "windows": windows}
-RULE_NAMES = (*RULES, "tensor_cores", "passes", "scan", "rows", "map")
+RULE_NAMES = (*RULES, "tensor_cores", "passes", "chain", "scan", "rows", "map")
 
 
 @room_to_recurse()
@@ -40,16 +45,21 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         if not frugal:
             g = verified(scan_prefixes(g, choices), "scan_prefixes")
         g = outside_scans(g, pad_short_ranges)
-        g = verified(inline(g, set(), frugal=frugal), "inline")
+        chains = Chains(g, [], []) if frugal else fusing.fuse(g, choices)
+        g = verified(chains.graph, "fuse_chains")
+        g = verified(inline(g, set(), frugal=frugal, domains=chains.domains), "inline")
+        g = verified(inline_widenings(g, choices), "inline_widenings")
+        if chains.domains:
+            context = replace(context, is_ordered=fusing.compares_products(g.stages))
         g = verified(align_recurrences(g), "align_recurrences")
         g = with_scans(g, gathers=False)
         if not frugal:
-            g = outside_scans(g, separate_windows)
+            g = with_sweeps(outside_scans(g, separate_windows), chains.domains)
             g = verified(dispatch.split_long_reductions(g, context, choices), "two_pass")
         groups = dispatch.plan_groups(g, context, choices, RULES)
         if is_enabled():
             body = [s for group in groups for kernel in group.kernels for s in kernel.body]
             verify(expressions_of(body), "rules", is_lowered=True)
-        return emit_program(graph, groups, choices)
+        return emit_program(graph, groups, choices, chains.remarks)
 
     return within_limits(attempt, limits, threads=0)

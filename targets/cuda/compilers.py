@@ -22,9 +22,15 @@ _USAGE = re.compile(
 
 
 @dataclass(frozen=True)
+class Usage:
+    registers: int
+    spilled_bytes: int
+
+
+@dataclass(frozen=True)
 class Binary:
     data: bytes
-    usage: dict[str, str]  # the registers and spills of each kernel; empty for PTX
+    usage: dict[str, Usage]  # of each kernel; empty for PTX
 
 
 @functools.cache
@@ -63,7 +69,7 @@ def compile_for(source: str, architecture: str) -> Binary:
     if data is None:
         raise ExecutionError(f"{version()} could not compile for {architecture}:\n{log.strip()}")
     found = _USAGE.findall(log)
-    return Binary(data, {name: f"{r} registers, {s} bytes spilled" for name, s, r in found})
+    return Binary(data, {name: Usage(int(r), int(s)) for name, s, r in found})
 
 
 def virtual(architecture: str) -> str:

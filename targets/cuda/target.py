@@ -16,6 +16,7 @@ from opkiln.targets.cuda import bindings, codegen, compilers, driver
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.emulator.device import EMULATOR
 from opkiln.targets.cuda.executable import Executable
+from opkiln.targets.cuda.occupancy import describe
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled
 
@@ -44,8 +45,12 @@ class CudaTarget:
         for architecture in self.architectures if self.compiler else ():
             binary = compilers.compile_for(code.source, architecture)
             code.binaries[architecture] = binary.data
-            counted = [name for name in code.launches if name in binary.usage]
-            lines += [f"{name} on {architecture}: {binary.usage[name]}" for name in counted]
+            lines += [
+                f"{name} on {architecture}: {describe(binary.usage[name], launch, architecture)}"
+                if name in binary.usage
+                else f"{name} on {architecture}: {self.compiler} did not report its registers"
+                for name, launch in code.launches.items()
+            ]
         if not self.compiler:
             reason = "the emulator has none" if self.is_emulated else compilers.MISSING
             lines.append(f"registers are not counted: {reason}")

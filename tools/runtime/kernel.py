@@ -94,8 +94,15 @@ class Kernel(Caller):
         """Whether every run, with any number of threads, gives the same bits."""
         return self._image.reproducible
 
-    def explain(self) -> str:
-        """Return the plan: what is fused and stored, and each group's rule and config."""
+    def explain(self, *arrays: Any) -> str:
+        """Return the plan: what is fused and stored, and each group's rule and config.
+
+        Given the host arrays of a call, a CUDA kernel adds what the emulator counts of it.
+        """
+        if arrays:
+            from opkiln.tools.runtime.counting import explain_counts
+
+            return explain_counts(self, self._built("be emulated")[1], arrays)
         return self._image.explanation
 
     def source(self, kind: str | None = None) -> str:

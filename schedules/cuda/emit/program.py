@@ -20,7 +20,9 @@ from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
 
 
-def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Program:
+def emit_program(
+    graph: Graph, groups: Sequence[Group], choices: Choices, remarks: Sequence[str]
+) -> Program:
     kernels = [kernel for group in groups for kernel in group.kernels]
     _guard_ranges(graph, kernels)
     used = [kernel.buffers() for kernel in kernels]
@@ -37,7 +39,7 @@ def emit_program(graph: Graph, groups: Sequence[Group], choices: Choices) -> Pro
         functools.partial(tvm.IRModule, functions),
         placement.interface((), steps),
         choices.to_json(),
-        "\n".join([*_explain(groups, choices), placement.explain()]),
+        "\n".join([*_explain(groups, choices), *remarks, placement.explain()]),
         choices.space,
         reproducible=all(kernel.is_reproducible for kernel in kernels),
     )

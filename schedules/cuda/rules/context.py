@@ -18,6 +18,8 @@ class Context:
     limits: Limits
     is_frugal: bool  # no rule may store partial results
     preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
+    # A chain's product must have the same bits wherever it is computed: no tensor cores for it.
+    is_ordered: bool = False
 
 
 class Rule(Protocol):

@@ -6,18 +6,20 @@ from dataclasses import replace
 
 from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.scatters import has_scatter
+from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cuda.kernels import Group, Kernel
-from opkiln.schedules.cuda.rules import contraction, maps, rows, scans, two_pass
+from opkiln.schedules.cuda.rules import chain, contraction, maps, rows, scans, two_pass
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 
 
 def _stands_alone(context: Context, stage: Stage) -> bool:
     """Return whether `stage` is neither split in two passes nor joined to a group of rows."""
-    if isinstance(stage, Scan) or has_scatter(stage.axes, stage.values):
+    if isinstance(stage, Unit) or has_scatter(stage.axes, stage.values):
         return True
     return not isinstance(contraction.match(context, stage), Declined)
 
@@ -25,7 +27,7 @@ def _stands_alone(context: Context, stage: Stage) -> bool:
 def split_long_reductions(graph: Graph, context: Context, choices: Choices) -> Graph:
     stages: list[Stage] = []
     for stage in graph.stages:
-        found = None if isinstance(stage, Scan) else two_pass.match(context, stage)
+        found = None if isinstance(stage, Unit) else two_pass.match(context, stage)
         if found is None or isinstance(found, Declined) or _stands_alone(context, stage):
             stages.append(stage)
         else:
@@ -50,6 +52,9 @@ def plan_groups(
 
         if isinstance(stage, Scan):
             return chosen("scan", [scans.apply(context, choices, stage, kept_after(1))])
+        if isinstance(stage, Sweep):
+            kernels, remarks = chain.apply(context, choices, stage, kept_after(1))
+            return chosen("chain", kernels)
         for name, rule in rules.items():
             if not isinstance(found := rule.match(context, stage), Declined):
                 return chosen(name, rule.apply(context, choices, stage, found))

@@ -147,7 +147,7 @@ def apply(choices: Choices, found: Match, kept: Set[Tensor]) -> Kernel:
     wanted = kernel.block * together + kernel.thread // lanes
     # Threads past the last row repeat it and write nothing, as a shuffle needs its whole warp.
     is_real, row = logic.below(wanted, size_of(rows)), variable("row", size_of(rows))
-    threads = _RowThreads(kernel, variable("lane", lanes))
+    threads = RowThreads(kernel, variable("lane", lanes))
     held: dict[Tensor, Expr] = {}
     for member in found.members:
         store = member.store
@@ -172,7 +172,7 @@ def apply(choices: Choices, found: Match, kept: Set[Tensor]) -> Kernel:
     return kernel
 
 
-class _RowThreads:
+class RowThreads:
     """The threads of one row."""
 
     def __init__(self, kernel: Kernel, lane: Expr) -> None:

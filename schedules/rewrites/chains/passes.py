@@ -202,11 +202,11 @@ class Passes:
         key = tuple(axes), tuple(values)
         if key not in self._known:
             common, own = ((*d.batch, d.rows, d.columns) for d in (sweep.common, sweep.own))
-            renamed = dict(zip(common, own, strict=True))
+            names = dict(zip(common, own, strict=True))
             shape = tuple(axis.extent for axis in axes)
             outputs = tuple(Tensor(name, shape, value.dtype) for value in values)
-            own_axes = tuple(renamed.get(axis, axis) for axis in axes)
-            own_values = [_renamed(value, renamed) for value in values]
+            own_axes = tuple(names.get(axis, axis) for axis in axes)
+            own_values = [renamed(value, names) for value in values]
             self.stages.append(Stage(outputs, own_axes, tuple(own_values)))
             sweep.needs |= self._awaited(values) - {sweep}
             self._after |= {tensor: {sweep} for tensor in outputs}
@@ -255,7 +255,7 @@ def _in_readers_order(placed: Placed, axes: Sequence[Expr], features: Sequence[E
     return sorted(places, key=places.__getitem__)
 
 
-def _renamed(value: Expr, variables: dict[Expr, Expr]) -> Expr:
+def renamed(value: Expr, variables: dict[Expr, Expr]) -> Expr:
     """Rename the variables of a sink's value, and the one that it folds as well."""
     if value.op is Op.RESULT and (reduction := Reduction.of(value)).axes[0] in variables:
         return reduction.at(variables, [variables[reduction.axes[0]]]).results()[value.data]

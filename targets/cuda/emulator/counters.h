@@ -1,11 +1,9 @@
 // Counts what a GPU's memory would be asked for. The accesses that the threads of a warp make at
-// one place in the code, each for the same time since they last met, are one request.
+// one place in the code, in the same turn of each loop around it, are one request.
 #pragma once
 #include <stdint.h>
 
-#include <algorithm>
 #include <unordered_map>
-#include <vector>
 
 // In the order of `Counts` in counts.py.
 enum Counter {
@@ -13,6 +11,11 @@ enum Counter {
   kShuffles, kBarriers, kBytesUsed, kSectors, kBlockBytesUsed, kBlockSectors, kBankConflicts,
   kTensorMultiplyAdds, kScalarMultiplyAdds, kCounters
 };
+
+inline uint64_t mixed(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+  return hash ^ hash >> 29;
+}
 
 class Counters {
  public:
@@ -23,23 +26,20 @@ class Counters {
   }
 
   // `kind` counts the request, unless it is kCounters.
-  void access(const void *code, Counter kind, bool is_shared, int lane, uint64_t address, unsigned size) {
-    Site &site = sites_[uint64_t(code) * 4 + is_shared * 2 + (kind == kGlobalStores || kind == kSharedStores)];
-    site.kind = kind, site.is_shared = is_shared, site.size = size;
-    if (!site.is_listed) site.is_listed = true, listed_.push_back(&site);
-    site.lanes[lane].push_back(address);
+  void access(uint64_t place, Counter kind, bool is_shared, int lane, uint64_t address, unsigned size) {
+    Request *request = &requests_[place = mixed(place, kind * 2 + is_shared)];
+    while (request->lanes[lane]) request = &requests_[++place];  // a function that is called twice
+    request->kind = kind, request->is_shared = is_shared, request->size = size;
+    request->lanes[lane] = address;
   }
 
   void end_requests() {
-    for (Site *site : listed_) {
-      size_t most = 0;
-      for (auto &lane : site->lanes) most = std::max(most, lane.size());
-      for (size_t turn = 0; turn < most; ++turn) site->is_shared ? banks(*site, turn) : sectors(*site, turn);
-      if (site->kind != kCounters) add(site->kind, most);
-      for (auto &lane : site->lanes) lane.clear();
-      site->is_listed = false;
+    if (requests_.empty()) return;
+    for (auto &[place, request] : requests_) {
+      request.is_shared ? banks(request) : sectors(request);
+      if (request.kind != kCounters) add(request.kind);
     }
-    listed_.clear();
+    requests_ = decltype(requests_)();
   }
 
   void end_block() {
@@ -48,40 +48,39 @@ class Counters {
   }
 
  private:
-  struct Site {
+  struct Request {
     Counter kind;
-    bool is_shared, is_listed = false;
+    bool is_shared;
     unsigned size;
-    std::vector<uint64_t> lanes[32];
+    uint64_t lanes[32];  // each one's address, or 0
   };
-  std::unordered_map<uint64_t, Site> sites_;
-  std::vector<Site *> listed_;
+  std::unordered_map<uint64_t, Request> requests_;
   std::unordered_map<uint64_t, uint32_t> block_;  // the bytes used of each 32-byte sector
 
-  void sectors(const Site &site, size_t turn) {
+  void sectors(const Request &request) {
     uint64_t found[32];
     uint32_t bytes[32];
     int count = 0;
-    for (auto &lane : site.lanes) {
-      if (turn >= lane.size()) continue;
-      int i = std::find(found, found + count, lane[turn] / 32) - found;
-      if (i == count) found[count] = lane[turn] / 32, bytes[count++] = 0;
-      bytes[i] |= ((1ul << site.size) - 1) << lane[turn] % 32;
+    for (uint64_t address : request.lanes) {
+      if (!address) continue;
+      int i = 0;
+      while (i < count && found[i] != address / 32) ++i;
+      if (i == count) found[count] = address / 32, bytes[count++] = 0;
+      bytes[i] |= ((1ul << request.size) - 1) << address % 32;
     }
     for (int i = 0; i < count; ++i) add(kBytesUsed, __builtin_popcount(bytes[i])), block_[found[i]] |= bytes[i];
     add(kSectors, count);
   }
 
   // Wide accesses are served 128 bytes at a time. Each further word of a bank is one more pass.
-  void banks(const Site &site, size_t turn) {
-    for (int together = std::min(32u, 128 / site.size), first = 0; first < 32; first += together) {
-      uint64_t seen[32];
-      int count = 0, words[32] = {}, passes = 1;
-      for (int lane = first; lane < first + together; ++lane) {
-        if (turn >= site.lanes[lane].size()) continue;
-        uint64_t word = site.lanes[lane][turn] / 4;
-        if (std::find(seen, seen + count, word) != seen + count) continue;
-        seen[count++] = word, passes = std::max(passes, ++words[word % 32]);
+  void banks(const Request &request) {
+    int together = request.size <= 4 ? 32 : 128 / request.size;
+    for (const uint64_t *first = request.lanes; first < request.lanes + 32; first += together) {
+      int words[32] = {}, passes = 1;
+      for (const uint64_t *lane = first; lane < first + together; ++lane) {
+        const uint64_t *same = first;
+        while (*same / 4 != *lane / 4) ++same;
+        if (*lane && same == lane && ++words[*lane / 4 % 32] > passes) ++passes;
       }
       add(kBankConflicts, passes - 1);
     }

@@ -101,25 +101,18 @@ def _fresh(size: int) -> np.ndarray:
 EMULATOR = Emulator()
 
 
-@functools.lru_cache(_MODULES_REMEMBERED)
 def load(source: str, names: tuple[str, ...]) -> Module:
-    """Compile the CUDA text `source`, and return a function that launches its kernels `names`."""
-    with _RUNNING:
-        runtime = _runtime()
-    entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        path = _build(folder, f'#line 1 "kernel.cu"\n{source}\n{entries}', _KERNEL_FLAGS)
-        library = ctypes.CDLL(path)
-        symbols = _run(["nm", "--print-size", "--defined-only", path])
-    shared = _shared_arrays(library, symbols, names)
+    """Return a function that launches the kernels `names` of the CUDA text `source`."""
+    compiled = functools.cache(functools.partial(_compile, source, names))
 
     def launch(
         name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
     ) -> None:
-        numbers = [number for span in (*shared[name], *spans) for number in span]
         counted, counts = COUNTED.get(), (ctypes.c_uint64 * len(Counts._fields))()
+        library, shared = compiled(counted is not None)
+        numbers = [number for span in (*shared[name], *spans) for number in span]
         with _RUNNING:
-            fault = runtime.opkiln_launch(
+            fault = _runtime().opkiln_launch(
                 library[f"opkiln_enter_{name}"],
                 argument_table(spans, sizes),
                 blocks,
@@ -135,6 +128,21 @@ def load(source: str, names: tuple[str, ...]) -> Module:
             counted[name] = Counts(*counts)
 
     return launch
+
+
+@functools.lru_cache(_MODULES_REMEMBERED)
+def _compile(
+    source: str, names: tuple[str, ...], counts: bool
+) -> tuple[ctypes.CDLL, dict[str, list[Span]]]:
+    with _RUNNING:
+        _runtime()  # which has the hooks that the library calls
+    entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
+    flags = (*_KERNEL_FLAGS, *(("-include", "opkiln_counting.h") if counts else ()))
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        path = _build(folder, f'#line 1 "kernel.cu"\n{source}\n{entries}', flags)
+        library = ctypes.CDLL(path)
+        symbols = _run(["nm", "--print-size", "--defined-only", path])
+    return library, _shared_arrays(library, symbols, names)
 
 
 def _shared_arrays(

@@ -30,6 +30,7 @@ struct Fiber {
   uint64_t offered[2];
   const void *site;  // of the warp's operation that it waits at
   void *operands;
+  uint64_t turns;  // a hash of the loops that it is in, and of their turns
   int groups;  // of copies, that it has committed
   std::vector<Copy> copies;
 };
@@ -121,7 +122,8 @@ inline Cell *touch(const void *code, const void *pointer, size_t size, size_t al
     if (offset >= spans[i].size || offset + size > spans[i].size) continue;
     bool is_shared = i < shared_count;
     if (kind < 0) kind = (is_shared ? kSharedLoads : kGlobalLoads) + is_write;
-    if (counters.totals && code) counters.access(code, Counter(kind), is_shared, thread % kWarp, address, size);
+    if (counters.totals && code)
+      counters.access(mixed(fibers[thread].turns, (uint64_t)code), Counter(kind), is_shared, thread % kWarp, address, size);
     if (!is_shared) return nullptr;
     touch_shared(cells + shared_before + offset, size, is_write);
     return cells + shared_before + offset;
@@ -168,7 +170,7 @@ bool run_warp(int first, int end) {
 
 bool run_block() {
   first_epoch = epoch + 1;
-  for (int i = 0; i < thread_count; ++i) fibers[i].exchanges = fibers[i].groups = 0, fibers[i].copies.clear();
+  for (int i = 0; i < thread_count; ++i) fibers[i].turns = fibers[i].exchanges = fibers[i].groups = 0, fibers[i].copies.clear();
   do {
     ++epoch;
     for (int i = 0; i < thread_count; i += kWarp)
@@ -213,6 +215,8 @@ const char *opkiln_launch(void (*kernel)(void **), void **table, int blocks, int
 unsigned opkiln_thread() { return thread; }
 unsigned opkiln_block() { return block; }
 unsigned opkiln_threads() { return thread_count; }
+uint64_t *opkiln_turns() { return &fibers[thread].turns; }
+uint64_t opkiln_mixed(uint64_t hash, uint64_t value) { return mixed(hash, value); }
 void opkiln_count_multiply_add() { counters.add(kScalarMultiplyAdds); }
 
 void opkiln_barrier(int line) {

@@ -15,6 +15,7 @@ from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
 from opkiln.schedules.cuda.rules.staging import fragments
 from opkiln.schedules.cuda.rules.staging.fragments import HELD, SIDE, Operands
+from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig
 from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.cuda.rules.threads import power_of_two
 from opkiln.schedules.interface.choices import Choices
@@ -32,11 +33,6 @@ _RUN = 4096  # terms, after which a long sum is added to its total
 class TensorCoreConfig:
     rows: int  # fragments of one warp
     columns: int
-
-
-@dataclass(frozen=True)
-class PipelineConfig:
-    stages: int  # steps whose tiles are in shared memory, or on their way
 
 
 def match(context: Context, contraction: Contraction) -> Operands | None:

@@ -1,12 +1,18 @@
 """A loop that fills tiles some steps before it works on them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Loop, Statement, When, invoke
 
 COMMIT = Do([invoke("opkiln_commit")])
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    stages: int  # steps whose tiles are in shared memory, or on their way
 
 
 def wait(pending: int) -> Statement:

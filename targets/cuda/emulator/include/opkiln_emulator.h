@@ -14,7 +14,6 @@ void opkiln_commit();
 void opkiln_wait_for_copies(int pending);
 void opkiln_ldmatrix(unsigned *to, const void *row, bool is_transposed);
 void opkiln_mma(const char *opcode, void *totals, const unsigned *a, unsigned b0, unsigned b1);
-void opkiln_count_multiply_add();
 
 #define OPKILN_1(name) double name(double); float name##f(float);
 #define OPKILN_2(name) double name(double, double); float name##f(float, float);
@@ -24,9 +23,9 @@ OPKILN_1(acos) OPKILN_1(atan) OPKILN_1(sinh) OPKILN_1(cosh) OPKILN_1(tanh) OPKIL
 OPKILN_1(acosh) OPKILN_1(atanh) OPKILN_1(erf) OPKILN_1(fabs) OPKILN_1(floor) OPKILN_1(ceil)
 OPKILN_1(trunc) OPKILN_1(nearbyint) OPKILN_2(pow) OPKILN_2(atan2) OPKILN_2(hypot) OPKILN_2(fmod)
 OPKILN_2(copysign) OPKILN_2(nextafter)
+double fma(double, double, double);
+float fmaf(float, float, float);
 }
-#define fma(...) (opkiln_count_multiply_add(), __builtin_fma(__VA_ARGS__))
-#define fmaf(...) (opkiln_count_multiply_add(), __builtin_fmaf(__VA_ARGS__))
 
 // For code that works on a thread's own values, or that calls opkiln_touch itself.
 #define OPKILN_UNCHECKED __attribute__((no_sanitize("thread"), noinline))

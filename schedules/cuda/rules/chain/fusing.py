@@ -1,0 +1,90 @@
+"""Deciding whether to fuse chains, and giving each sweep the results of only one side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opkiln.dsl.ir.expr import Expr, variable, walk
+from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.analysis.chains.sinks import Domain, Sink
+from opkiln.schedules.cuda.rules.chain.operands import MOST_FEATURES
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
+from opkiln.schedules.rewrites.chains.passes import renamed
+
+# As many as always fit in shared memory together.
+_MOST_PRODUCTS, _MOST_CONTRACTIONS = 3, 4
+
+
+@dataclass(frozen=True)
+class ChainsConfig:
+    fused: bool  # else their products are stored, or computed again by each reader
+
+
+def fuse(graph: Graph, choices: Choices) -> Chains:
+    """Return `graph` with its chains as sinks, or as it is and with no domains."""
+    chains = fuse_chains(graph)
+    if not chains.domains:
+        return chains._replace(graph=graph)
+    sided = _one_side_each(chains)
+    sweeps = [(domain, _sinks(sided.graph.stages, domain)) for domain in sided.domains]
+    if reason := next(filter(None, (_obstacle(*sweep) for sweep in sweeps)), None):
+        return Chains(graph, [], [*chains.remarks, f"no chain is fused, as {reason}"])
+    # Features that do not fit in registers go to other blocks, which compute the product again.
+    widths = [sum(volume([s.feature]) for s in sinks if s.feature) for _, sinks in sweeps]
+    pays = max(widths, default=0) <= MOST_FEATURES or is_worth_fusing(chains)
+    usual = ChainsConfig(pays and not choices.omits("chain"))
+    if choices.pick("chains", usual, fused=(False, True)).fused:
+        return sided
+    return Chains(graph, [], chains.remarks)
+
+
+def compares_products(stages: Sequence[Stage]) -> bool:
+    """Return whether a sum is compared with stored values, which its own bits may have made."""
+    tests = (e for stage in stages for e in walk(*stage.values) if e.op in (Op.EQ, Op.LT, Op.LE))
+    return any(
+        b.reads and a is not b and any(e.op is Op.RESULT for e in walk(a))
+        for test in tests
+        for a, b in (test.args, test.args[::-1])
+    )
+
+
+def _sinks(stages: Sequence[Stage], domain: Domain) -> list[Sink]:
+    return [Sink.of(stage, domain) for stage in stages if domain.holds(stage)]
+
+
+def _obstacle(domain: Domain, sinks: Sequence[Sink]) -> str | None:
+    products = domain.products([e for sink in sinks for e in sink.parts])
+    weights = [sink.terms[0] for sink in sinks if sink.operand is not None]
+    if any(e.dtype != "float32" for e in (*products, *weights)):
+        return "a product is not summed in float32"
+    if len(products) > _MOST_PRODUCTS or len(weights) > _MOST_CONTRACTIONS:
+        return "a sweep has more operands than shared memory holds"
+    return None
+
+
+def _one_side_each(chains: Chains) -> Chains:
+    """Give the sinks that keep a domain's columns a sweep of their own, which has those for rows.
+
+    The product is then computed twice, but no two blocks add to one result.
+    """
+    stages, domains = list(chains.graph.stages), list[Domain]()
+    for domain in chains.domains:
+        sinks = _sinks(stages, domain)
+        moved = [sink.stage for sink in sinks if sink.kept is domain.columns]
+        if moved and not any(sink.kept is domain.rows for sink in sinks):
+            domain = domain.transposed()
+        elif moved:
+            old = (*domain.batch, domain.rows, domain.columns)
+            new = {axis: variable(axis.data.name, axis.extent) for axis in old}
+            stages = [_with_axes(stage, new) if stage in moved else stage for stage in stages]
+            *batch, rows, columns = new.values()
+            domains.append(Domain(tuple(batch), columns, rows))
+        domains.append(domain)
+    return chains._replace(graph=replace(chains.graph, stages=tuple(stages)), domains=domains)
+
+
+def _with_axes(stage: Stage, new: dict[Expr, Expr]) -> Stage:
+    axes = tuple(new.get(axis, axis) for axis in stage.axes)
+    return replace(stage, axes=axes, values=tuple(renamed(value, new) for value in stage.values))
