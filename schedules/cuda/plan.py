@@ -11,10 +11,9 @@ from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of
-from opkiln.schedules.cuda.rules import contraction, dispatch, scatter, windows
+from opkiln.schedules.cuda.rules import contraction, dispatch, halves, scatter, windows
 from opkiln.schedules.cuda.rules.chain import fusing
 from opkiln.schedules.cuda.rules.context import Context, Rule
-from opkiln.schedules.cuda.rules.widenings import inline_widenings
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits, within_limits
@@ -45,10 +44,11 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         if not frugal:
             g = verified(scan_prefixes(g, choices), "scan_prefixes")
         g = outside_scans(g, pad_short_ranges)
+        g, rounded = halves.round_declared(g, context, choices)
         chains = Chains(g, [], []) if frugal else fusing.fuse(g, choices)
         g = verified(chains.graph, "fuse_chains")
         g = verified(inline(g, set(), frugal=frugal, domains=chains.domains), "inline")
-        g = verified(inline_widenings(g, choices), "inline_widenings")
+        g = verified(halves.store(g, rounded, chains.domains), "store_rounded")
         if chains.domains:
             context = replace(context, is_ordered=fusing.compares_products(g.stages))
         g = verified(align_recurrences(g), "align_recurrences")
@@ -60,6 +60,7 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         if is_enabled():
             body = [s for group in groups for kernel in group.kernels for s in kernel.body]
             verify(expressions_of(body), "rules", is_lowered=True)
-        return emit_program(graph, groups, choices, chains.remarks)
+        remarks = [f"factors that are declared as {half} are rounded to it" for half in rounded]
+        return emit_program(graph, groups, choices, [*chains.remarks, *remarks])
 
     return within_limits(attempt, limits, threads=0)

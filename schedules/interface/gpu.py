@@ -1,6 +1,6 @@
 """The description of a GPU, from which the rules derive their launch sizes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 WARP = 32
 # The widest access of one thread. Every array that a kernel is given is aligned to it.
@@ -16,8 +16,7 @@ MOST_BLOCKS = 2**31 - 1
 @dataclass(frozen=True)
 class Gpu:
     multiprocessors: int
-    # The oldest architecture to run on, as 80 for sm_80. A target's own names say as much.
-    level: int = field(default=80, metadata={"is_keyed": lambda level: False})
+    level: int = 80  # the oldest architecture to run on, as 80 for sm_80
 
     @property
     def busy_threads(self) -> int:

@@ -12,12 +12,17 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from opkiln.schedules.interface.gpu import Gpu
+from opkiln.schedules.interface.limits import Limits
+from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.processor import Processor
 
 _ROOT = Path(__file__).parents[3]
 _COMPILER = ("dsl", "schedules", "targets")
 # These follow from the rest of a processor, and the keys of stored tuning records lack them.
-_UNKEYED_EXTENSIONS = frozenset({"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16"})
+_UNKEYED_EXTENSIONS = frozenset(
+    {"lse", "rdm", "fp16fml", "sve2", "i8mm", "bf16", "amx-tile", "amx-int8", "amx-bf16"}
+)
 
 
 def digest(*parts: Any) -> str:
@@ -44,9 +49,11 @@ def _plain(value: Any) -> Any:
         return sorted(value)
     if isinstance(value, Processor):
         value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
-    return {
-        field.name: getattr(value, field.name)
-        for field in dataclasses.fields(value)
-        if "is_keyed" not in field.metadata
-        or field.metadata["is_keyed"](getattr(value, field.name))
-    }
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Machine):
+        del fields["instructions"]  # likewise
+    if isinstance(value, Gpu):
+        del fields["level"]  # it follows from the target's architectures
+    if isinstance(value, Limits) and not value.tf32:
+        del fields["tf32"]
+    return fields
