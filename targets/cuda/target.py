@@ -82,7 +82,7 @@ class CudaTarget:
 
 
 def create(options: Mapping[str, Any]) -> CudaTarget:
-    """Return the target. Of TVM's options only "arch" is read, which here may also be a list."""
+    """Return the target. It reads "arch", which may be a list, and "multiprocessors"."""
     is_emulated, named = options["kind"] == "cuda-emu", options.get("arch")
     here = driver.gpu(0) if not is_emulated and bindings.is_present() else None
     if named is None:
@@ -103,8 +103,13 @@ def create(options: Mapping[str, Any]) -> CudaTarget:
             f"{whose} {unknown[0]}; {compilers.version()} compiles for sm_{known[0]} at the least: "
             + ", ".join(f"sm_{level}" for level in known)
         )
+    count = options.get("multiprocessors")
+    if count is None:
+        count = here.multiprocessors if here else _USUAL_MULTIPROCESSORS
+    if type(count) is not int or count < 1:
+        raise ArgumentError(f"multiprocessors is {count!r}; it must be a whole number from 1")
     return CudaTarget(
-        Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS, min(levels.values())),
+        Gpu(count, min(levels.values())),
         tuple(sorted(levels, key=levels.__getitem__)),
         is_emulated,
         None if is_emulated else compilers.version(),

@@ -38,6 +38,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
 
+def tolerance_of(row: Row) -> float:
+    return max(_TOLERANCES.get(dtype, 0) for dtype in row.input_dtypes)
+
+
 def check(
     row: Row, results: Sequence[Any], expected: Sequence[np.ndarray], tolerance: float | None = None
 ) -> None:
@@ -49,7 +53,7 @@ def check(
         if result.shape != wanted.shape:
             raise ExecutionError(f"wrong result: output {position} has shape {result.shape}")
         if wanted.dtype.kind == "f":
-            part = tolerance or max(_TOLERANCES.get(dtype, 0) for dtype in row.input_dtypes)
+            part = tolerance or tolerance_of(row)
             allowed = part * (np.abs(wanted) + np.sqrt(np.mean(np.square(wanted))))
             wrong = result.size - np.count_nonzero(np.abs(result - wanted) <= allowed)
         else:

@@ -4,10 +4,7 @@ from tvm import te
 from tvm.te import Tensor
 
 from opkiln import ops
-
-# Of the requantised convolution: its output's scale over those of its operands, and zero point.
-SCALE, ZERO_POINT = 2.0**-12, 128
-GROUP = 128  # int4 weights that share a scale
+from opkiln.tools.bench.quantisation import GROUP, SCALE, ZERO_POINT
 
 
 def linear(x: Tensor, w: Tensor) -> Tensor:

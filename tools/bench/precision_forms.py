@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opkiln.tools.bench.precision_declarations import GROUP, SCALE, ZERO_POINT
+from opkiln.tools.bench.quantisation import GROUP, SCALE, ZERO_POINT
 
 
 def linear(x: Tensor, w: Tensor) -> Tensor:

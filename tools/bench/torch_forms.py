@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opkiln.tools.bench import attention_forms, precision_forms, scan_forms
-from opkiln.tools.bench.rows import Row
+
+if TYPE_CHECKING:  # a bundle imports this module where there is only NumPy and PyTorch
+    from opkiln.tools.bench.rows import Row
 
 
-def form_of(row: Row, *, for_reference: bool = False) -> Callable[..., Any]:
+def form_of(row: "Row", *, for_reference: bool = False) -> Callable[..., Any]:
     """Return the row's operator as a function of its inputs."""
     forms = vars(precision_forms) | globals()
     forms = vars(attention_forms) | vars(scan_forms) if row.in_pytorch else forms

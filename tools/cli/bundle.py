@@ -14,12 +14,17 @@ def bundle(
     case: Annotated[list[str] | None, Option(help="Only cases whose name holds this.")] = None,
     row: Annotated[list[str] | None, Option(help="Only benchmark rows that match this.")] = None,
     scale: Annotated[int, Option(min=1, help="Multiply each row's batch, to fill a GPU.")] = 8,
+    configs: Annotated[int, Option(min=1, help="How many configs of each row to hold.")] = 3,
+    multiprocessors: Annotated[
+        int | None, Option(min=1, help="The GPU's count, if it is no A100 or H100 SXM.")
+    ] = None,
 ) -> None:
     """Write a file that verifies and times the CUDA kernels on a GPU: python FILE."""
     from opkiln.tools.bench import rows
     from opkiln.tools.bench.bundle.packing import pack
     from opkiln.tools.harness import cases
 
-    chosen = cases.select([], case or [], None), rows.select(rows.SUITES[:3], [], row or [])
-    pack(path, *chosen, arch or ["sm_80", "sm_90"], scale)
+    chosen = cases.select([], case or [], None), rows.select([], [], row or [])
+    options = scale, configs, multiprocessors, lambda name: print(f"building {name}", flush=True)
+    pack(path, *chosen, arch or ["sm_80", "sm_90"], *options)
     print(f"wrote {path}, {path.stat().st_size / 1e6:.1f} MB; run it with python on a GPU")

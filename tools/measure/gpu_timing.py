@@ -16,27 +16,30 @@ from opkiln.targets.cuda.transfers import allocated
 from opkiln.targets.memory import address
 from opkiln.tools.runtime.caller import Caller, prepared_for
 
-_LEAST_ROUNDS = 3
 # Clearing this much also keeps the GPU busy while the host queues what is to be timed.
-_LEAST_FLUSHED_BYTES = 256 << 20
+_CLEARED_BYTES = 1 << 30
 
 
 def event_times(
-    calls: Sequence[Callable[[], Any]], stream: Stream, seconds: float
+    calls: Sequence[Callable[[], Any]], stream: Stream, seconds: float, rounds: int = 3
 ) -> list[list[float]]:
-    """Return each call's time on `stream` in each round. They alternate, after one untimed run."""
+    """Return each call's time on `stream` in each round, for at least `rounds` and `seconds`.
+
+    The calls alternate, after one run that is not timed.
+    """
     gpu, times = driver.gpu(stream.device), [list[float]() for _ in calls]
     size, turns = (
-        max(2 * gpu.cache_bytes, _LEAST_FLUSHED_BYTES),
+        max(2 * gpu.cache_bytes, _CLEARED_BYTES // 8),
         list(zip(calls, times, strict=True)),
     )
     with gpu.current(), allocated(gpu, stream, size) as flushed:
         for call in calls:
             call()
         end = time.perf_counter() + seconds
-        while len(times[0]) < _LEAST_ROUNDS or time.perf_counter() < end:
+        while len(times[0]) < rounds or time.perf_counter() < end:
             for call, own in turns:
-                gpu.clear((flushed, size), stream.handle)
+                for _ in range(-(-_CLEARED_BYTES // size)):
+                    gpu.clear((flushed, size), stream.handle)
                 own.append(gpu.seconds(call, stream.handle))
             turns.reverse()
     return times

@@ -1,6 +1,5 @@
 """Rounding the factors that were declared as a half type, so that tensor cores can take them."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +24,7 @@ def round_declared(graph: Graph, context: Context, choices: Choices) -> tuple[Gr
     changed, used = graph, list[str]()
     for half in (row.left for row in instructions(context) if row.left in HALVES):
         if half in declared and not context.is_frugal:
-            rounded = outside_scans(changed, functools.partial(round_operands, half=half))
+            rounded = _rounded(changed, half)
             if set(rounded.stages) != set(changed.stages):
                 changed, used = rounded, [*used, half]
     if not used or not choices.pick("halves", HalvesConfig(not choices.omits("halves"))).rounded:
@@ -37,5 +36,13 @@ def round_declared(graph: Graph, context: Context, choices: Choices) -> tuple[Gr
 def store(graph: Graph, halves: Sequence[str], domains: Sequence[Domain]) -> Graph:
     """Store as a half type each intermediate that is only read rounded to it."""
     for half in halves:
-        graph = outside_scans(graph, functools.partial(store_rounded, half=half, domains=domains))
+        graph = _stored(graph, half, domains)
     return graph
+
+
+def _rounded(graph: Graph, half: str) -> Graph:
+    return outside_scans(graph, lambda each: round_operands(each, half))
+
+
+def _stored(graph: Graph, half: str, domains: Sequence[Domain]) -> Graph:
+    return outside_scans(graph, lambda each: store_rounded(each, half, domains))

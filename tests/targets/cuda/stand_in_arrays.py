@@ -7,6 +7,8 @@ there, and their allocator hands a dropped block to the next request on the same
 import collections
 import contextlib
 import functools
+import importlib.machinery
+import importlib.util
 import math
 import sys
 import types
@@ -22,6 +24,7 @@ class Libraries:
         self.allocations = []  # the device, stream and size of each
         self._idle = collections.defaultdict(list)
         self._patch_torch()
+        self._patch_streams()
         sys.modules["cupy"] = self.cupy = self._cupy()
 
     @contextlib.contextmanager
@@ -99,6 +102,26 @@ class Libraries:
             cuda_stream=self.streams[gpu_of(device) if isinstance(device, torch.device) else device]
         )
 
+    def _patch_streams(self):
+        @contextlib.contextmanager
+        def graph(captured):
+            with self.on_stream(0, handle := self.driver.new_stream(0)):
+                with self.driver.capture(0, handle) as replay:
+                    yield
+                captured.replay = lambda: (replay(), self.driver.synchronize())
+
+        def from_dlpack(array):
+            return torch.from_numpy(array.values)
+
+        cuda, torch.from_dlpack = torch.cuda, from_dlpack
+        cuda.Stream, cuda.stream = (
+            lambda: self.driver.new_stream(0),
+            functools.partial(self.on_stream, 0),
+        )
+        cuda.CUDAGraph, cuda.graph = types.SimpleNamespace, graph
+        cuda.synchronize, cuda.get_device_name = self.driver.synchronize, lambda device: "stand-in"
+        cuda.set_device = torch.set_default_device = lambda device: None
+
     def _cupy(self):
         libraries = self
 
@@ -146,7 +169,7 @@ class Libraries:
             array[...] = value
             return array
 
-        cupy = types.ModuleType("cupy")
+        cupy = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("cupy", None))
         cupy.ndarray, cupy.empty, cupy.full = ndarray, empty, full
         cupy.from_dlpack = lambda tensor: ndarray(tensor.numpy())
         cupy.may_share_memory = lambda a, b: np.may_share_memory(a.values, b.values)

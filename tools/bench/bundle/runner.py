@@ -1,183 +1,131 @@
-"""Verify every case of this bundle on a GPU, then time its rows. Needs NumPy and PyTorch."""
+"""Verify this bundle's kernels on a GPU, tune its rows and time them. Needs NumPy and PyTorch."""
 
 import argparse
-import ctypes
 import functools
-import importlib
-import io
 import json
-import statistics
-import sys
-import tempfile
-import zipfile
-from collections.abc import Callable, Sequence
+import time
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from opkiln.tools.bench.bundle.jobs import Entry, Jobs
+from opkiln.tools.bench.bundle.paths import PATHS
+from opkiln.tools.measure.worker import Failure, Worker
 
-FORMAT = 1
-
-Entry = dict[str, Any]
-Call = Callable[[], Sequence[torch.Tensor]]
-
-# The error allowed in a row, as a part of an element's size plus the typical size in its array.
-_TOLERANCES = {torch.float16: 4e-3, torch.float32: 1e-4}
-# The part of the elements that may lie across a discontinuity from the float64 reference.
-_KINKED = 1e-3
-_ROUNDS = 5
+FORMAT = 2
+_LEAST_GAIN = 1.03  # over the heuristic, for another config to be recorded
 
 
-class Runner:
-    """Runs a bundle's entries on the default stream, which PyTorch's work also uses."""
+class Run:
+    """Gives each job to a child, so that a kernel that faults or hangs costs only that job.
 
-    def __init__(self, archive: zipfile.ZipFile, options: argparse.Namespace) -> None:
-        self.archive, self.options, self.device = archive, options, options.device
-        self.driver = ctypes.CDLL("libcuda.so.1")
-        with tempfile.TemporaryDirectory() as folder:
-            self.library = ctypes.CDLL(archive.extract("kernels.so", folder))
+    This process never touches the GPU, and so a new child is a quick fork.
+    """
 
-    def kernel(self, entry: Entry, inputs: Sequence[torch.Tensor]) -> Call:
-        outputs = [
-            torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
-            for shape, dtype in entry["outputs"]
+    def __init__(self, worker: Worker, options: argparse.Namespace) -> None:
+        self._worker, self._options = worker, options
+        self._deadline = time.monotonic() + 60 * options.minutes
+        self.report: Entry = {"format": FORMAT, "paths": [], "cases": [], "rows": []}
+        self.records: list[Entry] = []
+
+    def job(self, *job: Any) -> Entry:
+        if time.monotonic() > self._deadline:
+            return {"status": "skipped", "message": "the time was up"}
+        outcome = self._worker.call(job, self._options.timeout)
+        if isinstance(outcome, Failure):
+            return {"status": "hung" if outcome.is_timeout else "error", "message": outcome.cause}
+        return outcome
+
+    def add(self, kind: str, name: str, result: Entry) -> None:
+        self.report[kind].append({"name": name, **result})
+        times = (f"{who} {1e6 * s:.1f} us" for who, s in result.get("seconds", {}).items())
+        print(name, result["status"], *times, result.get("message", ""), sep="  ", flush=True)
+        self.save()
+
+    def save(self) -> None:
+        """Write what is known so far, so that a run that is cut short leaves its results."""
+        Path(self._options.json).write_text(json.dumps(self.report, indent=2))
+        Path(self._options.records).write_text("".join(f"{json.dumps(r)}\n" for r in self.records))
+
+    def row(self, row: Entry, is_recorded: bool) -> Entry:
+        """Check each config, and time those that are right beside the peers that start quickly."""
+        expecting = self.job("expect", row)
+        if expecting["status"] == "skipped":
+            return expecting
+        is_checked = expecting["status"] == "passed"
+        configs = [
+            {"config": config, **self.job("check", row, number, is_checked)}
+            for number, config in enumerate(row["configs"])
         ]
-        for output in outputs:
-            output.view(-1).view(torch.uint8).fill_(0xFF)  # NaN, to show what is not written
-        arguments = [
-            *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (*inputs, *outputs)),
-            *map(ctypes.c_int64, entry["dimensions"]),
-        ]
-        function, explain = (self.library[entry["function"] + end] for end in ("", "_error"))
-        explain.restype = ctypes.c_char_p
+        result: Entry = {"status": "passed", "group": row["group"], "configs": configs}
+        result |= {} if is_checked else {"status": "unchecked", "message": expecting["message"]}
+        good = [i for i, config in enumerate(configs) if config["status"] == "passed"]
+        timed = self.job("time", row, good) if good else {"status": "passed"}
+        if troubles := [each for each in (*configs, timed) if each["status"] != "passed"]:
+            result |= {"status": troubles[0]["status"], "message": troubles[0]["message"]}
+        if "configs" not in timed:
+            return result
+        times = dict(zip(good, timed["configs"], strict=True))
+        for number, seconds in times.items():
+            configs[number]["seconds"] = seconds
+        best = min(times, key=lambda i: times[i] * (_LEAST_GAIN if i else 1))
+        result |= {"bytes": timed["bytes"], "seconds": {"opkiln": times[best], **timed["seconds"]}}
+        if is_recorded and is_checked and 0 in times:
+            record = {"format": 1, "key": row["key"], "operator": row["operator"]}
+            record |= {"config": row["configs"][best], "seconds": times[best]}
+            self.records.append(record | {"heuristic_seconds": times[0]})
+        for peer in ("torch", "sdpa"):
+            self.peer(row, result, peer)
+        return result
 
-        def call() -> Sequence[torch.Tensor]:
-            if code := function(*arguments, None):
-                raise RuntimeError(explain(code).decode())
-            return outputs
-
-        return call
-
-    def verify(self, case: Entry) -> Entry:
-        stored = np.load(io.BytesIO(self.archive.read(f"{case['function']}.npz")))
-        inputs = [
-            torch.from_numpy(stored[f"input{i}"]).to(self.device, copy=True)
-            for i in range(len(case["inputs"]))
-        ]
-        wrong = 0
-        for i, output in enumerate(self.kernel(case, inputs)()):
-            actual, expected = output.cpu().double().numpy(), stored[f"expected{i}"]
-            with np.errstate(invalid="ignore"):
-                is_close = np.abs(actual - expected) <= stored[f"allowed{i}"]
-            is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-            wrong += int(np.count_nonzero(~(is_close | is_same)))
-        return {"status": "failed" if wrong else "passed", "wrong_elements": wrong}
-
-    def measure(self, row: Entry) -> Entry:
-        torch.manual_seed(0)
-        inputs = [
-            self._random(shape, dtype, row["ranges"].get(str(i)))
-            for i, (shape, dtype) in enumerate(row["inputs"])
-        ]
-        ours, forms = self.kernel(row, inputs), importlib.import_module("torch_forms")
-        form = functools.partial(getattr(forms, row["op"]), **row["attrs"])
-        count = len(inputs) - row["heads"]
-        outputs, result = ours(), dict[str, Any](status="unchecked")
-        size = sum(tensor.nbytes for tensor in (*inputs, *outputs))
-        source = torch.zeros(size // 2, dtype=torch.uint8, device=self.device)
-        seconds = {
-            "opkiln": self._seconds(ours),
-            "copy": self._seconds(functools.partial(torch.empty_like(source).copy_, source)),
-        }
-
-        def check() -> None:
-            exact = getattr(forms, f"{row['op']}_reference", None) or getattr(forms, row["op"])
-            wide = [t.double() if t.is_floating_point() else t for t in inputs]
-            expected = forms.step(functools.partial(exact, **row["attrs"]), wide, count)()
-            agree = all(_agrees(row, *pair) for pair in zip(outputs, expected, strict=True))
-            result["status"] = "passed" if agree else "failed"
-
-        def eager() -> None:
-            seconds["torch"] = self._seconds(forms.step(form, inputs, count))
-
-        def compiled() -> None:
-            torch.compiler.reset()
-            step = forms.step(torch.compile(form, dynamic=False), inputs, count)
-            seconds["torch.compile"] = self._seconds(step)
-
-        peers = [eager, compiled] if self.options.compile else [eager]
-        for part in [check, *peers] if row["peers"] else [check]:
-            try:
-                part()
-            except Exception as error:  # PyTorch may lack the memory or a compiler
-                result[f"{part.__name__}_error"] = str(error)[:300]
-        return {**result, "group": row["group"], "bytes": size, "seconds": seconds}
-
-    def _random(self, shape: list[int], dtype: str, limits: list[float] | None) -> torch.Tensor:
-        values = torch.empty(shape, device=self.device)
-        return (values.uniform_(*limits) if limits else values.normal_()).to(getattr(torch, dtype))
-
-    def _seconds(self, call: Callable[[], Any]) -> float:
-        """Return the median time of one call, measured between two CUDA events."""
-        start, end, milliseconds, times = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float(), []
-        call()
-        for event in (start, end):
-            self._driver("cuEventCreate", ctypes.byref(event), 0)
-        for _ in range(_ROUNDS):
-            self._driver("cuEventRecord", start, None)
-            for _ in range(self.options.repeat):
-                call()
-            self._driver("cuEventRecord", end, None)
-            self._driver("cuEventSynchronize", end)
-            self._driver("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
-            times.append(milliseconds.value / 1000 / self.options.repeat)
-        for event in (start, end):
-            self._driver("cuEventDestroy_v2", event)
-        return statistics.median(times)
-
-    def _driver(self, name: str, *arguments: Any) -> None:
-        if code := self.driver[name](*arguments):
-            raise RuntimeError(f"{name} returned {code}")
+    def peer(self, row: Entry, result: Entry, peer: str) -> None:
+        """Add a peer's time. PyTorch may lack the memory, a kernel or a compiler."""
+        if peer in row["peers"] and "seconds" in result:
+            outcome = self.job("peer", row, peer)
+            result["seconds"] |= outcome.get("seconds", {})
+            result |= {f"{peer}_error": outcome["message"]} if "message" in outcome else {}
 
 
-def _agrees(row: Entry, actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    part, expected = _TOLERANCES.get(actual.dtype, 0.0), expected.double()
-    size = expected.abs() + expected.square().mean().sqrt()
-    is_close = (actual - expected).abs() <= part * size
-    return int((~is_close).sum()) <= (_KINKED * expected.numel() if row["kinks"] else 0)
+def main(folder: Path) -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if min(options.repeat, options.minutes, options.timeout) <= 0:
+        parser.error("--repeat, --minutes and --timeout must be above 0")
+    builds = json.loads((folder / "manifest.json").read_text())["builds"]
+    with Worker(functools.partial(Jobs, folder, options.device, options.repeat)) as worker:
+        run = Run(worker, options)
+        if "message" in (card := run.job("describe")):
+            parser.error(f"this needs a GPU, its driver and PyTorch for CUDA: {card['message']}")
+        # The newest code that this GPU runs, or else the oldest, whose errors then say why not.
+        build = next((b for b in builds[::-1] if b["level"] <= card["level"]), builds[0])
+        is_recorded = all(build[fact] == card[fact] for fact in ("level", "multiprocessors"))
+        run.report |= {**card, "built_for": f"sm_{build['level']}"}
+        if not is_recorded:
+            print(
+                "no tuning records are written: they need a bundle made with "
+                f"--arch sm_{card['level']} --multiprocessors {card['multiprocessors']}"
+            )
+        for name in PATHS:
+            run.add("paths", name, run.job("path", build["paths"], name))
+        for case in build["cases"]:
+            run.add("cases", case["name"], run.job("verify", case))
+        for row in build["rows"]:
+            run.add("rows", row["name"], run.row(row, is_recorded))
+        # It takes seconds for each row, and so gets the time that is left.
+        for row, result in zip(build["rows"], run.report["rows"], strict=True):
+            if options.compile:
+                run.peer(row, result, "torch.compile")
+                run.save()
+    results = (entry for kind in ("paths", "cases", "rows") for entry in run.report[kind])
+    return any(entry["status"] in ("failed", "error", "hung") for entry in results)
 
 
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", default="results.json", help="where to write the results")
-    parser.add_argument("--repeat", type=int, default=20, help="calls in each timed round")
+    parser.add_argument("--records", default="records.jsonl", help="for `opkiln cache import`")
+    parser.add_argument("--minutes", type=float, default=10, help="after which no job starts")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for one job")
+    parser.add_argument("--repeat", type=int, default=20, help="timed calls of each kernel")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--device", default="cuda", help="cpu suits only a stand-in for the driver")
-    options = parser.parse_args()
-    if options.repeat < 1:
-        parser.error("--repeat must be at least 1")
-    if options.device != "cpu" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU; this needs one, its driver, and PyTorch built for CUDA")
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False  # opkiln's float32 is not rounded either
-    archive = zipfile.ZipFile(sys.argv[0])
-    manifest, runner = json.loads(archive.read("manifest.json")), Runner(archive, options)
-    card = "none" if options.device == "cpu" else torch.cuda.get_device_name()
-    report: Entry = {"format": FORMAT, "gpu": card, "torch": torch.__version__}
-    report |= {"cases": [], "rows": []}
-    for kind, run in (("cases", runner.verify), ("rows", runner.measure)):
-        for entry in manifest[kind]:
-            try:
-                result = run(entry)
-            except RuntimeError as error:
-                result = {"status": "error", "message": str(error)}
-            report[kind].append({"name": entry["name"], **result})
-            times = (f"{who} {1e6 * s:.1f} us" for who, s in result.get("seconds", {}).items())
-            print(entry["name"], result["status"], *times, sep="  ", flush=True)
-            with open(options.json, "w") as file:  # so that a run cut short leaves its results
-                json.dump(report, file, indent=2)
-    return any(r["status"] in ("failed", "error") for r in report["cases"] + report["rows"])
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    parser.add_argument("--device", default="cuda:0", help="the GPU, by PyTorch's name")
+    return parser

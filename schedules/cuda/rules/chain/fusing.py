@@ -9,9 +9,11 @@ from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.cuda.rules.chain.operands import MOST_FEATURES
+from opkiln.schedules.cuda.rules.chain.scales import unscale_halves
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.chains.passes import renamed
+from opkiln.schedules.rewrites.scans import outside_scans
 
 # As many as always fit in shared memory together.
 _MOST_PRODUCTS, _MOST_CONTRACTIONS = 3, 4
@@ -24,7 +26,7 @@ class ChainsConfig:
 
 def fuse(graph: Graph, choices: Choices) -> Chains:
     """Return `graph` with its chains as sinks, or as it is and with no domains."""
-    chains = fuse_chains(graph)
+    chains = fuse_chains(outside_scans(graph, unscale_halves))
     if not chains.domains:
         return chains._replace(graph=graph)
     sided = _one_side_each(chains)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import shutil
 from dataclasses import replace
 
@@ -257,7 +258,8 @@ def test_the_tuner_times_resident_data_between_events_after_a_flush(driver, stop
     times = watch(Race([image], 0))
     assert times == [[0.001] * 3] * 2
     calls = driver.calls[driver.calls.index("cuMemsetD8Async") :]
-    assert calls.count("cuMemsetD8Async") == calls.count("cuLaunchKernel") == 6
+    order = "".join(call[2] for call in calls if call.startswith(("cuMemset", "cuLaunch")))
+    assert re.fullmatch("(M+L){6}", order)
     assert not [call for call in calls if "Memcpy" in call]
 
 
