@@ -11,7 +11,7 @@ from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of
-from opkiln.schedules.cuda.rules import contraction, dispatch, halves, scatter, windows
+from opkiln.schedules.cuda.rules import contraction, dispatch, halves, scatter, spans, windows
 from opkiln.schedules.cuda.rules.chain import fusing
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
@@ -28,7 +28,12 @@ from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
 from opkiln.schedules.rewrites.separable import separate_windows
 
 # Tried in order. A stage that all decline leads a group of rows, or else is a map.
-RULES: dict[str, Rule] = {"scatter": scatter, "contraction": contraction, "windows": windows}
+RULES: dict[str, Rule] = {
+    "scatter": scatter,
+    "contraction": contraction,
+    "spans": spans,
+    "windows": windows,
+}
 RULE_NAMES = (*RULES, "tensor_cores", "passes", "chain", "scan", "rows", "map")
 
 
@@ -38,7 +43,8 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
 
     def attempt(frugal: bool) -> Program:
         choices = Choices(config, strict=strict)
-        context = Context(gpu, limits, frugal, functools.partial(Decision.preview, choices=choices))
+        preview = functools.partial(Decision.preview, choices=choices)
+        context = Context(gpu, limits, frugal, preview, lambda rule: not choices.omits(rule))
 
         g = outside_scans(graph, share_extremes, recognise_extremes)
         if not frugal:

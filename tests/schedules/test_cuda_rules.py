@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.targets.cuda.emulator.counts import counting
 from opkiln.tools.runtime.kernel import program_of
 
 
@@ -106,3 +108,33 @@ def test_a_scatter_with_an_axis_of_one_element():
         ops.scatter, shapes, dtypes, attrs={"shape": (8, 1, 5)}, target="cuda-emu"
     )
     assert (kernel(np.ones(shapes[0], "float16"), np.arange(16, dtype="int32") % 8) == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "attrs", "expected"),
+    [
+        (ops.mean, (300, 49), {"axis": 1}, lambda x: x.mean(1)),
+        (
+            ops.max_pool2d,
+            (1, 9, 35, 35),
+            {"kernel": 3, "stride": 1, "padding": 1},
+            lambda x: torch.max_pool2d(torch.from_numpy(x), 3, 1, 1),
+        ),
+    ],
+)
+def test_short_rows_and_windows_are_read_in_whole_sectors(fn, shape, attrs, expected):
+    x = np.random.default_rng(0).integers(0, 99, shape).astype("f")
+    kernel = build(fn, [shape], attrs=attrs)
+    with counting() as counts:
+        np.testing.assert_allclose(kernel(x), expected(x), rtol=1e-6)
+    assert "rule spans: chosen" in kernel.explain() and counts["kernel0"].sector_use >= 0.9
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((9001,), 0), ((1100, 16), 0), ((3, 600), 1)])
+def test_a_long_scan_is_shared_out_and_stores_no_states(shape, axis):
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype("f")
+    kernel = build(ops.cumsum, [shape], attrs={"axis": axis})
+    with counting() as counts:
+        np.testing.assert_array_equal(kernel(x), x.cumsum(axis))
+    assert len(counts) == (1 if axis else 2) and kernel.workspace_bytes < x.nbytes / 8
+    assert counts[max(counts)].block_sector_use >= 0.9

@@ -18,6 +18,8 @@ class Context:
     limits: Limits
     is_frugal: bool  # no rule may store partial results
     preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
+    # Whether a rule that stored configs may not know of can be used: no whole config omits it.
+    may_add: Callable[[str], bool]
     # A chain's product must have the same bits wherever it is computed: no tensor cores for it.
     is_ordered: bool = False
 

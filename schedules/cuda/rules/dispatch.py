@@ -12,7 +12,7 @@ from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.scatters import has_scatter
 from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cuda.kernels import Group, Kernel
-from opkiln.schedules.cuda.rules import chain, contraction, maps, rows, scans, two_pass
+from opkiln.schedules.cuda.rules import chain, contraction, maps, rows, scans, spans, two_pass
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 
@@ -51,17 +51,23 @@ def plan_groups(
             return set(graph.results).union(*(later.reads for later in pending[count:]))
 
         if isinstance(stage, Scan):
-            return chosen("scan", [scans.apply(context, choices, stage, kept_after(1))])
+            following = next(_may_join(graph, context, pending), None)
+            needed = kept_after(1), kept_after(2)
+            kernels, joins = scans.apply(context, choices, stage, following, needed)
+            return chosen("scan", kernels, 1 + joins)
         if isinstance(stage, Sweep):
             kernels, remarks = chain.apply(context, choices, stage, kept_after(1))
             return chosen("chain", kernels)
+        row = rows.match(stage, _may_join(graph, context, pending))
         for name, rule in rules.items():
+            if rule is spans and not isinstance(row, Declined) and len(row.members) > 1:
+                continue  # the stages that join a row save more
             if not isinstance(found := rule.match(context, stage), Declined):
                 return chosen(name, rule.apply(context, choices, stage, found))
             remarks.append(f"rule {name}: declined, as {found.reason}")
             if found.decision:
                 found.decision.take(choices)
-        if isinstance(row := rows.match(stage, _may_join(graph, context, pending)), Declined):
+        if isinstance(row, Declined):
             remarks.append(f"rule rows: declined, as {row.reason}")
             return chosen("map", maps.apply(context, choices, stage))
         kept = kept_after(len(row.members))

@@ -6,18 +6,18 @@ A block shares a step's points, or else, where a law lets it, a run of steps.
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, Tensor, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reducer, Values
 from opkiln.dsl.ir.rewrite import substitute_all, transform
-from opkiln.dsl.ir.values import const, select
+from opkiln.dsl.ir.values import const
 from opkiln.schedules.analysis.scans.laws import Step
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
+from opkiln.schedules.cuda.rules import prefixes
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.threads import (
     distributed,
@@ -30,7 +30,7 @@ from opkiln.schedules.cuda.rules.threads import (
 )
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import WARP
-from opkiln.schedules.lowering.memory import fetch, with_fetches, write
+from opkiln.schedules.lowering.memory import fetch, write
 
 # These figures are rough estimates.
 _THREADS = 128
@@ -44,8 +44,17 @@ class ScanConfig:
     lanes: int  # threads that share a sequence
 
 
-def apply(context: Context, choices: Choices, scan: Scan, kept: Set[Tensor]) -> Kernel:
-    """Return the kernel for a scan, which need write only the tensors in `kept` to memory."""
+def apply(
+    context: Context,
+    choices: Choices,
+    scan: Scan,
+    following: Stage | None,
+    kept: Sequence[Set[Tensor]],
+) -> tuple[list[Kernel], bool]:
+    """Return a scan's kernels, and whether they compute `following` too.
+
+    `kept` has the tensors that are needed after the scan, and then after `following`.
+    """
     own, step = scan.recurrence, Step.of(scan.recurrence)
     law = step and step.as_prefixes()
     points = max(volume(_axes_of_a_step(scan, stage)) for stage in own.stages)
@@ -55,7 +64,7 @@ def apply(context: Context, choices: Choices, scan: Scan, kept: Set[Tensor]) -> 
         lanes = _THREADS
     lanes = choices.pick("scan", ScanConfig(lanes), lanes=_LANES).lanes
     if step and law and lanes > 1:
-        return _along_time(step, *law, lanes)
+        return prefixes.apply(context, choices, step, lanes, following, kept)
     count, time = size_of([axis.variable for axis in scan.sequences]), variable("t", own.length)
     kernel = (
         Kernel.of(count, lanes)
@@ -66,7 +75,7 @@ def apply(context: Context, choices: Choices, scan: Scan, kept: Set[Tensor]) -> 
         variable("sequence", count),
         not any(_axes_of_a_step(scan, s) for s in own.stages),
     )
-    held = _Registers(kernel, scan, kept, is_used=is_scalar and lanes == 1)
+    held = _Registers(kernel, scan, kept[0], is_used=is_scalar and lanes == 1)
     body = list[Statement]()
     for stage in own.stages:
         axes, mine = _axes_of_a_step(scan, stage), _sequence_axes(scan, stage)
@@ -82,7 +91,7 @@ def apply(context: Context, choices: Choices, scan: Scan, kept: Set[Tensor]) -> 
             body += [Loop(flat, effects)] if axes else effects
     number = kernel.block if lanes > 1 else kernel.block * _THREADS + kernel.thread
     kernel.body = [At(sequence, number, [*held.start(), Loop(time, [*body, *held.advance()])])]
-    return kernel
+    return [kernel], False
 
 
 def _sequence_axes(scan: Scan, stage: Stage) -> list[Expr]:
@@ -134,43 +143,3 @@ class _Registers:
 
     def _older(self) -> list[tuple[Tensor, int]]:
         return [(t, i) for t in self.held.values() for i in range(1, t.shape[0].data)]
-
-
-def _along_time(step: Step, reducer: Reducer, terms: Values, lanes: int) -> Kernel:
-    """Return the kernel in which a block scans `lanes` steps at a time, by doubling distances."""
-    time, *_ = step.stage.axes
-    others = [axis for axis in real_axes(step.stage) if axis is not time]
-    kernel, tile = (
-        Kernel.of(size_of(others), lanes),
-        variable("tile", index.ceildiv(time.extent, lanes)),
-    )
-    thread, done = kernel.thread, tile * lanes + kernel.thread
-    point = {time: done if step.back < 0 else time.extent - 1 - done} | positions(
-        kernel.block, others
-    )
-    is_real = logic.below(done, time.extent)
-    shared = [kernel.new_shared("prefixes", lanes, term.dtype) for term in terms]
-    own, carried = ([kernel.new_private(n, 1, e.dtype) for e in terms] for n in ("own", "carried"))
-
-    def at(tensors: Sequence[Tensor], place: Expr | int = 0) -> list[Expr]:
-        return [fetch(tensor, place) for tensor in tensors]
-
-    def assign(tensors: Sequence[Tensor], values: Sequence[Expr], place: Expr | int = 0) -> Do:
-        return serial([write(t, place, value) for t, value in zip(tensors, values, strict=True)])
-
-    elements = with_fetches(substitute_all(terms, point))
-    padded = [
-        select(is_real, e, blank) for e, blank in zip(elements, reducer.identity, strict=True)
-    ]
-    publish: list[Statement] = [assign(shared, at(own), thread), Barrier()]
-    body: list[Statement] = [assign(own, padded), *publish]
-    for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        both = reducer.combine(at(shared, index.maximum(thread - distance, 0)), at(own))
-        pairs = zip(both, at(own), strict=True)
-        values = [select(logic.not_negative(thread - distance), new, old) for new, old in pairs]
-        body += [assign(own, values), Barrier(), *publish]
-    store = Store.of(step.stage).with_values(reducer.combine(at(carried), at(own))[-1:])
-    body += [Do(writes_of(store.at(point).only_where(is_real)))]
-    body += [assign(carried, reducer.combine(at(carried), at(shared, lanes - 1))), Barrier()]
-    kernel.body = [assign(carried, reducer.identity), Loop(tile, body)]
-    return kernel

@@ -23,22 +23,22 @@ def build(row, target):
     return opkiln.build(subject.step_of(row), shapes, dtypes, attrs=row.attrs, target=target)
 
 
-def halved(row, size, is_batch):
-    """Return the row with about half of each extent that is `size`, or None if it then fails."""
-    half = max(size // 2, 1) if is_batch else size // 32 * 16 + size % 16
+def halved(row, sizes, is_batch=False):
+    """Return the row with about half of each extent in `sizes`, or None if it then fails."""
+    halves = {n: n // 2 if is_batch else n // 32 * 16 + n % 16 for n in sizes}
     shapes = [
-        tuple(half if n == size and (not is_batch or axis == 0) else n for axis, n in enumerate(s))
-        if not is_batch or position in row.batched
-        else s
-        for position, s in enumerate(row.shapes)
+        tuple(
+            halves.get(n, n) if not is_batch or (axis == 0 and position in row.batched) else n
+            for axis, n in enumerate(shape)
+        )
+        for position, shape in enumerate(row.shapes)
     ]
+    is_index = [dtype in ("int32", "int64") and not is_batch for dtype in row.input_dtypes]
     ranges = {
-        position: (low, half)
-        if high == size and "int" in row.input_dtypes[position]
-        else (low, high)
+        position: (low, halves.get(high, high) if is_index[position] else high)
         for position, (low, high) in row.ranges.items()
     }
-    smaller = row.model_copy(update={"shapes": shapes, "ranges": ranges, "terms": None})
+    smaller = row.model_copy(update={"shapes": shapes, "ranges": ranges})
     try:
         subject.forward_of(smaller)
     except (opkiln.Error, ValueError):
@@ -52,7 +52,9 @@ def cut_down(row):
     while subject.operations(row) > MOST_OPERATIONS or subject.array_bytes(row) > MOST_BYTES:
         batch = row.shapes[row.batched[0]][0] if row.batched else 1
         sizes = sorted({n for shape in row.shapes for n in shape if n >= 48}, reverse=True)
-        cuts = [(batch, True)] * (1 < batch <= 64) + [(size, False) for size in sizes]
+        cuts = [([batch], True)] * (1 < batch <= 64) + [([size], False) for size in sizes]
+        if row.op == "int4_linear":  # its sizes are multiples of each other
+            cuts = [([*sizes, 32], False)] * (32 in row.shapes[-1])
         if (smaller := next(filter(None, (halved(row, *cut) for cut in cuts)), None)) is None:
             break
         row = smaller
@@ -65,10 +67,11 @@ def count(row):
     results = kernel(*arrays)
     results = results if isinstance(results, tuple) else [results]
     data.check(row, results, reference.expected(row, arrays))
-    counts = counts_of(kernel, kernel._built("be counted")[1], arrays).values()
-    in_products = [c for c in counts if c.async_copies or c.mmas]
-    total = Counts(*map(sum, zip(*counts, strict=True)))
-    return total, sum(c.bank_conflicts for c in in_products) if in_products else None
+    counts = counts_of(kernel, kernel._built("be counted")[1], arrays)
+    groups = [g for g in kernel.explain().split("\ngroup") if re.search("(tion|chain): chosen", g)]
+    products = [counts[name] for name in re.findall(r"(kernel\d+): grid", "".join(groups))]
+    total = Counts(*map(sum, zip(*counts.values(), strict=True)))
+    return total, sum(each.bank_conflicts for each in products) if products else None
 
 
 def spills(row):

@@ -147,7 +147,8 @@ class Driver:
 
     def allocate(self, device, size):
         """Return bytes of a GPU's memory, or with a `device` of None, of pinned memory."""
-        block = np.full(size + 256, 0xFF, np.uint8)
+        block = np.empty(size + 256, np.uint8)
+        block[: 1 << 20] = 0xFF
         block = block[-block.ctypes.data % 256 :][:size]
         self.blocks[block.ctypes.data] = device, block
         return block

@@ -4,14 +4,20 @@ import ctypes
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules.interface.grid import Launch
 from opkiln.targets.cuda import bindings, compilers
+from opkiln.targets.cuda.occupancy import describe
+from opkiln.tools.bench.bundle.runner import Run
+from opkiln.tools.measure.worker import Worker
 from tests.targets.cuda import stand_in
 from tests.targets.without_compiler import BLOCK
 
@@ -77,12 +83,49 @@ def test_an_architecture_that_the_compiler_lacks_is_refused_with_the_oldest(arch
         opkiln.build(ops.sum, [(3,)], target={"kind": "cuda", "arch": arch})
 
 
+@pytest.mark.parametrize(
+    ("registers", "threads", "shared", "architecture", "expected"),
+    [
+        (32, 256, 0, "sm_80", "100% (8 blocks)"),
+        (33, 256, 0, "sm_90a", "75% (6 blocks)"),
+        (168, 128, 0, "sm_80", "19% (3 blocks)"),
+        (40, 128, 48 << 10, "sm_86", "17% (2 blocks)"),
+        (16, 32, 0, "sm_75", "50% (16 blocks)"),
+    ],
+)
+def test_occupancy_is_that_of_the_scarcest_resource(
+    registers, threads, shared, architecture, expected
+):
+    text = describe(compilers.Usage(registers, 0), Launch(threads, shared, [], []), architecture)
+    assert text.endswith(expected)
+
+
+def test_sm_75_has_tensor_cores_for_float16_alone():
+    def ptx(dtype):
+        target = {"kind": "cuda", "arch": "sm_75"}
+        return opkiln.build(ops.matmul, [(16, 32), (32, 16)], dtype, target=target).source("ptx")
+
+    assert "m16n8k8" in ptx("float16") and "mma" not in ptx("bfloat16")
+
+
+def test_a_bundles_run_goes_on_after_a_hang():
+    options = SimpleNamespace(minutes=1, timeout=0.1)
+    with Worker(lambda: lambda job: time.sleep(*job) or {"status": "passed"}) as worker:
+        run = Run(worker, options)
+        assert run.job(999)["status"] == "hung"
+        options.timeout = 999
+        assert run.job(0)["status"] == "passed"
+
+
 def test_half_products_compile_to_tensor_cores_and_export(tmp_path):
-    target = {"kind": "cuda", "arch": ["sm_90", "sm_80"]}
+    target = {"kind": "cuda", "arch": ["sm_120", "sm_80"]}
     kernel = opkiln.build(ops.matmul, [("n", 72), (72, 100)], "float16", target=target)
-    assert "wmma.mma.sync" in kernel.source("ptx")
+    ptx = kernel.source("ptx")
+    assert all(name in ptx for name in ("mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async.cg"))
     for architecture in target["arch"]:
-        assert re.search(rf"on {architecture}: \d+ registers, 0 bytes spilled", kernel.explain())
+        assert re.search(
+            rf"on {architecture}: \d+ registers, 0 bytes spilled, occupancy", kernel.explain()
+        )
     kernel.export(tmp_path / "libproduct.so")
     assert "int64_t n, void *stream);" in (tmp_path / "libproduct.h").read_text()
     assert b".target sm_80" in (tmp_path / "libproduct.so").read_bytes()

@@ -9,6 +9,7 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.targets.cuda.emulator import device
+from opkiln.targets.cuda.emulator.counts import counting
 
 KERNELS = {
     "product": (ops.matmul, [(20, 40), (40, 20)], "float32"),
@@ -24,12 +25,23 @@ def last(text, old, new):
 
 
 FAULTS = {
-    "no barrier after a fill": ("product", lambda t: t.replace(BARRIER, "", 1), "race"),
-    "no barrier before a fill": ("product", lambda t: last(t, BARRIER, ""), "race"),
-    "no barrier before wmma": ("half", lambda t: t.replace(BARRIER, "", 1), "race"),
+    "no barrier between steps": ("product", lambda t: last(t, BARRIER, ""), "race"),
+    "no barrier before ldmatrix": ("half", lambda t: last(t, BARRIER, ""), "race|waited"),
+    "a wait for too few copies": (
+        "half",
+        lambda t: last(t, "opkiln_wait<1>", "opkiln_wait<2>"),
+        "a read of a copy that has not been waited for",
+    ),
+    "an instruction that does not exist": (
+        "half",
+        lambda t: t.replace(
+            'm16n8k16.row.col.f32.f16.f16.f32", float', 'm16n8k32.row.col.f32.f16.f16.f32", float'
+        ),
+        "no known instruction",
+    ),
     "a barrier for some": (
         "product",
-        lambda t: t.replace(BARRIER, f"if (threadIdx.x == 99) return; {BARRIER}", 1),
+        lambda t: last(t, BARRIER, f"if (threadIdx.x == 99) return; {BARRIER}"),
         "not all threads reach the barrier",
     ),
     "a shuffle for some": (
@@ -74,3 +86,64 @@ def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(opkiln.Error, match=r"needs a C\+\+ compiler.*no-such-compiler"):
         opkiln.build(ops.sum, [(11,)], target="cuda-emu")(np.ones(11, "float32"))
+
+
+BY_HAND = """
+// Each thread takes its elements by the PTX manual's formulas for m16n8k32.
+OPKILN_MMA(bytes, "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32", int, "+r")
+extern "C" void product(unsigned char *a, unsigned char *b, int *c) {
+  unsigned group = threadIdx.x >> 2, own = threadIdx.x % 4, left[4] = {}, right[2] = {};
+  for (int i = 0; i < 16; ++i) {
+    int row = i < 4 || (8 <= i && i < 12) ? group : group + 8;
+    left[i / 4] |= a[row * 32 + own * 4 + (i & 3) + (i < 8 ? 0 : 16)] << i % 4 * 8;
+  }
+  for (int i = 0; i < 8; ++i)
+    right[i / 4] |= b[(own * 4 + (i & 3) + (i < 4 ? 0 : 16)) * 8 + group] << i % 4 * 8;
+  int totals[4] = {};
+  bytes::add(totals, left, right[0], right[1]);
+  for (int i = 0; i < 4; ++i) c[(i < 2 ? group : group + 8) * 8 + own * 2 + (i & 1)] = totals[i];
+}
+extern "C" void strided(float *x, long step) {
+  __shared__ float tile[1024];
+  for (int turn = 0; turn < 2; ++turn)
+    if (threadIdx.x / 16 == turn || step > 1) tile[threadIdx.x * step] = x[threadIdx.x * step];
+}
+"""
+
+
+def by_hand(name, arrays, sizes=()):
+    aligned = [device._fresh(array.nbytes)[: array.nbytes].view(array.dtype) for array in arrays]
+    for copy, array in zip(aligned, arrays, strict=True):
+        copy[...] = array.ravel()
+    spans = [(array.ctypes.data, array.nbytes) for array in aligned]
+    with counting() as counts:
+        device.load(BY_HAND, ("product", "strided"))(name, 1, 32, spans, list(sizes), 0)
+    return aligned[-1], counts[name]
+
+
+def test_mma_follows_the_manuals_fragments():
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 256, (16, 32), "uint8"), rng.integers(-128, 128, (32, 8), "int8")
+    c, counts = by_hand("product", [a, b, np.zeros((16, 8), "int32")])
+    np.testing.assert_array_equal(c.reshape(16, 8), a.astype(int) @ b)
+    assert (counts.mmas, counts.tensor_multiply_adds) == (1, 16 * 8 * 32)
+
+
+@pytest.mark.parametrize(
+    ("step", "sectors", "use", "conflicts"),
+    [(1, 4, 1, 0), (2, 2 * 8, 1 / 2, 2), (3, 2 * 12, 1 / 3, 0), (32, 2 * 32, 1 / 8, 2 * 31)],
+)
+def test_sectors_and_bank_conflicts_are_counted_for_each_request(step, sectors, use, conflicts):
+    counts = by_hand("strided", [np.zeros(1024, "f")], [step])[1]
+    assert (counts.global_loads, counts.shared_stores) == (2, 2)
+    assert (counts.sectors, counts.sector_use, counts.bank_conflicts) == (sectors, use, conflicts)
+    assert counts.block_sectors == (sectors if step == 1 else sectors / 2)
+
+
+def test_explain_adds_the_counts_of_a_call():
+    text = built("copy").explain(np.ones(40, "f"))
+    assert "1 global loads, 1 global stores" in text and "10 sectors, 100% used" in text
+    with pytest.raises(opkiln.Error, match="the 1 of a call, but got 2"):
+        built("copy").explain(np.ones(40, "f"), np.ones(40, "f"))
+    with pytest.raises(opkiln.Error, match="cuda-emu"):
+        opkiln.build(*KERNELS["copy"]).explain(np.ones(40, "f"))

@@ -65,8 +65,9 @@ def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel
         if value.dtype == INDEX:
             return cast(staged(cast(value, "int64"), is_left), INDEX)
         side, place, own = (tiling.rows, row, i) if is_left else (tiling.columns, column, j)
-        pitch = side.size + _GROUP  # spreads a column of the tile over the banks
-        tile = Tile.by_terms(kernel, tiling.shape_of(value, side), stages, pitch)
+        shape = tiling.shape_of(value, side)
+        pitch = side.size + _GROUP * shape.is_deep  # spreads a column of the tile over the banks
+        tile = Tile.by_terms(kernel, shape, stages, pitch)
         tiling.stage(value, side, tile)
         held = kernel.new_private("operand", own.extent.data, value.dtype)
         read = write(held, own, fetch(tile.tensor, tile.offset(tiling.step) + k * pitch + place))

@@ -74,12 +74,12 @@ class Tile:
     slots: int
     layout: str  # a C++ type, which finds an element of a line
     width: int  # of a line, as far as threads are dealt out along it
-    is_transposed: bool = False  # so that a line's elements lie apart
+    pitch: int  # from one line to the next. It is 1 if the tile is transposed
 
     @classmethod
     def swizzled(cls, kernel: Kernel, shape: Shape, slots: int) -> "Tile":
         tensor = kernel.new_shared("tile", slots * shape.lines * shape.width, shape.dtype)
-        return cls(tensor, shape, slots, shape.layout, shape.width)
+        return cls(tensor, shape, slots, shape.layout, shape.width, shape.width)
 
     @classmethod
     def by_terms(cls, kernel: Kernel, shape: Shape, slots: int, pitch: int) -> "Tile":
@@ -87,7 +87,7 @@ class Tile:
         tensor = kernel.new_shared("tile", slots * shape.terms * pitch, shape.dtype)
         strides = f"1, {pitch}" if shape.is_deep else f"{pitch}, 1"
         layout = f"opkiln_strided<{storage_type(shape.dtype)}, {strides}>"
-        return cls(tensor, shape, slots, layout, shape.length, shape.is_deep)
+        return cls(tensor, shape, slots, layout, shape.length, 1 if shape.is_deep else pitch)
 
     def offset(self, step: Expr) -> Expr:
         return step % self.slots * (self.tensor.shape[0] // self.slots)
@@ -105,8 +105,8 @@ class Tile:
         plain = _as_copy(value)
         fetches = [e for e in find(Op.FETCH, value) if e.uses(along)]
         counts = [n // size for n in (VECTOR_BYTES, 8, _WORD_BYTES) if n > size]
-        is_free = not self.is_transposed
-        count = next((n for n in counts if is_free and _are_vectors(fetches, along, n)), 1)
+        counts = [n for n in counts if self.pitch % n == 0]
+        count = next((n for n in counts if _are_vectors(fetches, along, n)), 1)
         cell, line, element = self._cells(count)
         points = [{across: line, along: element + i} for i in range(count)]
         where = f"{self.layout}, {count}", self.start(step), line, element
@@ -127,7 +127,7 @@ class Tile:
     def _cells(self, count: int) -> tuple[Expr, Expr, Expr]:
         """Return an axis over the tile's runs of `count` elements, and each one's place."""
         lines, length = self.shape.lines, self.shape.length
-        if self.is_transposed:  # a warp takes a sector from each of four lines, and so all banks
+        if self.pitch == 1:  # a warp takes a sector from each of four lines, and so all banks
             cell = variable("cell", lines * length)
             counts = map(integer, (length // _SECTOR_ELEMENTS, lines, _SECTOR_ELEMENTS))
             sector, line, element = index.unravel(cell, list(counts))

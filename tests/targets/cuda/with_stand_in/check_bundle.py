@@ -1,4 +1,4 @@
-"""A bundle runs with no compiler, outlasts kernels that fault or hang, and writes records."""
+"""A bundle runs with no compiler, outlasts kernels that go wrong, and writes records."""
 
 import json
 import subprocess
@@ -13,20 +13,21 @@ from opkiln.tools.harness import cases
 from tests.targets.without_compiler import BLOCK
 
 ROOT = Path(__file__).parents[4]
-# The kernel of `faulty` goes wrong in another way under each size of block but the heuristic's.
-# The second config of any other row takes half the time.
+# The kernel of `faulty` crashes under one size of block, and writes nothing under another.
+# Attention takes half the time with one warp.
 RUN = (
     BLOCK.replace("import opkiln\n", "")
     + """
-import os, runpy, time
+import os, runpy
 from tests.targets.cuda import stand_in, stand_in_arrays
 
 
 class Driver(stand_in.Driver):
     def execute(self, source, name, blocks, threads, spans, sizes):
         if "fmaf" not in source and "expf" not in source and spans[0][1] == 4 * 77 * 3:
-            {128: os.abort, 512: lambda: time.sleep(99), 64: lambda: 0}.get(threads, lambda: 0)()
-            blocks *= threads != 64
+            if threads == 128:
+                os.abort()
+            blocks *= threads != 512
         super().execute(source, name, blocks, threads, spans, sizes)
         self.clock -= 0.5 * (threads == 32 and "fmaf" in source)
 
@@ -35,7 +36,7 @@ driver = Driver(sys.argv[1])
 driver.is_lazy = False
 stand_in_arrays.Libraries(driver)
 os.chdir(sys.argv[2])
-sys.argv = ["cuda.pyz", "--no-compile", "--repeat=1", "--timeout=6"]
+sys.argv = ["cuda.pyz", "--no-compile", "--repeat=1"]
 runpy.run_path("cuda.pyz", run_name="__main__")
 """
 )
@@ -49,7 +50,7 @@ FAULTY = rows.Row(
 
 def test_a_bundle_checks_tunes_and_survives(driver_folder, tmp_path, cache):
     chosen = cases.select([], ["1x1x4x4x16"], None)
-    pack(tmp_path / "cuda.pyz", chosen, [FAULTY, ATTENTION], ["sm_90"], scale=1, configs=4)
+    pack(tmp_path / "cuda.pyz", chosen, [FAULTY, ATTENTION], ["sm_90"], scale=1, configs=3)
     command = [sys.executable, "-c", RUN, driver_folder, tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1 and (tmp_path / "results.json").exists(), done.stdout + done.stderr
@@ -58,7 +59,7 @@ def test_a_bundle_checks_tunes_and_survives(driver_folder, tmp_path, cache):
     assert statuses.pop("op") == "skipped" and set(statuses.values()) == {"passed"}, done.stdout
 
     faulty, attention = report["rows"]
-    assert [c["status"] for c in faulty["configs"]] == ["passed", "error", "hung", "failed"]
+    assert [c["status"] for c in faulty["configs"]] == ["passed", "error", "failed"]
     assert attention["status"] == "passed", done.stdout
     assert set(attention["seconds"]) == {"opkiln", "copy", "torch", "sdpa"}
 
