@@ -76,7 +76,7 @@ def test_hidden_tiles_are_skipped_unless_they_could_count(mask):
     kernel, work = build(attention, tensors), []
     whole = 2 * 128 * 128 * 16
     for change in (None, "infinity", "low scores"):
-        q, k, v, ids = tensors = [t.clone() for t in tensors]
+        q, k, v, _ = tensors = [t.clone() for t in tensors]
         v[-1, 3] = np.inf if change == "infinity" else 0
         if change == "low scores":
             q[:], k[:] = 2.0**14, -(2.0**14)

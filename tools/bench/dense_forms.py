@@ -1,11 +1,17 @@
 """The dense suite in plain PyTorch."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, cat
 from torch.nn import functional
 
-from opkiln.tools.bench.dense_declarations import permuted, product
 
-__all__ = ["column_norm", "joined", "permuted", "product", "upsampled_conv"]
+def product(a: Tensor, b: Tensor, way: str = "nn") -> Tensor:
+    return (a.T if way[0] == "t" else a) @ (b.T if way[1] == "t" else b)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    return x.permute(order)
 
 
 def joined(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`opkiln bundle`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,6 @@ def bundle(
     from opkiln.tools.harness import cases
 
     chosen = cases.select([], case or [], None), rows.select([], [], row or [])
-    options = scale, configs, multiprocessors, lambda name: print(f"building {name}", flush=True)
-    pack(path, *chosen, arch or ["sm_80", "sm_90"], *options)
+    announce = functools.partial(print, "building", flush=True)
+    pack(path, *chosen, arch or ["sm_80", "sm_90"], scale, configs, multiprocessors, announce)
     print(f"wrote {path}, {path.stat().st_size / 1e6:.1f} MB; run it with python on a GPU")

@@ -15,7 +15,7 @@ from opkiln.tools.bench import data, reference, rows, subject
 from opkiln.tools.runtime.counting import counts_of
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
-MOST_OPERATIONS, MOST_BYTES = 60e6, 6e6
+MULTIPROCESSORS, MOST_OPERATIONS, MOST_BYTES = 108, 40e6, 4e6
 
 
 def build(row, target):
@@ -52,7 +52,9 @@ def cut_down(row):
     while subject.operations(row) > MOST_OPERATIONS or subject.array_bytes(row) > MOST_BYTES:
         batch = row.shapes[row.batched[0]][0] if row.batched else 1
         sizes = sorted({n for shape in row.shapes for n in shape if n >= 48}, reverse=True)
-        cuts = [([batch], True)] * (1 < batch <= 64) + [([size], False) for size in sizes]
+        cuts = [([batch], True)] * (1 < batch <= 64 and len(row.shapes[0]) > 2) + [
+            ([size], False) for size in sizes
+        ]
         if row.op == "int4_linear":  # its sizes are multiples of each other
             cuts = [([*sizes, 32], False)] * (32 in row.shapes[-1])
         if (smaller := next(filter(None, (halved(row, *cut) for cut in cuts)), None)) is None:
@@ -61,9 +63,13 @@ def cut_down(row):
     return row
 
 
-def count(row):
+def count(whole):
     """Return the sum of the counts of a row's kernels, and the conflicts of its products."""
-    kernel, arrays = build(row, "cuda-emu"), reference.arrays_of(row)
+    row = cut_down(whole)
+    # The GPU shrinks with the row, so that the rules choose as they do at full size.
+    share = MULTIPROCESSORS * subject.array_bytes(row) // subject.array_bytes(whole)
+    kernel = build(row, {"kind": "cuda-emu", "multiprocessors": max(share, 1)})
+    arrays = reference.arrays_of(row)
     results = kernel(*arrays)
     results = results if isinstance(results, tuple) else [results]
     data.check(row, results, reference.expected(row, arrays))
@@ -92,7 +98,7 @@ def main():
             continue
         line = f"{row.name:30}"
         try:
-            total, conflicts = count(cut_down(row)) if options.only != "spills" else (None, None)
+            total, conflicts = count(row) if options.only != "spills" else (None, None)
             line += f"{total.sector_use:8.0%}{total.block_sector_use:10.0%}" if total else " " * 18
             line += f"{'-' if conflicts is None else conflicts:>23}"
             share = total.tensor_share if total and total.mmas else math.nan

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-import opkiln
 from opkiln import ops
 from opkiln.dsl.errors import ArgumentError
+from opkiln.schedules.interface.choices import Settings
 from opkiln.tools.bench import data, subject
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
@@ -59,7 +59,7 @@ def pack(
             archive.writestr("manifest.json", json.dumps(manifest))
             entry = resources.files(__package__).joinpath("unpacking.py")
             archive.writestr("__main__.py", entry.read_text())
-            _add_package(archive, Path(opkiln.__file__).parent, "opkiln")
+            _add_package(archive, Path(__file__).parents[3], "opkiln")
             for file in sorted([*folder.glob("*.so"), *folder.glob("*.npz")]):
                 archive.write(file, file.name, zipfile.ZIP_LZMA)
 
@@ -141,7 +141,7 @@ def _candidates(request: Request, count: int) -> list[Kernel]:
     heuristic = request.kernel(None)
     config, space = heuristic.config.to_json(), program_of(heuristic).space
     weighty = {key: fields for key, fields in space.items() if _WEIGHTY.search(key)}
-    fixed = {key: {field: [] for field in fields} for key, fields in space.items()}
+    fixed: Settings = {key: {field: [] for field in fields} for key, fields in space.items()}
     search = Search(Point(config, fixed | (weighty or space), 1.0), ())
     kernels = {config: heuristic}
     for proposal in search.propose(2 * count):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-import opkiln
 from opkiln.tools.runtime.kernel import Kernel
 from opkiln.tools.runtime.load import load
 
@@ -69,7 +68,9 @@ def _autograd(given: _Given) -> Pair:
 
 
 def _op(given: _Given) -> Pair:
-    return _gradients(given, opkiln.ops.softmax)
+    from opkiln import ops
+
+    return _gradients(given, ops.softmax)
 
 
 def _cupy(given: _Given) -> Pair:

@@ -59,7 +59,7 @@ class Run:
         result: Entry = {"status": "passed", "group": row["group"], "configs": configs}
         result |= {} if is_checked else {"status": "unchecked", "message": expecting["message"]}
         good = [i for i, config in enumerate(configs) if config["status"] == "passed"]
-        timed = self.job("time", row, good) if good else {"status": "passed"}
+        timed: Entry = self.job("time", row, good) if good else {"status": "passed"}
         if troubles := [each for each in (*configs, timed) if each["status"] != "passed"]:
             result |= {"status": troubles[0]["status"], "message": troubles[0]["message"]}
         if "configs" not in timed:

@@ -81,7 +81,8 @@ class Skipping:
                 Do([invoke("opkiln_any", address(flag, 0))]),
                 When(fetch(flag, 0), work),
             ]
-        return [When(*with_fetches([logic.any_of([runs_all, bounds.sometimes])]), work)]
+        (may_count,) = with_fetches([logic.any_of([runs_all, bounds.sometimes])])
+        return [When(may_count, work)]
 
     def _magnitudes(self, choices: Choices, mask: Mask) -> dict[Expr, Expr]:
         """Add the kernel that finds each symbol's magnitude by parts, and return their greatest."""
