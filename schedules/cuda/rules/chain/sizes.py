@@ -47,8 +47,7 @@ def choose_sizes(context: Context, choices: Choices, sweep: Sweep, operands: Ope
     domain = sweep.domain
     rows, length = typical(domain.rows.extent), typical(domain.columns.extent)
     legal = [n for n in (1, 2, 4) if fits(n, True) or fits(n, False)]
-    warps = next((n for n in (4, 2) if fits(n, True)), legal[-1])
-    warps = min(warps, power_of_two(-(-rows // SIDE), 1, 4))
+    warps = power_of_two(-(-rows // SIDE), 1, legal[-1])
     blocks = max(volume(domain.batch) * -(-rows // (warps * SIDE)), 1)
     wanted = min(2 * context.gpu.multiprocessors // blocks, length // _LEAST_PART)
     parts = max(n for n in _PARTS if n <= max(wanted, 1))
