@@ -45,7 +45,11 @@ def over(
     """Return the kernel that has `effects` at every point of `axes`."""
     widths = vector_widths(axes, effects)
     has_threads_to_spare = volume(axes) >= widths[-1] * context.gpu.busy_threads
-    vector = widths[-1] if has_threads_to_spare or cost(effects) + len(effects) <= _CHEAP else 1
+    is_cheap = cost(effects) + len(effects) <= _CHEAP
+    # More would take two accesses of the widest type, each of half of every sector.
+    widest = max((itemsize(tensor_of(e).dtype) for e in _dense(axes, effects)), default=1)
+    most = max(n for n in widths if n * widest <= VECTOR_BYTES)
+    vector = most if has_threads_to_spare or is_cheap else 1
     config = choices.pick("map", MapConfig(256, vector), threads=_BLOCK_SIZES, vector=widths)
     flat, copies = in_vectors(axes, effects, config.vector)
     kernel = Kernel.of(index.ceildiv(flat.extent, config.threads), config.threads)
@@ -59,7 +63,7 @@ def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
         return [1]
     accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.WRITE)]
     reads = [e for e in accesses if e.op is Op.FETCH and e.uses(axes[-1])]
-    dense = [e for e in accesses if stride(e.args[0], axes[-1]) == 1]
+    dense = _dense(axes, roots)
     if not dense or (reads and not set(reads) & set(dense)):
         return [1]
     most = min(
@@ -72,6 +76,12 @@ def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
     is_flat = all(e.args[0] is offset or not e.args[0].free for e in accesses)
     length = size_of(axes) if is_flat else axes[-1].extent
     return [1, *(n for n in (2, 4, 8) if n <= most and length % n is ZERO)]
+
+
+def _dense(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
+    """Return the accesses that move by one element along the last axis."""
+    accesses = (e for e in walk(*roots) if e.op in (Op.FETCH, Op.WRITE))
+    return [e for e in accesses if axes and stride(e.args[0], axes[-1]) == 1]
 
 
 def in_vectors(axes: Sequence[Expr], roots: Sequence[Expr], width: int) -> tuple[Expr, list[Expr]]:

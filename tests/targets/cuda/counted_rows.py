@@ -40,7 +40,7 @@ def halved(row, sizes, is_batch=False):
     }
     smaller = row.model_copy(update={"shapes": shapes, "ranges": ranges})
     try:
-        subject.forward_of(smaller)
+        subject.operations(smaller)
     except (opkiln.Error, ValueError):
         return None
     return smaller

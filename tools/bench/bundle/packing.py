@@ -48,6 +48,7 @@ def pack(
     """Write a bundle with up to so many `configs` of each row, for each of `architectures`."""
     with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
         folder, builds = Path(name), list[Entry]()
+        rows = sorted(rows, key=lambda row: row.is_loop)  # PyTorch takes long over those
         for architecture in dict.fromkeys(architectures):
             count = multiprocessors or _MULTIPROCESSORS.get(architecture)
             contents = _Contents(folder, {"arch": architecture, "multiprocessors": count}, announce)
