@@ -11,7 +11,14 @@ from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.cuda.emit.program import emit_program
 from opkiln.schedules.cuda.kernels import expressions_of
-from opkiln.schedules.cuda.rules import contraction, dispatch, halves, scatter, spans, windows
+from opkiln.schedules.cuda.rules import (
+    contraction,
+    dispatch,
+    halves,
+    scatter,
+    spans,
+    windows,
+)
 from opkiln.schedules.cuda.rules.chain import fusing
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
@@ -34,7 +41,7 @@ RULES: dict[str, Rule] = {
     "spans": spans,
     "windows": windows,
 }
-RULE_NAMES = (*RULES, "tensor_cores", "passes", "chain", "scan", "rows", "map")
+RULE_NAMES = (*RULES, "tensor_cores", "halves", "passes", "chain", "scan", "rows", "map")
 
 
 @room_to_recurse()

@@ -37,11 +37,12 @@ CASES = {
     ),
     "distance": (farthest, [(20, 30), (17, 30)], "float32", {}, "contraction", 1),
     "tensor cores": (ops.matmul, [(35, 1100), (1100, 33)], "float16", {}, "tensor_cores", 2),
-    "depthwise": (
+    "depthwise": (ops.conv2d, [(1, 2, 19, 37), (2, 1, 3, 3)], "float32", {"groups": 2}, "spans", 1),
+    "small filter": (
         ops.conv2d,
-        [(1, 2, 19, 37), (2, 1, 3, 3)],
+        [(1, 1, 9, 13), (1, 1, 3, 3)],
         "float32",
-        {"groups": 2},
+        {"padding": 1},
         "windows",
         1,
     ),
@@ -138,3 +139,10 @@ def test_a_long_scan_is_shared_out_and_stores_no_states(shape, axis):
         np.testing.assert_array_equal(kernel(x), x.cumsum(axis))
     assert len(counts) == (1 if axis else 2) and kernel.workspace_bytes < x.nbytes / 8
     assert counts[max(counts)].block_sector_use >= 0.9
+
+
+def test_a_transposed_read_takes_whole_sectors_and_meets_no_bank_twice():
+    x = np.arange(2 * 40 * 72, dtype="f").reshape(2, 40, 72)
+    with counting() as counts:
+        np.testing.assert_array_equal(build(lambda x: x.mT + 1, [("n", 40, "m")])(x), x.mT + 1)
+    assert (counts["kernel0"].sector_use, counts["kernel0"].bank_conflicts) == (1, 0)

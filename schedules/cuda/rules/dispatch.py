@@ -12,7 +12,16 @@ from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.scatters import has_scatter
 from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cuda.kernels import Group, Kernel
-from opkiln.schedules.cuda.rules import chain, contraction, maps, rows, scans, spans, two_pass
+from opkiln.schedules.cuda.rules import (
+    chain,
+    contraction,
+    maps,
+    rows,
+    scans,
+    spans,
+    transposes,
+    two_pass,
+)
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 
@@ -69,7 +78,9 @@ def plan_groups(
                 found.decision.take(choices)
         if isinstance(row, Declined):
             remarks.append(f"rule rows: declined, as {row.reason}")
-            return chosen("map", maps.apply(context, choices, stage))
+            return chosen(
+                "map", transposes.tiled(choices, stage) or maps.apply(context, choices, stage)
+            )
         kept = kept_after(len(row.members))
         return chosen("rows", [rows.apply(choices, row, kept)], len(row.members))
 
