@@ -30,3 +30,8 @@ class Launch:
 def mma_struct(instruction: Instruction) -> str:
     """Return the name by which a kernel calls a matrix instruction."""
     return f"opkiln_mma_{instruction.left}_{instruction.right}"
+
+
+def first_level(instruction: Instruction) -> int:
+    """Return the oldest architecture for an instruction. sm_75 does float16's in two steps."""
+    return 75 if instruction.left == "float16" else int(instruction.features[0].removeprefix("sm_"))

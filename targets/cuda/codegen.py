@@ -8,8 +8,8 @@ import tvm_ffi
 
 from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.interface.grid import Launch, mma_struct
-from opkiln.schedules.interface.instructions import GPU
+from opkiln.schedules.interface.grid import Launch, first_level, mma_struct
+from opkiln.schedules.interface.instructions import GPU, Instruction
 from opkiln.targets.cuda.code import LATCH, Code
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.
@@ -33,15 +33,24 @@ def _prelude(kernels: str) -> str:
     common, *sections = folder.joinpath("prelude.h").read_text().split("//---")
     for header in ("instructions.h", "tiles.h"):
         sections += folder.joinpath(header).read_text().split("//---")[1:]
-    for row in GPU:
-        name, total = mma_struct(row), 'float, "+f"' if row.total == "float32" else 'int, "+r"'
-        sections.append(f'{name},\nOPKILN_MMA({name}, "{row.intrinsic}", {total})\n')
+    sections += map(_mma_section, GPU)
     needed = ""
     for section in reversed(sections):
         names, _, text = section.partition("\n")
         if any(name in kernels or name in needed for name in names.split()):
             needed = text + needed
     return f"{common}{needed}\n"
+
+
+def _mma_section(row: Instruction) -> str:
+    name, total = mma_struct(row), 'float, "+f"' if row.total == "float32" else 'int, "+r"'
+    # The text may be compiled again, for an older GPU than it was planned for.
+    level = first_level(row)
+    return (
+        f"{name},\n#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < {10 * level}\n"
+        f'#error "tensor cores take {row.left} only from sm_{level}; build for this GPU\'s arch"\n'
+        f'#endif\nOPKILN_MMA({name}, "{row.intrinsic}", {total})\n'
+    )
 
 
 def _print(name: str, function: tvm.tirx.PrimFunc) -> str:

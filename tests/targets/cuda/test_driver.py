@@ -106,6 +106,9 @@ def test_sm_75_has_tensor_cores_for_float16_alone():
         return opkiln.build(ops.matmul, [(16, 32), (32, 16)], dtype, target=target).source("ptx")
 
     assert "m16n8k8" in ptx("float16") and "mma" not in ptx("bfloat16")
+    later = opkiln.build(ops.matmul, [(16, 32), (32, 16)], "bfloat16", target="cuda-emu")
+    with pytest.raises(opkiln.Error, match="bfloat16 only from sm_80"):
+        compilers.compile_for(later.source(), "sm_75")
 
 
 def test_a_bundles_run_goes_on_after_a_hang():

@@ -6,12 +6,12 @@ from opkiln.dsl.ir.expr import Expr
 from opkiln.schedules.analysis.narrowing import narrowed
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.interface.gpu import WARP
+from opkiln.schedules.interface.grid import first_level
 from opkiln.schedules.interface.instructions import GPU, Instruction
 
 SIDE = 16  # of a fragment, which is the totals of two instructions side by side
 HELD = SIDE**2 // WARP  # by each thread
 QUAD = 4  # threads that share a row
-_TURING = 75  # has float16, at half the depth
 
 
 class Operands(NamedTuple):
@@ -23,13 +23,7 @@ class Operands(NamedTuple):
 
 
 def instructions(context: Context) -> list[Instruction]:
-    level = context.gpu.level
-    return [
-        row
-        for row in GPU
-        if level >= int(row.features[0].removeprefix("sm_"))
-        or (level >= _TURING and row.left == "float16")
-    ]
+    return [row for row in GPU if first_level(row) <= context.gpu.level]
 
 
 def for_tensor_cores(context: Context, left: Expr, right: Expr) -> Operands | None:
