@@ -60,7 +60,10 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         g, rounded = halves.round_declared(g, context, choices)
         chains = Chains(g, [], []) if frugal else fusing.fuse(g, choices)
         g = verified(chains.graph, "fuse_chains")
-        g = verified(inline(g, set(), frugal=frugal, domains=chains.domains), "inline")
+        # Tensor cores need a narrow operand as it is, however small.
+        g = verified(
+            inline(g, set(), frugal=frugal, domains=chains.domains, small_bytes=0), "inline"
+        )
         g = verified(halves.store(g, rounded, chains.domains), "store_rounded")
         if chains.domains:
             context = replace(context, is_ordered=fusing.compares_products(g.stages))

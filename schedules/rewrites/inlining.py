@@ -54,19 +54,31 @@ class _Use(NamedTuple):
 
 
 def inline(
-    graph: Graph, constants: Set[Tensor], *, frugal: bool = False, domains: Sequence[Domain] = ()
+    graph: Graph,
+    constants: Set[Tensor],
+    *,
+    frugal: bool = False,
+    domains: Sequence[Domain] = (),
+    small_bytes: int = _SMALL_BYTES,
 ) -> Graph:
     """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be.
 
     The sinks of `domains` keep their form, and so do the states and reductions of recurrences.
+    A wider copy of a narrow operand may be stored if it has at most `small_bytes`.
     """
-    return replace(graph, stages=_Inliner(graph, constants, frugal, domains).run())
+    return replace(graph, stages=_Inliner(graph, constants, frugal, domains, small_bytes).run())
 
 
 class _Inliner:
     def __init__(
-        self, graph: Graph, constants: Set[Tensor], frugal: bool, domains: Sequence[Domain]
+        self,
+        graph: Graph,
+        constants: Set[Tensor],
+        frugal: bool,
+        domains: Sequence[Domain],
+        small_bytes: int,
     ) -> None:
+        self.small_bytes = small_bytes
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
         self.constants, self.ends, self.domains = set(constants), bytes_at_ends(graph), domains
         self.budget = _MOST_RECOMPUTATION * sum(
@@ -163,7 +175,7 @@ class _Inliner:
         if each <= 1 and not any(i.reads for e in find(Op.LOAD, *stage.values) for i in e.args):
             return True
         is_operand = stage.outputs[0] in self.constants or all(use.within for use in uses)
-        if is_operand and each <= _MOST_UNPACKING and _widens(stage):
+        if is_operand and each <= _MOST_UNPACKING and _widens(stage, self.small_bytes):
             return True
         if stage.outputs[0] in self.constants and any(
             not self.stages[use.reader].reads <= self.constants for use in uses
@@ -256,9 +268,9 @@ def _rounding_alike(stage: Stage) -> Stage:
     )
 
 
-def _widens(stage: Stage) -> bool:
+def _widens(stage: Stage, small_bytes: int) -> bool:
     """Return whether the stage only converts or unpacks a large tensor of a narrower type."""
-    is_small = size_in_bytes(stage.outputs[0]) <= _SMALL_BYTES
+    is_small = size_in_bytes(stage.outputs[0]) <= small_bytes
     if is_small or not stage.reads or outer_reductions(stage.values):
         return False
     source, result = max(stage.reads, key=elements), stage.outputs[0]
