@@ -19,6 +19,7 @@ class Limits:
     reproducible: bool = False  # no sum may take its terms in an order that can change
     # The share by which Winograd's filters may make the constants larger. None is any.
     weight_growth: float | None = None
+    tf32: bool = False  # tensor cores may round float32 factors
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:

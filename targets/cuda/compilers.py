@@ -22,9 +22,15 @@ _USAGE = re.compile(
 
 
 @dataclass(frozen=True)
+class Usage:
+    registers: int
+    spilled_bytes: int
+
+
+@dataclass(frozen=True)
 class Binary:
     data: bytes
-    usage: dict[str, str]  # the registers and spills of each kernel; empty for PTX
+    usage: dict[str, Usage]  # of each kernel; empty for PTX
 
 
 @functools.cache
@@ -41,6 +47,20 @@ def version() -> str | None:
     return f"nvcc {release[1]}" if release else None
 
 
+@functools.cache
+def levels() -> list[int]:
+    """Return the architectures that the compiler knows, as 90 for sm_90; none if there is none."""
+    if (nvrtc := _nvrtc()) is not None:
+        count = ctypes.c_int()
+        nvrtc[0].nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        nvrtc[0].nvrtcGetSupportedArchs(known := (ctypes.c_int * count.value)())
+        return sorted(known)
+    if version() is None:
+        return []
+    done = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True, text=True, check=False)
+    return sorted(set(map(int, re.findall(r"sm_(\d+)", done.stdout))))
+
+
 def compile_for(source: str, architecture: str) -> Binary:
     """Return a cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     if version() is None:
@@ -49,11 +69,12 @@ def compile_for(source: str, architecture: str) -> Binary:
     if data is None:
         raise ExecutionError(f"{version()} could not compile for {architecture}:\n{log.strip()}")
     found = _USAGE.findall(log)
-    return Binary(data, {name: f"{r} registers, {s} bytes spilled" for name, s, r in found})
+    return Binary(data, {name: Usage(int(r), int(s)) for name, s, r in found})
 
 
 def virtual(architecture: str) -> str:
-    return architecture.replace("sm_", "compute_")
+    """Return the PTX target for this GPU and later ones. A suffix would tie it to this one."""
+    return architecture.replace("sm_", "compute_").rstrip("af")
 
 
 def _with_nvcc(source: str, architecture: str) -> tuple[bytes | None, str]:
@@ -71,7 +92,9 @@ def _nvrtc() -> tuple[ctypes.CDLL, Path] | None:
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec.submodule_search_locations or ()) if spec else ():
         library, headers = Path(folder, "cu13/lib/libnvrtc.so.13"), Path(folder, "cu13/include")
-        if library.exists() and all((headers / h).exists() for h in ("cuda_fp16.h", "crt/mma.h")):
+        if library.exists() and all(
+            (headers / h).exists() for h in ("cuda_fp16.h", "crt/host_defines.h")
+        ):
             # NVRTC opens these by name, and their folder is on no search path.
             for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins))
@@ -95,7 +118,8 @@ def _with_nvrtc(source: str, architecture: str) -> tuple[bytes | None, str]:
         library[f"nvrtcGet{kind}"](program, buffer)
         return buffer.raw
 
-    flags = [f"--gpu-architecture={architecture}", f"-I{headers}", *_FLAGS]
+    # Where there is a driver, a hit in its cache would skip ptxas, and so the report of registers.
+    flags = [f"--gpu-architecture={architecture}", f"-I{headers}", "--no-cache", *_FLAGS]
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     try:
         failed = library.nvrtcCompileProgram(program, len(flags), options)

@@ -12,10 +12,11 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
-from opkiln.targets.cuda import codegen, compilers, driver
+from opkiln.targets.cuda import bindings, codegen, compilers, driver
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.emulator.device import EMULATOR
 from opkiln.targets.cuda.executable import Executable
+from opkiln.targets.cuda.occupancy import describe
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled
 
@@ -44,8 +45,12 @@ class CudaTarget:
         for architecture in self.architectures if self.compiler else ():
             binary = compilers.compile_for(code.source, architecture)
             code.binaries[architecture] = binary.data
-            counted = [name for name in code.launches if name in binary.usage]
-            lines += [f"{name} on {architecture}: {binary.usage[name]}" for name in counted]
+            lines += [
+                f"{name} on {architecture}: {describe(binary.usage[name], launch, architecture)}"
+                if name in binary.usage
+                else f"{name} on {architecture}: {self.compiler} did not report its registers"
+                for name, launch in code.launches.items()
+            ]
         if not self.compiler:
             reason = "the emulator has none" if self.is_emulated else compilers.MISSING
             lines.append(f"registers are not counted: {reason}")
@@ -77,9 +82,9 @@ class CudaTarget:
 
 
 def create(options: Mapping[str, Any]) -> CudaTarget:
-    """Return the target. Of TVM's options only "arch" is read, which here may also be a list."""
+    """Return the target. It reads "arch", which may be a list, and "multiprocessors"."""
     is_emulated, named = options["kind"] == "cuda-emu", options.get("arch")
-    here = driver.gpu(0) if not is_emulated and driver.is_present() else None
+    here = driver.gpu(0) if not is_emulated and bindings.is_present() else None
     if named is None:
         named = here.architecture if here else _USUAL_ARCHITECTURE
     names = list(named) if isinstance(named, list | tuple) else [named]
@@ -91,8 +96,20 @@ def create(options: Mapping[str, Any]) -> CudaTarget:
         raise ArgumentError(
             f"arch is {named!r}; it must be one name from 'sm_{_OLDEST}' on, or a list of them"
         )
+    known = [] if is_emulated else compilers.levels()
+    if known and (unknown := [name for name, level in levels.items() if level not in known]):
+        whose = "this GPU is" if options.get("arch") is None else "arch is"
+        raise ArgumentError(
+            f"{whose} {unknown[0]}; {compilers.version()} compiles for sm_{known[0]} at the least: "
+            + ", ".join(f"sm_{level}" for level in known)
+        )
+    count = options.get("multiprocessors")
+    if count is None:
+        count = here.multiprocessors if here else _USUAL_MULTIPROCESSORS
+    if type(count) is not int or count < 1:
+        raise ArgumentError(f"multiprocessors is {count!r}; it must be a whole number from 1")
     return CudaTarget(
-        Gpu(here.multiprocessors if here else _USUAL_MULTIPROCESSORS),
+        Gpu(count, min(levels.values())),
         tuple(sorted(levels, key=levels.__getitem__)),
         is_emulated,
         None if is_emulated else compilers.version(),

@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.targets.cuda.emulator.counts import counting
 from opkiln.tools.runtime.kernel import program_of
 
 
@@ -35,11 +37,12 @@ CASES = {
     ),
     "distance": (farthest, [(20, 30), (17, 30)], "float32", {}, "contraction", 1),
     "tensor cores": (ops.matmul, [(35, 1100), (1100, 33)], "float16", {}, "tensor_cores", 2),
-    "depthwise": (
+    "depthwise": (ops.conv2d, [(1, 2, 19, 37), (2, 1, 3, 3)], "float32", {"groups": 2}, "spans", 1),
+    "small filter": (
         ops.conv2d,
-        [(1, 2, 19, 37), (2, 1, 3, 3)],
+        [(1, 1, 9, 13), (1, 1, 3, 3)],
         "float32",
-        {"groups": 2},
+        {"padding": 1},
         "windows",
         1,
     ),
@@ -106,3 +109,40 @@ def test_a_scatter_with_an_axis_of_one_element():
         ops.scatter, shapes, dtypes, attrs={"shape": (8, 1, 5)}, target="cuda-emu"
     )
     assert (kernel(np.ones(shapes[0], "float16"), np.arange(16, dtype="int32") % 8) == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "attrs", "expected"),
+    [
+        (ops.mean, (300, 49), {"axis": 1}, lambda x: x.mean(1)),
+        (
+            ops.max_pool2d,
+            (1, 9, 35, 35),
+            {"kernel": 3, "stride": 1, "padding": 1},
+            lambda x: torch.max_pool2d(torch.from_numpy(x), 3, 1, 1),
+        ),
+    ],
+)
+def test_short_rows_and_windows_are_read_in_whole_sectors(fn, shape, attrs, expected):
+    x = np.random.default_rng(0).integers(0, 99, shape).astype("f")
+    kernel = build(fn, [shape], attrs=attrs)
+    with counting() as counts:
+        np.testing.assert_allclose(kernel(x), expected(x), rtol=1e-6)
+    assert "rule spans: chosen" in kernel.explain() and counts["kernel0"].sector_use >= 0.9
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((9001,), 0), ((1100, 16), 0), ((3, 600), 1)])
+def test_a_long_scan_is_shared_out_and_stores_no_states(shape, axis):
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype("f")
+    kernel = build(ops.cumsum, [shape], attrs={"axis": axis})
+    with counting() as counts:
+        np.testing.assert_array_equal(kernel(x), x.cumsum(axis))
+    assert len(counts) == (1 if axis else 2) and kernel.workspace_bytes < x.nbytes / 8
+    assert counts[max(counts)].block_sector_use >= 0.9
+
+
+def test_a_transposed_read_takes_whole_sectors_and_meets_no_bank_twice():
+    x = np.arange(2 * 40 * 72, dtype="f").reshape(2, 40, 72)
+    with counting() as counts:
+        np.testing.assert_array_equal(build(lambda x: x.mT + 1, [("n", 40, "m")])(x), x.mT + 1)
+    assert (counts["kernel0"].sector_use, counts["kernel0"].bank_conflicts) == (1, 0)

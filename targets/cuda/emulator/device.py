@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +19,17 @@ from opkiln.dsl.errors import ExecutionError
 from opkiln.targets import memory
 from opkiln.targets.cuda.code import Code
 from opkiln.targets.cuda.device import Module, Span, argument_table
+from opkiln.targets.cuda.emulator.counts import COUNTED, Counts
 
 _HERE = Path(__file__).parent
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions")
-_RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
+_NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []
+_RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", f"-I{_HERE}", *_NATIVE)
 # The sanitizer's calls before each access go to our runtime; its own is not linked.
 _KERNEL_FLAGS = (
     *("-Og", "-fsanitize=thread", "-nostdinc", "-nostdlib", "-fno-stack-protector"),
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno"),
-    *(["-march=native"] if platform.machine() == "x86_64" else []),
+    *_NATIVE,
     *(f"-I{_HERE / 'include'}", "-include", "opkiln_emulator.h"),
 )
 _ALIGNMENT = 256  # as cudaMalloc gives
@@ -45,15 +47,13 @@ class Emulator:
     def current(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def load(self, code: Code) -> Module:
-        return load(code.source, tuple(code.launches))
+    def load(self, code: Code, constants: Mapping[int, np.ndarray]) -> "_Loaded":
+        return _Loaded(load(code.source, code.functions), constants)
 
     def allocate(self, size: int, stream: int) -> int:
-        block = memory.empty((size + 2 * _ALIGNMENT,), np.dtype(np.uint8))
-        block.fill(_POISON)
-        address = memory.address(block) + -memory.address(block) % _ALIGNMENT
-        self._blocks[address] = block
-        return address
+        block = _fresh(size)
+        self._blocks[memory.address(block)] = block
+        return memory.address(block)
 
     def free(self, address: int, stream: int) -> None:
         del self._blocks[address]
@@ -64,31 +64,55 @@ class Emulator:
     def download(self, host: int, span: Span, stream: int) -> None:
         ctypes.memmove(host, *span)
 
-    def synchronize(self) -> None:
-        """Do nothing: a launch has ended by the time that it returns."""
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+
+class _Loaded:
+    """A launch has ended by the time that it returns, and there are no graphs."""
+
+    def __init__(self, module: Module, constants: Mapping[int, np.ndarray]) -> None:
+        self._module, self._blocks = module, {i: _fresh(a.nbytes) for i, a in constants.items()}
+        self.constants = {i: memory.address(block) for i, block in self._blocks.items()}
+        for i, array in constants.items():
+            ctypes.memmove(self.constants[i], memory.address(array), array.nbytes)
+
+    def launch(
+        self, name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
+    ) -> None:
+        self._module(name, blocks, threads, spans, sizes, stream)
+
+    def latch(self, check: int, status: Span, stream: int) -> None:
+        raise ExecutionError("the emulator captures no graphs")
+
+    def take_fault(self) -> None:
+        return None
+
+    def mark(self, stream: int, is_captured: bool) -> None:
+        return None
+
+
+def _fresh(size: int) -> np.ndarray:
+    block = memory.empty((size + 2 * _ALIGNMENT,), np.dtype(np.uint8))
+    block.fill(_POISON)
+    return block[-memory.address(block) % _ALIGNMENT :]
 
 
 EMULATOR = Emulator()
 
 
-@functools.lru_cache(_MODULES_REMEMBERED)
 def load(source: str, names: tuple[str, ...]) -> Module:
-    """Compile the CUDA text `source`, and return a function that launches its kernels `names`."""
-    with _RUNNING:
-        runtime = _runtime()
-    entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        path = _build(folder, f'#line 1 "kernel.cu"\n{source}\n{entries}', _KERNEL_FLAGS)
-        library = ctypes.CDLL(path)
-        symbols = _run(["nm", "--print-size", "--defined-only", path])
-    shared = _shared_arrays(library, symbols, names)
+    """Return a function that launches the kernels `names` of the CUDA text `source`."""
+    compiled = functools.cache(functools.partial(_compile, source, names))
 
     def launch(
         name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
     ) -> None:
+        counted, counts = COUNTED.get(), (ctypes.c_uint64 * len(Counts._fields))()
+        library, shared = compiled(counted is not None)
         numbers = [number for span in (*shared[name], *spans) for number in span]
         with _RUNNING:
-            fault = runtime.opkiln_launch(
+            fault = _runtime().opkiln_launch(
                 library[f"opkiln_enter_{name}"],
                 argument_table(spans, sizes),
                 blocks,
@@ -96,11 +120,29 @@ def load(source: str, names: tuple[str, ...]) -> Module:
                 (ctypes.c_uint64 * len(numbers))(*numbers),
                 len(shared[name]),
                 len(spans),
+                None if counted is None else counts,
             )
         if fault:
             raise ExecutionError(f"the emulator stopped {name}: {fault.decode()}")
+        if counted is not None:
+            counted[name] = Counts(*counts)
 
     return launch
+
+
+@functools.lru_cache(_MODULES_REMEMBERED)
+def _compile(
+    source: str, names: tuple[str, ...], counts: bool
+) -> tuple[ctypes.CDLL, dict[str, list[Span]]]:
+    with _RUNNING:
+        _runtime()  # which has the hooks that the library calls
+    entries = "".join(f"OPKILN_ENTRY({name})\n" for name in names)
+    flags = (*_KERNEL_FLAGS, *(("-include", "opkiln_counting.h") if counts else ()))
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        path = _build(folder, f'#line 1 "kernel.cu"\n{source}\n{entries}', flags)
+        library = ctypes.CDLL(path)
+        symbols = _run(["nm", "--print-size", "--defined-only", path])
+    return library, _shared_arrays(library, symbols, names)
 
 
 def _shared_arrays(

@@ -12,6 +12,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from opkiln.schedules.interface.gpu import Gpu
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.targets.cpu.processor import Processor
@@ -53,4 +54,8 @@ def _plain(value: Any) -> Any:
         del fields["instructions"]  # likewise
     if isinstance(value, Limits) and value.weight_growth is None:
         del fields["weight_growth"]  # stored keys lack it
+    if isinstance(value, Gpu):
+        del fields["level"]  # it follows from the target's architectures
+    if isinstance(value, Limits) and not value.tf32:
+        del fields["tf32"]
     return fields
