@@ -17,9 +17,9 @@ class Limits:
     workspace_bytes: int | None = None  # all threads' scratch included
     winograd: bool = True
     reproducible: bool = False  # no sum may take its terms in an order that can change
+    tf32: bool = False  # tensor cores may round float32 factors
     # The share by which Winograd's filters may make the constants larger. None is any.
     weight_growth: float | None = None
-    tf32: bool = False  # tensor cores may round float32 factors
 
 
 def within_limits(attempt: Callable[[bool], Program], limits: Limits, threads: int) -> Program:
