@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -17,6 +18,12 @@ def _temporary_cache(tmp_path_factory):
 def _ctrl_c_interrupts():
     """A shell's background job ignores SIGINT, which the tests of Ctrl-C send."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
+    """The modules and the tests themselves are millions of objects, and none becomes garbage."""
+    gc.freeze()
 
 
 @pytest.fixture

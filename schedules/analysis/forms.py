@@ -43,6 +43,8 @@ class Form:
         kind = type(thing)
         if kind is Expr:
             return thing.op, thing.dtype, self._of(thing.args), self._of(thing.data)
+        if kind is Tensor and thing.base is not None:  # it has no memory of its own
+            return kind, thing.dtype, self._of(thing.shape), self._of(thing.base)
         if kind is Tensor:
             self.tensors.append(thing)
             return kind, thing.dtype, self._of(thing.shape), self._role(thing)

@@ -25,7 +25,7 @@ from opkiln.schedules.interface.machine import Machine
 
 MACHINE = Machine("x86_64", 32, 16, 32 << 10, 1 << 20, threads=2)
 CONVOLUTION = [(1, 64, 28, 28), (64, 64, 3, 3)]
-DEPTHWISE = [(1, 2, 19, 37), (2, 1, 3, 3)]
+SMALL_FILTER = [(1, 1, 9, 13), (1, 1, 3, 3)]
 
 
 def graph_of(fn, shapes, **attrs):
@@ -55,7 +55,7 @@ class MatchingTwice:
         (cpu, on_cpu, CONVOLUTION, {"padding": 1}, "winograd"),
         (cpu, on_cpu, [(1, 64, 28, 28), (64, 64, 1, 1)], {}, "contraction"),
         (cuda, on_cuda, CONVOLUTION, {"padding": 1}, "contraction"),
-        (cuda, on_cuda, DEPTHWISE, {"groups": 2}, "windows"),
+        (cuda, on_cuda, SMALL_FILTER, {"padding": 1}, "windows"),
     ],
 )
 def test_matching_again_changes_no_plan(monkeypatch, target, schedule, shapes, attrs, rule):

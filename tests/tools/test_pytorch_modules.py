@@ -102,14 +102,15 @@ def test_functional_call_compile_and_export():
 
 def test_the_module_is_untouched():
     def forward(module, x):
-        assert type(original().weight) is nn.Parameter
+        kinds.append(type(original().weight))
         module.latest = x
         return module(x)
 
-    op, linear = opkiln.op(forward), nn.Linear(4, 2)
+    op, linear, kinds = opkiln.op(forward), nn.Linear(4, 2), []
     original = weakref.ref(linear)
     expected = torch.autograd.grad(linear(X).sum(), weight := linear.weight)
     y = op(linear, X)
+    assert set(kinds) == {nn.Parameter}
     assert not hasattr(linear, "latest")
     assert_close(torch.autograd.grad(y.sum(), weight), expected)
 

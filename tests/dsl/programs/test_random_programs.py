@@ -28,6 +28,7 @@ def test_random_programs_are_right_and_reach_every_rule(target):
         passed |= outcome.rules if outcome.verdict == "passed" else set()
         if seed + 1 >= LEAST_SEEDS and passed >= rules:
             break
+    passed -= {"halves"} - rules  # only some CPUs have the instructions for it
     assert passed == rules, "each rule needs a motif that reaches it, and a place in RULE_NAMES"
 
 
