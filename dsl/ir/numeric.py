@@ -23,7 +23,8 @@ class Assume(enum.IntEnum):
     There are several because a wrong guess costs more in one direction, which varies by decision.
     """
 
-    SMALL = 8  # to count tasks: even a small batch must keep the threads busy
+    SINGLE = 1  # to count a product's tasks: a batch of one must keep the threads busy
+    SMALL = 8  # to count other tasks
     TYPICAL = 64  # to compare costs, and for any count that comes from data
     TILED = 128  # to size the tiles of a group, and to decide which stages join it
     SHARED = 1024  # to share a reduction among threads, which costs little if it turns out short

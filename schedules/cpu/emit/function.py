@@ -11,7 +11,9 @@ from tvm import ir, tirx
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, find, variable
+from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.rewrite import replace
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loops import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import Environment, Scope
@@ -71,6 +73,11 @@ class StepEmitter:
         self._axes, self._task = tasks_of(step)
         self._has_one_nest = len(list(nests_of(step))) == 1
         self.tasks = index.product(axis.extent for axis in self._axes)
+        self._positive = frozenset(
+            dimension
+            for dimension in find(Op.DIM, self.tasks)
+            if replace([self.tasks], {dimension: ZERO})[0] is ZERO
+        )
         self._functions: dict[str, Any] = {}
 
     def emit(self) -> dict[str, Any]:
@@ -96,6 +103,7 @@ class StepEmitter:
         known: dict[str, Any] = {}
         has_slack = frozenset(self._offsets)
         scope = Scope(Environment(self._machine, buffers, known, has_slack, compute))
+        scope.shared.positive = self._positive
         buffers.scope = scope
         addresses = _declare(scope, "buffers", table, "int64")
         extents = _declare(scope, "dimensions", sizes, "int64")

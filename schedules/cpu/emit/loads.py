@@ -10,7 +10,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, terms
-from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.ir.rewrite import replace, substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.indices import by_lane
@@ -104,13 +104,14 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
                 scope.statements.append(tirx.Evaluate(call))
 
 
-def _holds(tensor: Tensor, count: int) -> bool:
-    return least(index.product(tensor.shape)) >= count
+def _holds(scope: Scope, tensor: Tensor, count: int) -> bool:
+    least_sizes = {dimension: dimension + 1 for dimension in scope.shared.positive}
+    return least(replace([index.product(tensor.shape)], least_sizes)[0]) >= count
 
 
 def _scalar(scope: Scope, tensor: Tensor, offset: Expr, guard: Expr) -> Value:
     buffer = scope.shared.buffers[tensor]
-    if guard is TRUE or _holds(tensor, 1):
+    if guard is TRUE or _holds(scope, tensor, 1):
         return tirx.BufferLoad(buffer, [scope.value(select(guard, offset, 0))])
     element = tirx.BufferLoad(buffer, [scope.value(offset)])
     zero = tir.number(0, tir.memory_type(tensor.dtype))
@@ -124,7 +125,7 @@ def _vector(scope: Scope, e: Expr, access: Access) -> Value:
     if access.pattern is not None:
         used = access.pattern[access.valid]
         span = int(used.max() - used.min()) + 1
-        is_plain = access.masked is TRUE and (access.uniform is TRUE or _holds(e.data, span))
+        is_plain = access.masked is TRUE and (access.uniform is TRUE or _holds(scope, e.data, span))
         if span <= _MOST_LOADS * lanes and is_plain:
             return _shuffled(scope, e.data, access, span)
         if span <= _MOST_LOADS * lanes and len(set(used)) == len(used):
@@ -251,7 +252,7 @@ def _gathered(scope: Scope, e: Expr, access: Access) -> Value:
         return tir.shuffle(each, range(lanes))
     positions = scope.value(select(guard, offset, ZERO), lanes)
     elements = tirx.BufferLoad(scope.shared.buffers[tensor], [positions])
-    if _holds(tensor, 1):
+    if _holds(scope, tensor, 1):
         return elements
     has_any = scope.value(logic.below(0, index.product(tensor.shape)))
     return tirx.if_then_else(has_any, elements, tir.number(0, tir.memory_type(e.dtype), lanes))

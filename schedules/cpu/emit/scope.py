@@ -27,6 +27,7 @@ class Environment:
     prefetches: tuple[Prefetch, ...] = ()
     code_budget: int = 0  # copies of a body for its borders stop at about this many nodes
     written: frozenset[Tensor] = frozenset()
+    positive: frozenset[Expr] = frozenset()  # the dimensions without which the step has no task
     vectors: set[Token] = field(default_factory=set)  # the lane, and accumulators that vary with it
     definitions: dict[str, str] = field(default_factory=dict)  # LLVM IR that it calls, by name
     named: dict[int, Value] = field(default_factory=dict)  # what `bind` has given out, by id

@@ -182,7 +182,7 @@ def fitted_sizes(
 class Box(NamedTuple):
     points: int
     number: int  # that cover the axes
-    fewest: int  # the same, if the run-time dimensions are small
+    fewest: int  # the same, if the run-time dimensions are 1
 
 
 def box_of(axes: Sequence[Expr], wanted: int) -> Box:
@@ -193,7 +193,7 @@ def box_of(axes: Sequence[Expr], wanted: int) -> Box:
         counts = [math.ceil(n / size) for n, size in zip(extents, box, strict=True)]
         return math.prod(box), math.prod(counts)
 
-    return Box(*measure(Assume.TYPICAL), measure(Assume.SMALL)[1])
+    return Box(*measure(Assume.TYPICAL), measure(Assume.SINGLE)[1])
 
 
 def distinct_boxes(axes: Sequence[Expr], options: Sequence[int]) -> dict[int, Box]:

@@ -12,6 +12,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, Tensor, integer
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import replace, substitute
+from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu.rules import prefetching, tiling
@@ -23,6 +24,7 @@ from opkiln.schedules.cpu.statements import Prefetch, Statement, loops
 from opkiln.schedules.lowering.memory import fetch
 
 _PACKING_TASK = 1 << 16  # elements that one task packs; a rough estimate
+_FEW_ROWS = 64  # up to which unpacking in each register tile beats a pass of its own
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,10 @@ class Panels:
     def value(self, operand: Expr) -> Expr:
         """Return `operand` as a register tile is to read it."""
         if self.packs_once and self.sides.stored_parts(operand):
-            has_few_rows = typical(self.axes.row.extent) <= self.axes.tile.rows
-            usual = UnpackingConfig(has_few_rows)
+            # With 16 registers, a tile has few to spare for more than a conversion.
+            has_room = self.builder.context.machine.vector_registers > 16 or cost([operand]) <= 2
+            most = _FEW_ROWS if has_room else self.axes.tile.rows
+            usual = UnpackingConfig(typical(self.axes.row.extent) <= most)
             if self.builder.choices.pick(
                 "unpacking", usual, in_registers=(False, True)
             ).in_registers:
