@@ -37,10 +37,18 @@ def shown(name: Any) -> str:
 
 
 def constant(values: np.ndarray) -> te.Tensor:
-    """Return a tensor of `values`, which are not copied. A single number becomes a literal."""
+    """Return a tensor of `values`, which are not copied. A single number becomes a literal.
+
+    Arrays with the same memory, even transposed, become one constant.
+    """
     dtype = dtype_name(values.dtype.name)
+    if not values.flags.c_contiguous and values.T.flags.c_contiguous:
+        return call("torch.permute", constant(values.T), list(range(values.ndim))[::-1])
     if values.size > 1 or dtype == "uint64":
-        return marks.constant(values)
+        known, key = current().constants, (values.shape, dtype, values.strides, values.ctypes.data)
+        if key not in known:
+            known[key] = marks.constant(values)
+        return known[key]
     number = values.astype(float if dtype in FLOATS else dtype).item() if values.size else 0
     return call("torch.full", values.shape, number, dtype=dtype)
 

@@ -4,6 +4,7 @@ A sweep or a scan has been matched by the analysis that made it, and goes to `ch
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -35,11 +36,16 @@ class Dispatcher(Builder):
         usual, spare = self.context, self._spare_bytes(groups)
         direct = replace(usual, limits=replace(usual.limits, winograd=False))
         repeats = Repeats(self, len(groups))
+        readers = Counter(t for g in groups for t in {t for s in g.stages for t in s.reads})
+        # Packed for each of its readers, as a tied embedding would be, it would take too much.
+        unpacked = {t for t, n in readers.items() if n > 1 and self._constant_bytes({t}) > spare}
         for number, group in enumerate(groups):
             self.choices.group = number
             # The earliest layers come first, and they gain the most for the fewest bytes.
             weights = self._constant_bytes(group.stages[0].reads)
             self.context = usual if _FILTER_GROWTH * weights <= spare else direct
+            if not unpacked.isdisjoint(group.stages[0].reads):
+                self.context = replace(self.context, constants=self.plan.constants - unpacked)
             outputs = [tensor for stage in group.stages for tensor in stage.outputs]
             read_later = {tensor for tensor in outputs if last_read.get(tensor, -1) > number}
             if not repeats.add(group, read_later):

@@ -2,6 +2,8 @@
 
 import json
 
+from opkiln.dsl.process import environment
+from opkiln.schedules.interface.formula import evaluate
 from opkiln.tools.bench.models.encoders import encoder
 from opkiln.tools.models.onnx import request_of
 from tests.tools.models.graphs import model_of, normal
@@ -42,3 +44,10 @@ def test_a_config_may_set_one_of_equal_groups_apart():
     assert json.loads(changed.config) == config
     functions = [{step.function for step in plan.interface.steps} for plan in (usual, changed)]
     assert len(functions[1]) > len(functions[0])
+
+
+def test_a_run_time_batch_of_one_has_tasks_for_two_threads():
+    text = "g (float[b, 197, 768] x) => (float[b, 197, 768] y) { y = MatMul(x, w) }"
+    with environment({"OPKILN_NUM_THREADS": "2"}):
+        (step,) = plan_of(model_of(text, w=normal(768, 768))).interface.steps
+    assert evaluate(step.tasks, {"b": 1}) >= 2

@@ -93,3 +93,12 @@ def test_the_minilm_example_prints_the_embedding(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(example))
     output = capsys.readouterr().out
     assert float(re.search(r"by at most (\S+)", output)[1]) < 1e-6
+
+
+def test_a_tied_embedding_is_stored_once(tmp_path):
+    text = """g (int64[40] ids) => (float[40, 4000] y) {
+        e = Gather(words, ids)  t = Transpose(words)  y = MatMul(e, t) }"""
+    words, ids = normal(4000, 256), np.arange(40) * 97
+    opkiln.from_onnx(model_of(text, words=words)).export(path := tmp_path / "libtied.so")
+    assert path.stat().st_size < 1.15 * words.nbytes
+    np.testing.assert_allclose(opkiln.load(path)(ids), words[ids] @ words.T, atol=1e-3)

@@ -30,11 +30,15 @@ def request_of(module: Any, examples: Any, dynamic: Any, target: Any, policy: An
             f"{name} changes {', '.join(changed)}, and a kernel changes no input; use eval()"
         )
     stored, given, weights = {**program.state_dict, **program.constants}, [], {}
+    copies: dict[Any, np.ndarray] = {}
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
             given.append(node)
         elif node.users:
-            weights[node] = as_numpy(stored[spec.target].detach())
+            x = stored[spec.target]
+            if (key := (x.data_ptr(), x.shape, x.stride(), x.dtype)) not in copies:  # or it is tied
+                copies[key] = as_numpy(x.detach())
+            weights[node] = copies[key]
     describe(graph.nodes)
     _fold_batch_norms(graph, weights)
     outputs = [node for node in graph.output_node().args[0] if node is not None]
