@@ -86,7 +86,9 @@ def _opened(reduction: Reduction, axis: Expr, maps: Mapping[Tensor, Stage]) -> R
     parts, depth = [reduction.where, *reduction.sources], 0
     if typical(k.extent) < _LEAST_LENGTH or not any(map(is_table, parts)):
         return reduction
-    while (deeper := transform(parts, inlined)) != parts:
+    while not any(is_table(e) and e.data not in maps for e in find(Op.LOAD, *parts)):
+        if (deeper := transform(parts, inlined)) == parts:
+            break
         parts, depth = deeper, depth + 1
         if depth > _MOST_STAGES or sum(1 for _ in walk(*parts)) > _LARGEST_TERM:
             return reduction
