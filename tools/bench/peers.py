@@ -41,6 +41,9 @@ def _torch(row: Row, arrays: Sequence[np.ndarray], threads: int, way: str = "eag
         torch.compiler.reset()  # or rows that share a function would use up its recompilations
     if way == "compile":
         forward = torch.compile(forward, dynamic=False)
+    elif way == "widened" and row.is_quantised:
+        weights = forward(torch.eye(row.shapes[0][1]), *tensors[1:])
+        return torch_forms.step(lambda x: x @ weights, tensors[:1], 1)
     elif way == "widened":
         if _is_plain_attention(row):
             forward = attention_forms.fused_attention(row.shapes, **row.attrs)
@@ -111,11 +114,12 @@ PEERS = {
         lambda row: not row.is_loop,
         functools.partial(_torch, way="compile"),
     ),
-    # With no bfloat16 instructions, converting first is many times faster.
+    # With no bfloat16 instructions, converting first is many times faster. So it can be to keep
+    # quantised weights in float32.
     "widened": Peer(
         "PyTorch in float32",
         ("torch",),
-        lambda row: row.dtypes == ["bfloat16"],
+        lambda row: row.dtypes == ["bfloat16"] or row.op in ("int8_linear", "int4_linear"),
         functools.partial(_torch, way="widened"),
     ),
     "packed": Peer(
