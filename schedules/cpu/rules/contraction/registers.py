@@ -43,8 +43,8 @@ class RegisterTile:
             1.15 * (self.rows + self.vectors) / _LOADS_PER_CYCLE,
             1.15 * _LATENCY,
         )
-        # Vectors take more of the caches' bandwidth, but each row is a stream of its own.
-        step += 0.1 * self.rows + 0.15 * self.vectors
+        # Vectors come from a farther cache than broadcast rows do.
+        step += 0.03 * self.rows + 0.15 * self.vectors
         entering_and_leaving = 12 + 2 * self.rows + self.rows * self.vectors
         count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
         return count * (depth * step + entering_and_leaving)
