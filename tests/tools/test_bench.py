@@ -6,9 +6,9 @@ import typer
 from typer.testing import CliRunner
 
 import opkiln
-from opkiln.tools.bench import data, reference, rows, subject
+from opkiln.tools.bench import data, reference, report, rows, subject
 from opkiln.tools.bench.peers import PEERS, Peer
-from opkiln.tools.bench.results import Roofline, RowResult, Side, summarize
+from opkiln.tools.bench.results import Results, Roofline, RowResult, Side, summarize
 from opkiln.tools.cli.bench import bench
 
 ROWS = rows.select([], [], [])
@@ -110,6 +110,19 @@ def test_a_speedup_is_over_the_fastest_peer_that_is_right():
     assert (first.fastest_peer, first.speedup) == ("onnx", 8)
     group = summarize([first, row(torch=Side(rounds=[1])), row()], {})["g"]
     assert (group.mean, group.worst, group.rows) == (pytest.approx(2), 0.5, 2)
+
+
+def test_a_report_in_a_file_cuts_no_name_short(capsys):
+    name, side = max((row.name for row in ROWS), key=len), Side(rounds=[0.00123])
+    sizes = {"array_bytes": 1, "operations": 1, "floor_seconds": 1}
+    sides = {"opkiln": {"fixed": side, "fused": side}, "peers": dict.fromkeys(PEERS, side)}
+    row = RowResult(name=name, group="g", goal=1, **sides, **sizes)
+    machine = {"machine": "m", "threads": 1, "versions": {}, "missing_peers": {}, "call_seconds": 1}
+    roofline = Roofline(peak_flops=1, bandwidths={1: 1})
+    report.print_results(Results(roofline=roofline, rows=[row], groups={}, **machine))
+    printed = capsys.readouterr().out
+    assert name in printed
+    assert "…" not in printed
 
 
 def test_a_whole_run(tmp_path, monkeypatch):

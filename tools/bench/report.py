@@ -10,7 +10,7 @@ from rich.table import Table
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.results import Results, RowResult, ratio
 
-_WIDE = 160  # columns, so that no figure is cut short when the output is a file
+_WIDE = 1000  # columns, so that nothing is cut short when the output is a file
 
 
 def print_results(results: Results) -> None:
