@@ -4,19 +4,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.results import Results, RowResult, ratio
-
-_WIDE = 1000  # columns, so that nothing is cut short when the output is a file
+from opkiln.tools.console import results_console
 
 
 def print_results(results: Results) -> None:
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _WIDE
+    console = results_console()
     roofline = results.roofline
     rates = [f"{rate / 1e9:.0f} at {size >> 20} MiB" for size, rate in roofline.bandwidths.items()]
     console.print(f"{results.machine}, {results.threads} threads")

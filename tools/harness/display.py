@@ -8,12 +8,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from opkiln.tools.console import results_console
 from opkiln.tools.harness.cases import Case
 from opkiln.tools.harness.results import Result
 from opkiln.tools.text import printable
-
-# A log file has no width to fit.
-_UNLIMITED_WIDTH = 1000
 
 
 def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
@@ -33,9 +31,7 @@ def with_progress(cases: Sequence[Case]) -> Iterator[Case]:
 
 
 def show(results: Sequence[Result]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _UNLIMITED_WIDTH
+    console = results_console()
     figures = ("error", "tolerance", "build ms", "run ms")
     table = Table(
         Column("case", overflow="fold"),
