@@ -143,7 +143,7 @@ class _ForwardPass(ReversePass):
 
     def _terms(self, e: Expr, known: dict[Expr, Terms], stored: dict[Expr, Expr]) -> Terms:
         """Return the tangent of `e`. `stored` maps nodes to loads that hold them."""
-        if e in known or e.dtype not in FLOATS or not self._is_active(e):
+        if e in known or e.dtype not in FLOATS or not self.activity.is_active(e):
             return known.get(e, [])
         if e.op is Op.LOAD:
             tangent = self._tangents.get(e.data)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from tvm import te
 
 from opkiln.dsl import marks
+from opkiln.dsl.autodiff.activity import Activity
 from opkiln.dsl.autodiff.adjoints import Adjoint
 from opkiln.dsl.autodiff.backlog import Backlog
 from opkiln.dsl.autodiff.backprop import Seed, backpropagate
@@ -18,7 +19,7 @@ from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, dimension, walk
 from opkiln.dsl.ir.graph import Stage, needed_stages
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.recurrences import Recurrence, flattened, in_units, stages_of
+from opkiln.dsl.ir.recurrences import Recurrence, flattened, in_units
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show_shape
@@ -84,13 +85,11 @@ class ReversePass:
         self.adjoints: dict[Tensor, Adjoint] = {}
         self.totals: dict[Tensor, Tensor | None] = {}
         self.handwritten: set[Tensor] = set()  # by a defvjp in a scan's step
-        self.active = set(self.reader.read(inputs))
-        self.bits: set[Tensor | Expr] = set()  # integers made from the bits of an active value
+        self.activity = Activity(self.reader, self.units, self.reader.read(inputs))
+        self.active = self.activity.tensors
         self._carries: Carries | None = None  # of the recurrence that is being differentiated
         self._passed: set[Tensor] = set()  # those of the recurrences that have been
         self._first_of_custom = {self._custom(stage): stage for stage in reversed(self.forward)}
-        for unit in self.units:
-            self._follow(unit)
 
     def gradients(self, heads: Sequence[te.Tensor | None]) -> list[te.Tensor]:
         for output, head in zip(self.outputs, heads, strict=True):
@@ -140,52 +139,12 @@ class ReversePass:
         self._carries = None
         self._passed.update(recurrence.tensors)
 
-    def _follow(self, unit: Stage | Recurrence) -> None:
-        known = len(self.active) + len(self.bits)
-        for stage in stages_of(unit):
-            self._follow_activity(stage)
-            self._follow_bits(stage)
-        if isinstance(unit, Recurrence) and len(self.active) + len(self.bits) > known:
-            self._follow(unit)
-
-    def _follow_activity(self, stage: Stage) -> None:
-        extern = self.reader.extern_of(stage)
-        reads = extern.inputs if extern else stage.reads
-        reads = tuple(self.reader.custom_inputs(stage)) if self._custom(stage) else reads
-        if not self.active.isdisjoint(reads) and not self.reader.mark(stage, marks.STOP_GRADIENT):
-            self.active.update(tensor for tensor in stage.outputs if tensor.dtype in FLOATS)
-
     def _forward_stages(self) -> list[Stage]:
         """Return the stages to differentiate, all of them declared."""
         for stage in self.reader.stages:
             if any(tensor not in self.writer.tensors for tensor in stage.outputs):
                 self.writer.write(stage)  # a part of a te operation
         return list(self.reader.stages)
-
-    def _follow_bits(self, stage: Stage) -> None:
-        """Note the values that hold an active value's bits, or a float made straight from those."""
-        if self.reader.mark(stage, marks.STOP_GRADIENT):
-            return
-        for e in walk(*stage.values):
-            is_opened = e.op is Op.REINTERPRET and e.args[0].dtype in FLOATS
-            parts = [e.data] if e.op is Op.LOAD else [a for a in e.args if a.dtype not in FLOATS]
-            if (is_opened and not self.active.isdisjoint(e.reads)) or (
-                e.dtype != "bool" and not self.bits.isdisjoint(parts)
-            ):
-                self.bits.add(e)
-        for tensor, value in zip(stage.outputs, stage.values, strict=True):
-            if value in self.bits and tensor.dtype not in FLOATS:
-                self.bits.add(tensor)
-            elif tensor.dtype in FLOATS and not self.bits.isdisjoint(value.reads):
-                self.active.add(tensor)
-
-    def _is_active(self, e: Expr) -> bool:
-        if e in self.bits:
-            raise UnsupportedError(
-                "the gradient passes through reinterpret, whose bits have no derivative; put its "
-                "operand behind ops.stop_gradient, or give the operator a defvjp"
-            )
-        return not (self.active.isdisjoint(e.reads) and self.bits.isdisjoint(e.reads))
 
     def _dimension_of(self, var: Any) -> Expr:
         if str(var.ty.dtype) in FLOATS:
@@ -327,7 +286,7 @@ class ReversePass:
         return tensors
 
     def _propagate(self, stage: Stage) -> None:
-        if self.active.isdisjoint(stage.reads) and self.bits.isdisjoint(stage.reads):
+        if not self.activity.reaches(stage):
             return
         here = [ZERO if axis.extent is ONE else axis for axis in stage.axes]
         live = {i: self.adjoints[t] for i, t in enumerate(stage.outputs) if t in self.adjoints}
@@ -356,7 +315,7 @@ class ReversePass:
         else:
             seeds = [Seed(stage.values[i], TRUE, head) for i, head in heads.items()]
         stored = dict(zip(stage.values, results, strict=True))
-        for seed in backpropagate(seeds, self._is_active, stored):
+        for seed in backpropagate(seeds, self.activity.is_active, stored):
             if seed.node.data not in self.active:
                 continue
             gradient = seed.gradient
