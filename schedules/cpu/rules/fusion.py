@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
@@ -15,18 +15,16 @@ from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, period, stride
-from opkiln.schedules.cpu.rules import grouping, prefetching, tiling
+from opkiln.schedules.cpu.rules import grouping, partials, prefetching, tiling
 from opkiln.schedules.cpu.rules.context import Builder
 from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, SharedAxis, footprint
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.rules.vectorise import nest
-from opkiln.schedules.cpu.statements import Nest, loops
+from opkiln.schedules.cpu.statements import Let, Loop, Nest, Statement, loops
 from opkiln.schedules.lowering import reductions
-from opkiln.schedules.lowering.splitting import split_stage
 
-# These thresholds are rough estimates. A tile's bytes come from the machine: an eighth of L2.
+# These thresholds are rough estimates.
 _TILE_OPERATIONS = 1 << 19  # in one tile, at most
-_LEAST_PARTIAL = 16  # elements folded into each partial result
 _STRETCH = 2.5  # how much a tile may grow to hold whole planes
 _JAMMED = 4  # rows that share their loads
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
@@ -43,9 +41,12 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     """Add the group's step, and return the stages that then finish its partial reductions."""
     context = builder.context
     is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
-    heuristic = TileConfig(context.machine.l2_bytes // (8 << 10), is_far)
+    usual, few_rows = context.machine.l2_bytes // 8 >> 10, context.machine.l1_bytes // 2 >> 10
     config = builder.choices.pick(
-        "tiles", heuristic, kilobytes=(8, 16, 32, 64, 128, 256, 512), prefetches=(False, True)
+        "tiles",
+        TileConfig(few_rows if partials.axes_down_columns(group) else usual, is_far),
+        kilobytes=(8, 16, 32, 64, 128, 256, 512, usual),
+        prefetches=(False, True),
     )
     cuts = dict(zip(group.axes, _cut(group, config), strict=True))
     local = {
@@ -56,13 +57,13 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     }
     body: list[Nest] = []
     finishing, outer = [], tiling.outer_axes(list(cuts.values()))
+    run = partials.run_of_tiles(group, cuts)
     for stage in group.stages:
         own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
         store = Store.of(stage)
         if any(axis not in stage.axes and cut.outer is not ZERO for axis, cut in own.items()):
-            store, finish = _partial(
-                stage, {k: cut for k, cut in own.items() if k not in stage.axes}
-            )
+            reduced = {k: cut for k, cut in own.items() if k not in stage.axes}
+            store, finish = partials.of_tile(stage, reduced, run)
             finishing.append(finish)
         spatial = {axis: cut for axis, cut in own.items() if axis in stage.axes}
         stores = _in_tiles(
@@ -77,7 +78,11 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
         body = prefetching.across_tiles(context, body, cuts)
     if local:
         builder.remark(f"kept in each tile, never stored: {', '.join(t.name for t in local)}")
-    builder.add_step(loops(outer, body, parallel=True))
+    task: list[Statement] = [*body]
+    if run:
+        task = [Loop(run.inner, (Let(run.axis, run.position, tuple(body)),))]
+        outer = partials.by_runs(outer, run)
+    builder.add_step(loops(outer, task, parallel=True))
     return finishing
 
 
@@ -96,7 +101,7 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
     if has_short_rows and volume(axes[:-1]) >= ENOUGH_TILES:
         points = max(points, typical(axes[-1].extent, Assume.TILED))
     points = _rounded_up(axes, points)
-    while not _folds_enough(
+    while not partials.fold_enough(
         group, sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED)
     ):
         points *= 2
@@ -145,30 +150,6 @@ def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
         for read in find(Op.LOAD, *reduction.sources)
         if all(map(read.uses, reduction.axes))
     )
-
-
-def _folds_enough(group: Group, sizes: Sequence[int | None]) -> bool:
-    """Return whether partial results stay much smaller than what they are folded from."""
-    for stage in filter(group.is_partial, group.stages):
-        total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, Assume.TILED)
-        parts = math.prod(
-            math.ceil(typical(axis.extent, Assume.TILED) / size)
-            for axis, size in zip(group.axes, sizes, strict=True)
-            if size is not None and axis.of_stage[stage] not in stage.axes
-        )
-        if parts > 1 and total < _LEAST_PARTIAL * parts:
-            return False
-    return True
-
-
-def _partial(stage: Stage, cuts: Mapping[Expr, Cut]) -> tuple[Store, Stage]:
-    """Return the store of a tile's part of the stage's reduction, and the stage that folds them."""
-    reduction = Reduction.of(outer_reductions(stage.values)[0])
-    inner = [cuts[k].inner if k in cuts else k for k in reduction.axes]
-    moved = {k: cut.position for k, cut in cuts.items()}
-    part = reduction.at(moved, [k for k in inner if k is not ZERO])
-    first, second = split_stage(stage, reduction, part, tiling.outer_axes(list(cuts.values())))
-    return Store.of(first), replace(second, notes=())
 
 
 def _tile_of(builder: Builder, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
