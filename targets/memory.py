@@ -20,7 +20,7 @@ from opkiln.schedules.interface.program import ALIGNMENT
 # Below this, malloc reuses its memory without faults.
 LARGE_BYTES = 128 << 10
 IDLE_BYTES = 512 << 20
-IDLE_BLOCKS = 64
+IDLE_BLOCKS = 2048
 
 _HUGE_PAGE = 2 << 20
 _DATA_OFFSET = object.__basicsize__
@@ -42,7 +42,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     try:
         if size < LARGE_BYTES:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, np.asarray(_Lease(_take(size), size)))
+        return np.ndarray(shape, dtype, np.asarray(_Lease(_pool.take(size), size)))
     except (MemoryError, OSError, OverflowError, ValueError) as error:
         raise AllocationError(
             f"could not allocate {size:,} bytes for an array of shape {shape} and dtype {dtype}"
@@ -78,25 +78,69 @@ class _Block:
         self.address = start + -start % alignment
 
 
-# Oldest first. There is no lock, as a lease may end in the middle of any code, this module's too;
-# each change is one atomic list operation.
-_idle: list[_Block] = []
+class _Pool:
+    """The blocks that are not in use.
 
+    It keeps `IDLE_BYTES` of them. A loop that needs more, as a model's training step does, asks
+    again for sizes that were dropped. Then the limit rises, to twice the most that was ever in use.
 
-def _take(size: int) -> _Block:
-    # Sizes are rounded up to one of eight per doubling, so that near sizes share blocks.
-    step = max(1 << size.bit_length() - 4, _HUGE_PAGE if size >= _HUGE_PAGE else 1)
-    size += -size % step
-    for block in _idle[::-1]:
-        if block.size == size:
-            with contextlib.suppress(ValueError):  # another thread was quicker
-                _idle.remove(block)
+    There is no lock, as a lease may end in the middle of any code, this class's too. Each change is
+    one list operation or one addition, in which Python does not switch.
+    """
+
+    def __init__(self) -> None:
+        self.idle: list[_Block] = []  # oldest first
+        self._idle_bytes = self._leased_bytes = self._most_leased = 0
+        self._limit, self._dropped = IDLE_BYTES, set[int]()
+
+    def take(self, size: int) -> _Block:
+        # Sizes are rounded up to one of eight per doubling, so that near sizes share blocks.
+        step = max(1 << size.bit_length() - 4, _HUGE_PAGE if size >= _HUGE_PAGE else 1)
+        size += -size % step
+        block = self._used_before(size) or self._new(size)
+        self._leased_bytes += size
+        return block
+
+    def give_back(self, block: _Block) -> None:
+        self._most_leased = max(self._most_leased, self._leased_bytes)
+        self._leased_bytes -= block.size
+        if block.size > self._limit:
+            self._dropped.add(block.size)
+            return
+        self.idle.append(block)
+        self._idle_bytes += block.size
+        if self._idle_bytes > self._limit or len(self.idle) > IDLE_BLOCKS:
+            self._trim(self._limit)
+
+    def _used_before(self, size: int) -> _Block | None:
+        for block in self.idle[::-1]:
+            if block.size == size:
+                try:
+                    self.idle.remove(block)
+                except ValueError:  # another thread was quicker
+                    continue
+                self._idle_bytes -= size
                 return block
-    try:
-        return _Block(size)
-    except OSError:
-        _idle.clear()
-        return _Block(size)
+        return None
+
+    def _new(self, size: int) -> _Block:
+        if size in self._dropped:
+            self._limit = max(min(self._limit + size, 2 * self._most_leased), IDLE_BYTES)
+        try:
+            return _Block(size)
+        except OSError:
+            self._trim(0)
+            return _Block(size)
+
+    def _trim(self, limit: int) -> None:
+        with contextlib.suppress(IndexError):  # another thread took the last
+            while self._idle_bytes > limit or len(self.idle) > IDLE_BLOCKS:
+                size = self.idle.pop(0).size
+                self._idle_bytes -= size
+                self._dropped.add(size)
+
+
+_pool = _Pool()
 
 
 class _Lease:
@@ -115,8 +159,4 @@ class _Lease:
         raise TypeError("a lease cannot be copied: its block would be given back twice")
 
     def __del__(self) -> None:
-        if self._block.size > IDLE_BYTES:
-            return
-        _idle.append(self._block)
-        while len(_idle) > IDLE_BLOCKS or sum(block.size for block in _idle[:]) > IDLE_BYTES:
-            del _idle[:1]
+        _pool.give_back(self._block)

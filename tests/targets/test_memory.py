@@ -46,10 +46,35 @@ def test_memory_that_is_still_referenced_is_never_handed_out(keep):
     assert (np.asarray(kept) == 1).all()
 
 
-def test_idle_memory_is_bounded():
-    arrays = [memory.empty((40 << 20,), np.dtype(np.uint8)) for _ in range(30)]
+@pytest.fixture
+def pool(monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(memory, "_pool", fresh := memory._Pool())
+    return fresh
+
+
+def idle_after(pool, megabytes):
+    """Hold an array of each size at once, and return the blocks that are then kept."""
+    arrays = [memory.empty((size << 20,), np.dtype(np.uint8)) for size in megabytes]
     del arrays
-    assert 0 < sum(block.size for block in memory._idle) <= memory.IDLE_BYTES
+    return set(pool.idle)
+
+
+def test_idle_memory_is_bounded(pool):
+    assert 0 < sum(block.size for block in idle_after(pool, [40] * 30)) <= memory.IDLE_BYTES
+
+
+@pytest.mark.parametrize("megabytes", [[40] * 30, [1, 2, 6] * 200, [640]])
+def test_a_loop_that_needs_more_comes_to_use_the_same_blocks(pool, megabytes):
+    *_, before, after = (idle_after(pool, megabytes) for _ in range(4))
+    assert before == after
+    assert len(after) == len(megabytes)
+
+
+def test_changing_sizes_keep_at_most_twice_what_was_in_use(pool):
+    for size in [*range(16, 33, 2)] * 3:
+        kept = idle_after(pool, [size] * 20)
+    assert sum(block.size for block in kept) <= 2 * 20 * 32 << 20
 
 
 @pytest.mark.parametrize("shape", [(2**55,), (2**40, 2**40)])

@@ -1,5 +1,6 @@
 """The figures of one model. They are measured in a process of its own, with an empty cache."""
 
+import copy
 import functools
 import statistics
 import subprocess
@@ -24,6 +25,7 @@ from opkiln.tools.policy import Policy
 
 _TURN_SECONDS = 0.4
 _TOLERANCE = 1e-3  # of the largest output
+_BEYOND_EAGER = 3  # times its error in float32, for gradients that are checked in float64
 _LOADING = """import sys, time
 start = time.perf_counter()
 import opkiln
@@ -62,7 +64,7 @@ def inference(name: str, folder: Path, rounds: int, compiles: bool) -> Figures:
         sides["compiled"] = functools.partial(torch.compile(model.module), *model.inputs)
     size = library.stat().st_size / sum(f.stat().st_size for f in folder.glob(f"{name}.onnx*"))
     others = {"build": build, "run-time build": general_build, "load": load, "size": size}
-    return _raced(sides, rounds) | others
+    return _raced(sides, rounds, _arrays(sides["eager"]()), _TOLERANCE) | others
 
 
 def training(name: str, rounds: int) -> Figures:
@@ -75,11 +77,18 @@ def training(name: str, rounds: int) -> Figures:
     def step(forward: Any) -> Any:
         return torch.autograd.grad(forward(*inputs)[0], parameters, head)
 
+    # Rounding puts some ReLUs on their other side, so eager PyTorch too is off by up to 1%.
+    wide = copy.deepcopy(model.module).double()
+    result = wide(*(x.double() if x.is_floating_point() else x for x in inputs))[0]
+    exact = _arrays(torch.autograd.grad(result, list(wide.parameters()), head.double()))
+    del result
+    tolerance = max(_TOLERANCE, _BEYOND_EAGER * _error(step(model.module), exact))
+
     forms = {"opkiln": torch.compile(model.module, backend=backend, dynamic=False)}
     forms |= {"eager": model.module, "compiled": torch.compile(model.module, dynamic=False)}
     build = _timed(step, forms["opkiln"])[1]
     sides = {side: functools.partial(step, forward) for side, forward in forms.items()}
-    return _raced(sides, rounds) | {"build": build}
+    return _raced(sides, rounds, exact, tolerance) | {"build": build}
 
 
 def depth(layers: int) -> Figures:
@@ -91,14 +100,15 @@ def _timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), time.perf_counter() - start
 
 
-def _raced(sides: Mapping[str, Callable[[], Any]], rounds: int) -> Figures:
-    """Check each side against eager PyTorch, and return each one's median time over the rounds."""
-    expected = _arrays(sides["eager"]())
-    largest = max(np.abs(y).max() for y in expected)
+def _raced(
+    sides: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    expected: Sequence[np.ndarray],
+    tolerance: float,
+) -> Figures:
+    """Check each side's results, and return each one's median time over the rounds."""
     for side, call in sides.items():
-        pairs = zip(_arrays(call()), expected, strict=True)
-        error = np.max([np.abs(y - wanted).max() for y, wanted in pairs]) / largest
-        if not error <= _TOLERANCE:
+        if not (error := _error(call(), expected)) <= tolerance:
             raise ExecutionError(f"{side} differs from eager PyTorch by {error:.2g} of the largest")
     times: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds):
@@ -111,3 +121,9 @@ def _raced(sides: Mapping[str, Callable[[], Any]], rounds: int) -> Figures:
 
 def _arrays(result: Any) -> Sequence[np.ndarray]:
     return list(map(np.asarray, result if isinstance(result, tuple | list) else [result]))
+
+
+def _error(result: Any, expected: Sequence[np.ndarray]) -> float:
+    pairs = zip(_arrays(result), expected, strict=True)
+    worst = np.max([np.abs(y - wanted).max() for y, wanted in pairs])
+    return worst / max(np.abs(y).max() for y in expected)
