@@ -3,6 +3,7 @@
     python -m tests.tools.models.node_tests [OPERATOR ...]
 
 An input that decides a shape, such as Reshape's second, is given as an initialiser, as models do.
+One of a type such as float8 is given as its bits, as the manual says.
 """
 
 import sys
@@ -54,7 +55,9 @@ def verdict(case):
         if declared.name in fixed:
             model.graph.initializer.append(numpy_helper.from_array(np.array(value), declared.name))
         else:
-            arrays.append(np.array(value) if isinstance(value, np.generic) else value)
+            array = np.array(value) if isinstance(value, np.generic) else value
+            is_coded = isinstance(array, np.ndarray) and values.is_coded(array.dtype)
+            arrays.append(array.view("uint8") if is_coded else array)
     try:
         kernel = opkiln.from_onnx(model)
     except opkiln.Error as error:

@@ -4,6 +4,7 @@ import random
 import re
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -198,3 +199,18 @@ def test_winograds_larger_weights_need_a_policy():
     model = model_of(text, w=normal(128, 128, 3, 3))
     assert "winograd" not in program_of(opkiln.from_onnx(model)).rules
     assert "winograd" in program_of(opkiln.from_onnx(model, policy=opkiln.Policy())).rules
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint2"])
+def test_narrow_types_are_dequantised_and_never_made(name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    kind = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()
+    x, w = (np.abs(2 * normal(*shape)).clip(0, 3).astype(dtype) for shape in [(5, 70), (70, 40)])
+    scales, heading = normal(40), f"g ({kind}[5, 70] x) => (float[?, ?] y)"
+    body = "f = Cast<to=1>(x)  d = DequantizeLinear(w, scales)  y = MatMul(f, d)"
+    kernel = opkiln.from_onnx(model_of(f"{heading} {{ {body} }}", 25, w=w, scales=scales))
+    wanted = x.astype("float64") @ (w.astype("float64") * scales)
+    assert_same(kernel(x.view("uint8")), [wanted.astype("float32")], 1e-4)
+    for node in ("CastLike(scales, x)", "QuantizeLinear(scales, scales, x)", "Transpose(x)"):
+        with pytest.raises(opkiln.Error, match=name):
+            opkiln.from_onnx(model_of(f"{heading} {{ y = {node} }}", 25, scales=scales))

@@ -39,7 +39,12 @@ class _Scope:
 def declare(source: Source, inputs: Mapping[str, te.Tensor]) -> Any:
     """Return the model's outputs, given a tensor for each input."""
     reader = _Reader(source)
-    outputs = reader.graph(source.model.graph, _Scope(dict(inputs), source.opset))
+    coded = {
+        x.name: values.Codes(inputs[x.name], dtype)
+        for x in source.model.graph.input
+        if x.name in inputs and (dtype := reading.coded_type(x.type)) is not None
+    }
+    outputs = reader.graph(source.model.graph, _Scope({**inputs, **coded}, source.opset))
     return reader.nodes.finished(source.name, lambda: list(map(values.tensor, outputs)))
 
 

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from opkiln.tools.models.declaring import Input, shown
+from opkiln.tools.models.onnx.values import is_coded
 
 NEWEST_OPSET = 29  # a later one may give an operator another meaning
 _LARGEST_FILE = 2**31  # Protocol Buffers' limit
@@ -124,6 +125,14 @@ def dtype_of(element_type: int) -> str:
     return name
 
 
+def coded_type(kind: Any) -> np.dtype | None:
+    """Return the type of a tensor's elements, if a kernel takes their bits in a uint8 each."""
+    if (element_type := kind.tensor_type.elem_type) not in helper.get_all_tensor_dtypes():
+        return None
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+    return dtype if is_coded(dtype) else None
+
+
 def inputs_of(source: Source, shapes: Any) -> list[Input]:
     """Return the inputs that have no initialiser, with `shapes` in place of the file's."""
     graph, shapes = source.model.graph, {} if shapes is None else shapes
@@ -152,7 +161,7 @@ def _input(name: str, kind: Any, shape: Any, given: Mapping[str, Any]) -> Input:
     if not kind.HasField("tensor_type"):
         raise UnsupportedError(f"the input {shown(name)} is no tensor")
     try:
-        dtype = dtype_of(kind.tensor_type.elem_type)
+        dtype = "uint8" if coded_type(kind) is not None else dtype_of(kind.tensor_type.elem_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"the input {shown(name)}: {error}") from None
     if shape is None and not kind.tensor_type.HasField("shape"):

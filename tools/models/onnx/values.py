@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import te
 
+from opkiln.dsl.dtypes import FLOATS, SUPPORTED
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.ir.expr import Expr, constant_of
 from opkiln.dsl.notation import call, sizes
@@ -50,6 +51,31 @@ class Quantised:
         return centred(x, zero).float().mul(scale).to(self.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """An input of a type that `is_coded`, with the bits of each element in a uint8."""
+
+    values: te.Tensor
+    dtype: np.dtype
+
+
+def is_coded(kind: np.dtype) -> bool:
+    """Return whether `kind` is a float of 8 bits or fewer, or an integer of 4 or fewer."""
+    return kind.itemsize == 1 and kind.name not in SUPPORTED
+
+
+def decoded(value: Any) -> Any:
+    """Return a value whose type `is_coded` in int8 or float32, and any other as it is."""
+    if not isinstance(value, Codes | np.ndarray) or not is_coded(value.dtype):
+        return value
+    wide = "int8" if "int" in value.dtype.name else "float32"
+    if isinstance(value, np.ndarray) and wide == "int8":
+        return value.astype(wide)
+    codes = value.values if isinstance(value, Codes) else constant(value.view("uint8"))
+    meanings = constant(np.arange(256, dtype="uint8").view(value.dtype).astype(wide))
+    return call("Tensor.__getitem__", meanings, (codes.int(),))
+
+
 def along(vector: Any, axis: int, rank: int) -> Any:
     """Return a vector as a tensor that lies along `axis`. Any other tensor stays as it is."""
     if vector is None:
@@ -61,8 +87,9 @@ def along(vector: Any, axis: int, rank: int) -> Any:
 
 
 def centred(x: Any, zero: Any) -> Any:
-    """Return integers less their zero point, which may be None, in int32."""
-    return x.int() if zero is None else x.int().sub(zero.int())
+    """Return values less their zero point, which may be None. Integers become int32."""
+    wide = "float32" if dtype(x) in FLOATS else "int32"
+    return x.to(wide) if zero is None else x.to(wide).sub(zero.to(wide))
 
 
 def is_single(value: Any) -> bool:
@@ -70,7 +97,7 @@ def is_single(value: Any) -> bool:
 
 
 def shape(value: Any) -> Shape:
-    inner = value.values if isinstance(value, Sizes | Quantised) else value
+    inner = value.values if isinstance(value, Sizes | Quantised | Codes) else value
     return inner.shape if isinstance(inner, np.ndarray) else shape_of(tensor(inner))
 
 
@@ -86,12 +113,14 @@ def tensor(value: Any) -> Any:
         return flat.reshape(value.values.shape)
     if isinstance(value, tuple):
         raise UnsupportedError("a sequence of tensors is not supported here")
+    if isinstance(value, Codes):
+        raise UnsupportedError(f"{value.dtype} can only be cast or dequantised")
     return value.real if isinstance(value, Quantised) else value
 
 
 def fixed(value: Any) -> Any:
     """Return an attribute, or an input that is known at import, as a number or a tuple of them."""
-    if isinstance(value, te.Tensor | Quantised):
+    if isinstance(value, te.Tensor | Quantised | Codes):
         raise UnsupportedError(
             "an input that decides its shape or its form depends on data; make that an "
             "initialiser, or give the model's run-time dimensions as numbers"

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.dsl.dtypes import FLOATS, itemsize, numpy_dtype
+from opkiln.dsl.dtypes import FLOATS, SUPPORTED, itemsize, numpy_dtype
+from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.notation import call
 from opkiln.dsl.notation.stages import choose, pointwise
 from opkiln.dsl.notation.table import refuse
@@ -75,8 +76,9 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @define("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x.to(reading.dtype_of(to))  # the other attributes concern only floats of 8 bits
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    # The other attributes concern only a cast to floats of 8 bits.
+    return values.tensor(values.decoded(x)).to(reading.dtype_of(to))
 
 
 @define("CastLike")
@@ -84,6 +86,9 @@ def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "u
     dtype = values.dtype(other)
     if values.dtype(x) == dtype:
         return x
+    if dtype not in SUPPORTED:
+        raise UnsupportedError(f"a cast to {dtype} is not supported")
+    x = values.decoded(x)
     return x.astype(numpy_dtype(dtype)) if isinstance(x, np.ndarray) else values.tensor(x).to(dtype)
 
 

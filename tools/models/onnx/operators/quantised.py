@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.notation import call
 from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators.sizes import Size
@@ -71,10 +72,9 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Any:
-    if "int" not in values.dtype(x):
-        refuse(f"the dtype {values.dtype(x)}", "quantise to integers")
-    if isinstance(x, np.ndarray) and values.dtype(x) in ("int4", "uint4"):  # a byte each
-        x, zero = x.astype("int8"), zero.astype("int8") if isinstance(zero, np.ndarray) else zero
+    if values.dtype(x) in FLOATS:
+        refuse(f"the dtype {values.dtype(x)}", "quantise to integers, or to 8 bits or fewer")
+    x, scale, zero = map(values.decoded, (x, scale, zero))
     found = of(x, scale, zero, axis, reading.dtype_of(output_dtype) if output_dtype else None)
     if not block_size:
         return found
