@@ -337,6 +337,23 @@ def test_layer_norm_and_its_gradient_share_one_pass():
     assert "group 1" not in kernel.explain()
 
 
+@pytest.mark.parametrize("shape", [(1027, 200), (70, 3000), (3, 301, 130), ("n", 96)])
+def test_sums_down_columns_add_a_run_of_tiles_to_each_partial_result(shape):
+    def columns(x):
+        rows = tuple(range(x.ndim - 1))
+        return x.sum(rows), x.amax(rows), x.argmin(-2)
+
+    kernel = opkiln.build(lambda x: columns(x)[:2], [shape])
+    assert re.search(r"in parallel for [^\n]*_tile_tile", kernel.explain())
+    with_positions = opkiln.build(columns, [shape])
+    for length in (1, 7, 5001) if "n" in shape else [shape[0]]:
+        (x,) = gaussian((length, *shape[1:]))
+        expected = columns(torch.tensor(x).double())
+        for results in (kernel(x), with_positions(x)):
+            for actual, wanted in zip(results, expected, strict=False):
+                assert_allclose(actual, wanted, rtol=0, atol=2e-4)
+
+
 def test_channels_stay_innermost_between_convolutions():
     def chain(conv, pool):
         return lambda x, u, w: conv(pool(conv(x, u), 2), w)

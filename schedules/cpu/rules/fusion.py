@@ -172,9 +172,12 @@ def _in_tiles(
         is_local = e.op is Op.LOAD and e.data in local
         return node(Op.LOAD, e.dtype, moved(e.data, e.args), local[e.data]) if is_local else None
 
+    values = transform(store.values, from_tile)
+    if local.keys().isdisjoint(store.tensors):  # as one, since a partial result reads itself
+        return [store.with_values(values)]
     return [
         Store((local[tensor],), moved(tensor, store.indices), (value,), store.where)
         if tensor in local
         else Store((tensor,), store.indices, (value,), store.where)
-        for tensor, value in zip(store.tensors, transform(store.values, from_tile), strict=True)
+        for tensor, value in zip(store.tensors, values, strict=True)
     ]
