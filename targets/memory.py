@@ -125,7 +125,7 @@ class _Pool:
 
     def _new(self, size: int) -> _Block:
         if size in self._dropped:
-            self._limit = max(min(self._limit + size, 2 * self._most_leased), IDLE_BYTES)
+            self._limit = max(2 * self._most_leased, IDLE_BYTES)
         try:
             return _Block(size)
         except OSError:

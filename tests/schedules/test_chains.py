@@ -279,6 +279,29 @@ def test_a_loss_over_50257_classes_takes_under_a_quarter_of_its_logits():
     assert opkiln.check(shifted_loss, inputs=[x, w, labels]).ok
 
 
+def thin(x, w, deep, other):
+    return (deep @ other).relu().sum(0)
+
+
+def beside_a_deep_product(x, w, deep, other):
+    return (x @ w + deep @ other).relu().sum(0)
+
+
+@pytest.mark.parametrize(
+    ("fn", "depth", "columns", "reason"),
+    [(thin, 128, 16, "operand is much the larger"), (beside_a_deep_product, 640, 300, "deep")],
+)
+def test_a_chain_that_would_lose_is_fused_only_for_a_config_that_had_it(fn, depth, columns, reason):
+    rows = (5 << 20) // (4 * columns)
+    arrays = gaussians((rows, 32), (32, columns), (rows, depth), (depth, columns))
+    stored, fused = built(fn, *arrays, config=None), built(fn, *arrays)
+    assert not sweeps(stored) and re.search(f"begins no chain, as .*{reason}", stored.explain())
+    assert sweeps(fused)
+    for kernel in (stored, fused):
+        assert built(fn, *arrays, config=kernel.config).config == kernel.config
+        assert_close(kernel(*arrays), in_float64(fn, *arrays))
+
+
 def test_a_config_from_before_chains_still_gives_its_plan():
     apart = opkiln.build(causal, [SHAPE] * 3, config=dump({"0.chains.0": {"fused": False}}))
     settings = program_of(apart).space.keys() - {"0.chains.0"}

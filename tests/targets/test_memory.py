@@ -66,7 +66,7 @@ def test_idle_memory_is_bounded(pool):
 
 @pytest.mark.parametrize("megabytes", [[40] * 30, [1, 2, 6] * 200, [640]])
 def test_a_loop_that_needs_more_comes_to_use_the_same_blocks(pool, megabytes):
-    *_, before, after = (idle_after(pool, megabytes) for _ in range(4))
+    _, before, after = (idle_after(pool, megabytes) for _ in range(3))
     assert before == after
     assert len(after) == len(megabytes)
 

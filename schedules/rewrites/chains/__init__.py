@@ -4,8 +4,9 @@ The result is an ordinary graph, in which each sink computes the product for its
 knows the sweeps computes it once for all their sinks.
 """
 
-from collections.abc import Sequence, Set
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opkiln.dsl.ir.expr import Expr, Tensor, find
@@ -13,14 +14,17 @@ from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import recurrences_of
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
-from opkiln.schedules.analysis import scatters
+from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.chains.masks import mask_of
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
+from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.rewrites.chains.conditions import without_zero_terms
 from opkiln.schedules.rewrites.chains.domains import place_readers
 from opkiln.schedules.rewrites.chains.merging import merge_scatters
@@ -32,6 +36,7 @@ from opkiln.schedules.rewrites.inlining import with_inlined
 _SHALLOW = 256  # a depth at which computing an element again costs no more than storing it
 _CACHED_BYTES, _LARGE_BYTES, _HUGE_BYTES = 4 << 20, 32 << 20, 256 << 20
 _SPARSE = 16  # a reader of fewer than one element in so many computes those for itself
+_THIN = 4  # times its rows or its columns that a product's depth is
 _MOST_SWEEPS = 4
 
 
@@ -42,10 +47,26 @@ class Chains(NamedTuple):
     largest: int = 0  # the bytes of the largest product that is fused
 
 
+@dataclass(frozen=True)
+class SlowChainsConfig:
+    fused: bool  # those too that are estimated to lose
+
+
 def fuse_chains(
-    graph: Graph, constants: Set[Tensor] = frozenset(), *, has_instruction: bool = False
+    graph: Graph,
+    choices: Choices,
+    constants: Set[Tensor] = frozenset(),
+    *,
+    has_instruction: bool = False,
 ) -> Chains:
     """Fuse the chains of `graph`. `has_instruction` says that a stored product would be faster."""
+
+    @functools.cache
+    def is_wanted_anyway() -> bool:
+        """Decide once. A whole config with no word of this is for a plan that fuses them."""
+        usual = SlowChainsConfig(choices.omits("slow_chains"))
+        return choices.pick("slow_chains", usual, fused=(False, True)).fused
+
     large, layers = _HUGE_BYTES if has_instruction else _LARGE_BYTES, layers_of(graph, constants)
     chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
     # The largest first: to attention's scores, the products before and after are only operands.
@@ -57,7 +78,7 @@ def fuse_chains(
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
-            found = _fused(chains.graph, product, chains.domains)
+            found = _fused(chains.graph, product, chains.domains, is_wanted_anyway)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
@@ -90,7 +111,7 @@ def _readers(graph: Graph, product: Stage) -> int:
 
 
 def _fused(
-    graph: Graph, product: Stage, earlier: Sequence[Domain]
+    graph: Graph, product: Stage, earlier: Sequence[Domain], is_wanted_anyway: Callable[[], bool]
 ) -> tuple[Graph, list[Domain]] | Declined:
     (tensor,) = product.outputs
     steps = {t for each in recurrences_of(graph.stages) for t in each.tensors}
@@ -128,7 +149,23 @@ def _fused(
         return Declined(f"it would be computed {len(domains)} times")
     if not can_be_ordered(kept, [*earlier, *domains]):
         return Declined("its sweep and another would each wait for the other")
+    if (reason := _why_slower(product, domains, sinks)) and not is_wanted_anyway():
+        return Declined(reason)
     return replace(graph, stages=kept), domains
+
+
+def _why_slower(product: Stage, domains: Sequence[Domain], sinks: Sequence[Sink]) -> str | None:
+    """Return why sweeps would lose to storing `product`, as in the gradient of a residual block."""
+    found, depth = contractions.match(product.axes, Store.of(product)), depth_of(product)
+    assert not isinstance(found, Declined)
+    if depth >= _THIN * min(volume(side, Assume.STORED) for side in (found.rows, found.columns)):
+        return "an operand is much the larger"
+    for domain in domains:
+        parts = [e for sink in sinks if domain.holds(sink.stage) for e in sink.parts]
+        terms = sum(volume(Reduction.of(e).axes) for e in domain.products(parts))
+        if terms > 2 * max(depth, _SHALLOW):
+            return "deep products that meet it would be computed again"
+    return None
 
 
 def _with_maps_inlined(graph: Graph, product: Stage) -> tuple[list[Stage], list[Stage]]:
