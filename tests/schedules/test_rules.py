@@ -337,7 +337,7 @@ def test_layer_norm_and_its_gradient_share_one_pass():
     assert "group 1" not in kernel.explain()
 
 
-@pytest.mark.parametrize("shape", [(1027, 200), (70, 3000), (3, 301, 130), ("n", 96)])
+@pytest.mark.parametrize("shape", [(1027, 200), (700, 3000), (3, 301, 130), ("n", 96)])
 def test_sums_down_columns_add_a_run_of_tiles_to_each_partial_result(shape):
     def columns(x):
         rows = tuple(range(x.ndim - 1))

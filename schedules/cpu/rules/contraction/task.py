@@ -6,10 +6,11 @@ into the output.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, symbol, tokens, variable
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
@@ -26,8 +27,10 @@ from opkiln.schedules.cpu.rules.contraction.panels import Panels
 from opkiln.schedules.cpu.rules.contraction.registers import MatrixTile, RegisterTile, TileAxes
 from opkiln.schedules.cpu.rules.contraction.sides import Sides
 from opkiln.schedules.cpu.rules.vectorise import nest
-from opkiln.schedules.cpu.statements import Nest, Statement, loops
+from opkiln.schedules.cpu.statements import Nest, Statement, loops, when
 from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
+
+_LARGE_MATRIX = 1 << 18  # elements; a rough estimate
 
 
 def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
@@ -82,7 +85,7 @@ class _Task:
         copies: list[Statement] = []
         reads = {e: self._broadcast(e, copies) for e in self.sides.left}
         reads |= {e: self.panels.value(e) for e in self.sides.right}
-        copies, prefetches = copies + self.panels.copies, self.panels.prefetches
+        copies += self.panels.copies
         reduction = self.contraction.reduction
         where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
         block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
@@ -90,14 +93,41 @@ class _Task:
         block, start = self._with_row_table(block.at(self.at_row, block.axes))
         steps = tiling.outer_axes(self.depth)
         if not steps and (store := self._straight_to_output(block)) is not None:
-            return [*start, *copies, self.axes.nest(store, (), prefetches)]
+            return [*start, *copies, *self._multiply(store)]
         store, clearing = self._to_totals(block, (self.axes.row, self.axes.block_column))
-        multiply = self.axes.nest(store, (), prefetches)
         return [
             *start,
             *clearing,
-            *loops(steps, [*copies, multiply]),
+            *loops(steps, [*copies, *self._multiply(store)]),
             self._epilogue(store.tensors),
+        ]
+
+    def _multiply(self, store: Store) -> list[Statement]:
+        """Return the micro-kernel, and a narrower one if a large matrix may meet a single vector.
+
+        So it is when a model with a run-time batch makes one token. A whole tile would then take
+        longer over its padding than the matrix takes to arrive.
+        """
+        axes, contraction, prefetches = self.axes, self.contraction, self.panels.prefetches
+        tile, whole = axes.tile, axes.nest(store, (), prefetches)
+
+        def may_be_single(side: Sequence[Expr], other: Sequence[Expr]) -> bool:
+            is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= _LARGE_MATRIX
+            return is_large and len(side) == 1 and volume(side, Assume.SINGLE) == 1
+
+        if tile.rows > 1 and may_be_single(contraction.rows, contraction.columns):
+            narrow = replace(axes, tile=replace(tile, rows=1), row=variable("row", 1))
+            fits, store = logic.below(tiling.points(self.rows), 2), store.at({axes.row: 0})
+        elif tile.vectors > 1 and may_be_single(contraction.columns, contraction.rows):
+            panel, column = variable("panel", 1), variable("column", tile.lanes)
+            narrow = TileAxes(replace(tile, vectors=1), axes.row, panel, column)
+            fits = logic.below(tiling.points(self.columns), tile.lanes + 1)
+            store = store.at({axes.panel: 0, axes.column: column})
+        else:
+            return [whole]
+        return [
+            *when(fits, [narrow.nest(store, (), prefetches)], "if the batch is small"),
+            *when(logic.negate(fits), [whole], "if it is not"),
         ]
 
     def _on_tiles(self, tile: MatrixTile) -> list[Statement]:
