@@ -16,7 +16,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.loops import compute, emit_nest
-from opkiln.schedules.cpu.emit.scope import Environment, Scope
+from opkiln.schedules.cpu.emit.scope import SLACK, Environment, Scope
 from opkiln.schedules.cpu.statements import (
     Let,
     Loop,
@@ -27,13 +27,11 @@ from opkiln.schedules.cpu.statements import (
     tensors_of,
 )
 from opkiln.schedules.interface.machine import Machine
-from opkiln.schedules.interface.program import ALIGNMENT, CODE_SIZE
+from opkiln.schedules.interface.program import CODE_SIZE
 from opkiln.schedules.lowering.memory import with_fetches
 from opkiln.schedules.lowering.tir import Value, sequence
 from opkiln.schedules.lowering.workspace import aligned_size
 
-# Before and after the scratch tensors, so that a vector may hang over either end.
-_SLACK = 2 * ALIGNMENT
 _PARAMETERS = (("buffers", "int64"), ("dimensions", "int64"), ("scratch", "uint8"))
 
 
@@ -66,10 +64,10 @@ class StepEmitter:
         """Lay out the step's scratch, which holds every tensor that has no buffer in `slots`."""
         self._name, self._machine, self._slots, self._dimensions = name, machine, slots, dimensions
         self._offsets: dict[Tensor, Expr] = {}
-        used = index.integer(_SLACK)
+        used = index.integer(SLACK)
         for tensor in (tensor for tensor in tensors_of(step) if tensor not in slots):
             self._offsets[tensor], used = used, used + aligned_size(tensor)
-        self.scratch_bytes = used + _SLACK if self._offsets else ZERO
+        self.scratch_bytes = used + SLACK if self._offsets else ZERO
         self._axes, self._task = tasks_of(step)
         self._has_one_nest = len(list(nests_of(step))) == 1
         self.tasks = index.product(axis.extent for axis in self._axes)

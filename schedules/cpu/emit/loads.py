@@ -14,7 +14,7 @@ from opkiln.dsl.ir.rewrite import replace, substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.indices import by_lane
-from opkiln.schedules.cpu.emit.scope import Scope
+from opkiln.schedules.cpu.emit.scope import SLACK, Scope
 from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.schedules.lowering.memory import fetch
 from opkiln.schedules.lowering.tir import Value
@@ -105,6 +105,9 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
 
 
 def _holds(scope: Scope, tensor: Tensor, count: int) -> bool:
+    """Return whether the first `count` elements may be read, whatever the run-time sizes."""
+    if tensor in scope.shared.has_slack and count * itemsize(tensor.dtype) <= SLACK:
+        return True
     least_sizes = {dimension: dimension + 1 for dimension in scope.shared.positive}
     return least(replace([index.product(tensor.shape)], least_sizes)[0]) >= count
 
@@ -184,9 +187,10 @@ def _shuffled(scope: Scope, tensor: Tensor, access: Access, span: int) -> Value:
 def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int) -> Value:
     assert access.pattern is not None
     lanes, first = len(access.valid), int(access.pattern[access.valid].min())
-    mask = scope.bind(access.mask(scope))
+    # Lanes that are masked off are harmless, but very slow on a page that is not mapped.
+    mask, base = scope.bind(access.mask(scope)), select(access.uniform, access.base, 0)
     if np.array_equal(access.pattern - access.pattern[0], np.arange(lanes)):
-        return _masked_run(scope, tensor, access.base + int(access.pattern[0]), mask)
+        return _masked_run(scope, tensor, base + int(access.pattern[0]), mask)
     readers = {
         int(access.pattern[lane]) - first: int(lane) for lane in np.flatnonzero(access.valid)
     }
@@ -195,7 +199,7 @@ def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int
     runs = []
     for origin in range(0, span, lanes):
         moved = tir.shuffle(flags, [readers.get(origin + i, lanes) for i in range(lanes)])
-        runs.append(_masked_run(scope, tensor, access.base + first + origin, tirx.LT(moved, zeros)))
+        runs.append(_masked_run(scope, tensor, base + first + origin, tirx.LT(moved, zeros)))
     return tir.shuffle(runs, np.where(access.valid, access.pattern - first, 0))
 
 

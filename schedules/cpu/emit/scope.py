@@ -11,7 +11,11 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.statements import Prefetch
 from opkiln.schedules.interface.machine import Machine
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.schedules.lowering.tir import Value
+
+# Bytes before and after the scratch tensors, so that a vector may hang over either end.
+SLACK = 2 * ALIGNMENT
 
 
 @dataclass

@@ -21,6 +21,7 @@ from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
 # These distances and thresholds are rough estimates.
 _AHEAD = 1024  # elements
 _MANY_READS = 3  # of one tensor in a loop's body
+_WINDOW = 9  # reads, of which most are a neighbour's too
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
@@ -55,7 +56,7 @@ def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
         return False
     if nest.vector is None:
         return context.machine.vector_bytes >= ALIGNMENT
-    return any(offset + 1 in offsets for offset in offsets)
+    return len(offsets) >= _WINDOW or any(offset + 1 in offsets for offset in offsets)
 
 
 def _further(nest: Nest, offset: Expr) -> Expr:

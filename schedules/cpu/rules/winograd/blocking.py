@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu.rules import tiling
@@ -50,12 +50,15 @@ def best(
     ends = (*convolution.image.reads, *convolution.filters.reads, *convolution.store.tensors)
     room = _MOST_WORKSPACE * max(sum(map(size_in_bytes, ends)), 1)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
+    # A run-time batch may well be 1, but not a run-time image's side.
+    one_sample = volume(convolution.rows, Assume.SINGLE) / max(volume(convolution.rows), 1)
     for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
         tiling.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
         tiling.distinct_boxes(convolution.columns, COLUMN_BLOCKS).items(),
         tiling.distinct_boxes(convolution.channels, depths).items(),
     ):
         m, (n, blocks, _) = box.points, column_box
+        box = box._replace(fewest=math.ceil(box.number * one_sample))
         tile = min(candidates, key=lambda t: t.cycles(m, n, k))
         held = 4 * m * (points + outputs) * (k + n)
         padded = held * lanes * (math.ceil(k / lanes) + math.ceil(n / lanes)) / (k + n)
