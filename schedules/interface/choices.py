@@ -74,6 +74,10 @@ class Choices:
         """Return whether a whole config was given, with no decision whose name begins so."""
         return self.strict and bool(self.given) and not any(f".{rule}" in k for k in self.given)
 
+    def group_omits(self, rule: str) -> bool:
+        """Return whether a whole config was given, with no such decision for the current group."""
+        return self.strict and bool(self.given) and f"{self.group}.{rule}.0" not in self.given
+
     def has_picked(self, rule: str) -> bool:
         """Return whether `rule` has asked for a config in the current group."""
         return self._counts[self.group, rule] > 0

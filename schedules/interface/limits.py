@@ -18,7 +18,8 @@ class Limits:
     winograd: bool = True
     reproducible: bool = False  # no sum may take its terms in an order that can change
     tf32: bool = False  # tensor cores may round float32 factors
-    # The share by which Winograd's filters may make the constants larger. None is any.
+    # The share by which Winograd's filters may make the constants larger. None is any. Past
+    # it, filters are transformed at each call.
     weight_growth: float | None = None
 
 

@@ -309,6 +309,18 @@ def test_a_transposition(any_machine, shape):
     )
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("depth", [300, 1100])
+def test_a_run_time_batch_of_one_gets_a_narrow_tile(any_machine, depth, swapped):
+    (w,) = gaussian((depth, 1001))
+    config = dump({"0.layout.0": {"swapped": swapped}, "0.contraction.0": {"tile_vectors": 2}})
+    kernel = opkiln.build(ops.matmul, [("n", depth), w.shape], constants={1: w}, config=config)
+    assert "if the batch is small" in kernel.explain()
+    for batch in (0, 1, 2, 4, 5, 8, 9, 16, 17, 1153):
+        (x,) = gaussian((batch, depth), seed=1)
+        assert_allclose(kernel(x), x.astype("float64") @ w, rtol=0, atol=5e-4)
+
+
 def test_a_deep_product_is_summed_in_parts():
     assert_trains_like(ops.matmul, torch.matmul, [(24, 9001), (9001, 40)], "depth_parts=8")
 

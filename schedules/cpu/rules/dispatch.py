@@ -34,7 +34,6 @@ class Dispatcher(Builder):
         last_read = {t: i for i, g in enumerate(groups) for stage in g.stages for t in stage.reads}
         last_read |= dict.fromkeys(results, len(groups))
         usual, spare = self.context, self._spare_bytes(groups)
-        direct = replace(usual, limits=replace(usual.limits, winograd=False))
         repeats = Repeats(self, len(groups))
         readers = Counter(t for g in groups for t in {t for s in g.stages for t in s.reads})
         # Packed for each of its readers, as a tied embedding would be, it would take too much.
@@ -43,7 +42,11 @@ class Dispatcher(Builder):
             self.choices.group = number
             # The earliest layers come first, and they gain the most for the fewest bytes.
             weights = self._constant_bytes(group.stages[0].reads)
-            self.context = usual if _FILTER_GROWTH * weights <= spare else direct
+            self.context = usual
+            if _FILTER_GROWTH * weights > spare:
+                is_allowed = usual.limits.winograd and not self.choices.group_omits("algorithm")
+                limits = replace(usual.limits, winograd=is_allowed, weight_growth=0)
+                self.context = replace(usual, limits=limits)
             if not unpacked.isdisjoint(group.stages[0].reads):
                 self.context = replace(self.context, constants=self.plan.constants - unpacked)
             outputs = [tensor for stage in group.stages for tensor in stage.outputs]

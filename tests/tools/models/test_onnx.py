@@ -197,8 +197,13 @@ def test_winograds_larger_weights_need_a_policy():
     text = """g (float[1, 128, 28, 28] x) => (float[1, 128, 28, 28] y) {
         y = Conv<pads = [1, 1, 1, 1]>(x, w) }"""
     model = model_of(text, w=normal(128, 128, 3, 3))
-    assert "winograd" not in program_of(opkiln.from_onnx(model)).rules
-    assert "winograd" in program_of(opkiln.from_onnx(model, policy=opkiln.Policy())).rules
+    x, growths = normal(1, 128, 28, 28), []
+    for policy in (None, opkiln.Policy(), opkiln.Policy(winograd=False)):
+        kernel = opkiln.from_onnx(model, policy=policy)
+        assert_same(kernel(x), expected(model, x), 1e-3)
+        size = sum(array.nbytes for array in kernel._executable.packed.values())
+        growths.append(("winograd" in program_of(kernel).rules, round(size / (128 * 128 * 9 * 4))))
+    assert growths == [(True, 1), (True, 4), (False, 1)]
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint2"])

@@ -51,7 +51,9 @@ def best(
     room = _MOST_WORKSPACE * max(sum(map(size_in_bytes, ends)), 1)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
     # A run-time batch may well be 1, but not a run-time image's side.
-    one_sample = volume(convolution.rows, Assume.SINGLE) / max(volume(convolution.rows), 1)
+    one_sample = max(volume(convolution.rows, Assume.SINGLE), 1) / max(volume(convolution.rows), 1)
+    if context.is_constant(convolution.filters):  # a model, whose commonest batch is 1
+        preparing /= one_sample
     for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
         tiling.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
         tiling.distinct_boxes(convolution.columns, COLUMN_BLOCKS).items(),
@@ -85,9 +87,11 @@ def _copy_cycles(convolution: Convolution) -> float:
 
 
 def _filter_cycles(context: Context, convolution: Convolution, transform: float) -> float:
-    if context.is_constant(convolution.filters):
+    is_constant = context.is_constant(convolution.filters)
+    if is_constant and context.limits.weight_growth != 0:
         return 0
-    is_dense = stride(principal_offset(convolution.filters), convolution.columns[-1]) == 1
+    step = stride(principal_offset(convolution.filters), convolution.columns[-1])
+    is_dense = is_constant or step == 1
     taps = math.prod(slide.taps for slide in convolution.slides)
     lanes, columns = context.lanes("float32"), volume(convolution.columns)
     vectors, rows = math.ceil(columns / lanes), volume([*convolution.batch, *convolution.channels])

@@ -151,12 +151,16 @@ class Task:
         outer = [*filter(value.uses, convolution.batch), *tiling.outer_axes(cuts)]
         depth, points = tiling.capacity(self.channels), integer(convolution.points)
         shape = (*(a.extent for a in outer), points, self.column_room * depth + LINE)
-        packed = self.builder.new_shared("filters", shape, value)
+        taps = [slide.tap for slide in self.slides]
+        if self.context.is_constant(value) and self.context.limits.weight_growth == 0:
+            value = self._in_panels(value, outer, taps)
+            packed = Tensor("filters", shape, value.dtype)  # no constant, so filled at each call
+        else:
+            packed = self.builder.new_shared("filters", shape, value)
 
         def position(at: Expr, own: Expr) -> list[Expr]:
             return [*outer, at, (axes.panel * depth + own) * axes.tile.columns + axes.column]
 
-        taps = [slide.tap for slide in self.slides]
         values = transforms.in_each_direction(
             [transforms.of_filter] * len(taps),
             [slide.taps for slide in self.slides],
@@ -167,6 +171,18 @@ class Task:
         transform = self._vectors([*tiling.inner_axes(self.channels), axes.column], stores)
         self.builder.add_step(loops([*outer, axes.panel], [transform], parallel=True))
         return fetch_at(packed, position(point, channel))
+
+    def _in_panels(self, value: Expr, outer: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        """Return a read of constant filters, which are stored in the order of their transform."""
+        tile, channels = self.axes.tile, tiling.inner_axes(self.channels)
+        sizes = [self.column_room // tile.columns, tiling.capacity(self.channels)]
+        shape = [*(a.extent for a in outer), *sizes, *(a.extent for a in (*taps, self.axes.column))]
+        stored = self.builder.new_shared("weights", shape, value)
+        tasks, last = [*outer, self.axes.panel], [*taps, self.axes.column]
+        place = [*tasks, tiling.flat_position(self.channels), *last]
+        copy = nest.plan(self.context, [*channels, *last], Store.single(stored, place, value))
+        self.builder.add_step(loops(tasks, [copy], parallel=True))
+        return fetch_at(stored, place)
 
     def _outputs(self, products: Tensor) -> list[Statement]:
         pixels = self._pixel_buffer("outputs", self.column_room, has_margin=False)
