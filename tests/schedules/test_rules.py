@@ -1,6 +1,7 @@
 """Each CPU rule takes what it should by structure alone, and gives PyTorch's values."""
 
 import dataclasses
+import math
 import re
 import warnings
 
@@ -319,6 +320,25 @@ def test_a_run_time_batch_of_one_gets_a_narrow_tile(any_machine, depth, swapped)
     for batch in (0, 1, 2, 4, 5, 8, 9, 16, 17, 1153):
         (x,) = gaussian((batch, depth), seed=1)
         assert_allclose(kernel(x), x.astype("float64") @ w, rtol=0, atol=5e-4)
+
+
+@pytest.mark.parametrize("tile_rows", [1, 5, 8])
+@pytest.mark.parametrize(
+    ("shape", "is_open"),
+    [((70, 131), False), ((900, 200), False), ((3, 40, 7, 19), False), ((600, 139), True)],
+)
+def test_rows_that_lie_side_by_side_are_packed_so(any_machine, shape, is_open, tile_rows):
+    def product(a, b):
+        return a.reshape(b.shape[0], -1).relu().T @ b if a.ndim == 4 else a.T @ b
+
+    depth = math.prod(shape[: len(shape) // 2])
+    a, b = gaussian(shape, (depth, 64))
+    packed = {"packs_rows": True, "tile_rows": tile_rows, "tile_vectors": 1, "rows": 48}
+    shapes = [("k", shape[1]), ("k", 64)] if is_open else [a.shape, b.shape]
+    kernel = opkiln.build(product, shapes, config=dump({"0.contraction.0": packed}))
+    assert "write slivers" in kernel.explain()
+    expected = product(torch.tensor(a).double(), torch.tensor(b).double())
+    assert_allclose(kernel(a, b), expected, rtol=0, atol=3e-4)
 
 
 def test_a_deep_product_is_summed_in_parts():

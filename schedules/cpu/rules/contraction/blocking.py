@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
@@ -28,6 +29,7 @@ _WRITE_CYCLES = 0.1  # for an output that goes straight from its register
 _STREAMED = 0.1  # the share of rows read in place that takes up room in L2
 _MOST_PHASES = 8  # that are sampled for the mean depth
 _LINE_PER_STEP = 1.08  # the slowdown of a tile whose rows begin a new line at each step
+_SLIVER_CYCLES = 0.6  # to pack an element of the rows
 _PANEL_CYCLES = 0.12  # for an element of a panel that another step has packed
 
 
@@ -39,6 +41,7 @@ class BlockConfig:
     columns: int
     depth: int
     packs_once: bool  # the columns' operand, for all tasks; else each task packs its own part
+    packs_rows: bool = False  # a tile's rows side by side, if they lie so in their operand
 
 
 def best(sides: Sides, threads: int) -> tuple[float, BlockConfig]:
@@ -49,37 +52,56 @@ def best(sides: Sides, threads: int) -> tuple[float, BlockConfig]:
     depth, batch = _mean_depth(sides), volume(contraction.batch)
     block = tiling.box_of(sides.depth, _depth_block(sides)).points
     block = math.ceil(block * depth / max(volume(sides.depth), 1))
-    copy_left, finish = _row_cycles(sides, lanes), _finishing_cycles(sides)
+    readings, finish = _readings(sides, lanes), _finishing_cycles(sides)
     is_constant = context.is_constant(*sides.right)
     unpacking = sum(cost([e]) / lanes / 3 for e in sides.right if sides.stored_parts(e))
-    is_sparse = (
-        sides.is_on_vectors and stride(principal_offset(sides.left[0]), sides.depth[-1]) >= LINE
-    )
-    steps = depth / max(block, 1) * (_LINE_PER_STEP if is_sparse else 1)
     kept = totals if depth > block or finish > _WRITE_CYCLES else 0
-    # Rows that are read in place may stream in from farther away.
-    copied = _STREAMED if all(map(sides.is_read_in_place, sides.left)) else 1
     column_boxes = tiling.distinct_boxes(contraction.columns, COLUMN_BLOCKS)
     packing = {box: _column_cycles(sides, box.points, lanes) for box in column_boxes.values()}
-    options = []
+    options, sharings = [], (True, False) if sides.is_whole else (False,)
     for (rows, row_box), (columns, column_box) in itertools.product(
         tiling.distinct_boxes(contraction.rows, ROW_BLOCKS).items(), column_boxes.items()
     ):
         m, n, copy_right = row_box.points, column_box.points, packing[column_box]
         tile = min(candidates, key=lambda t: t.cycles(m, n, block, operations))
         rounds = tiling.rounds([row_box, column_box], batch, threads)
-        task = tile.cycles(m, n, block, operations) * steps + _TASK_CYCLES
-        task += m * depth * copy_left + m * n * finish
-        for packs_once in (True, False) if sides.is_whole else (False,):
+        products = tile.cycles(m, n, block, operations) * depth / max(block, 1)
+        for packs_once, left in itertools.product(sharings, readings):
+            task = products * left.slowdown + m * depth * left.cycles + m * n * finish
             own_panels = n if unpacking or not packs_once else 0
-            held = size * (m * n * kept + block * (m * copied + own_panels))
+            held = size * (m * n * kept + block * (m * left.held + own_panels))
             own = n * depth * (_PANEL_CYCLES + unpacking if packs_once else copy_right)
             is_shared = packs_once and not is_constant
             shared = is_shared * batch * column_box.number * n * depth * (copy_right + 0.6)
-            total = (task + own) * rounds * max(held / (0.7 * context.machine.l2_bytes), 1) ** 0.2
-            config = BlockConfig(*tile.counts, rows, columns, _depth_block(sides), packs_once)
+            crowding = max(held / (0.7 * context.machine.l2_bytes), 1) ** 0.2
+            total = (task + own + _TASK_CYCLES) * rounds * crowding
+            blocks = rows, columns, _depth_block(sides)
+            config = BlockConfig(*tile.counts, *blocks, packs_once, left.is_packed)
             options.append((total + shared / threads / context.repeats, config))
     return min(options, key=lambda option: option[0])
+
+
+class _Reading(NamedTuple):
+    """A way to read the rows' operand."""
+
+    is_packed: bool
+    cycles: float  # to prepare an element
+    slowdown: float  # of the register tile
+    held: float  # the room that an element takes up in L2
+
+
+def _readings(sides: Sides, lanes: int) -> list[_Reading]:
+    step, cycles = (
+        stride(principal_offset(sides.left[0]), sides.depth[-1]),
+        _row_cycles(sides, lanes),
+    )
+    slowdown = _LINE_PER_STEP if sides.is_on_vectors and step >= LINE else 1
+    # Rows that are read in place may stream in from farther away.
+    held = _STREAMED if all(map(sides.is_read_in_place, sides.left)) else 1
+    plain = _Reading(False, cycles, slowdown, held)
+    if not any(map(sides.lies_across, sides.left)):
+        return [plain]
+    return [plain, _Reading(True, max(cycles, _SLIVER_CYCLES), 1, 1.3)]
 
 
 def _tiles(sides: Sides) -> list[RegisterTile]:

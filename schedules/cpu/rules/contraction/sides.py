@@ -12,7 +12,7 @@ from opkiln.schedules.analysis.contractions import Contraction, operands, uses_a
 from opkiln.schedules.analysis.costs import own_cost
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.analysis.windows import region_of
-from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.context import LINE, Context
 from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.lowering.memory import with_fetches
 
@@ -73,6 +73,15 @@ class Sides:
         if operand.op is not Op.LOAD or inside(operand.args, operand.data.shape) is not TRUE:
             return False
         return self.is_on_vectors and stride(flat_offset(operand), self.depth[-1]) < FAR_STRIDE
+
+    def lies_across(self, operand: Expr) -> bool:
+        """Return whether the rows of `operand` are side by side, and its steps far apart."""
+        rows, offset = self.contraction.rows, principal_offset(operand)
+        is_dense = stride(offset, rows[-1]) == 1 and len(_run(operand, rows)) == len(rows)
+        if not (self.is_on_vectors and is_dense and stride(offset, self.depth[-1]) >= 8 * LINE):
+            return False
+        axes = [*rows, *self.depth]  # a window would be copied once for each tap
+        return volume(region_of(operand, axes).axes) >= volume(axes)
 
     def is_prepared_first(self, operand: Expr) -> bool:
         """Return whether the words of `operand` are made in its own order, then copied to tiles.

@@ -20,7 +20,7 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import tiling
-from opkiln.schedules.cpu.rules.context import Builder
+from opkiln.schedules.cpu.rules.context import LINE, Builder
 from opkiln.schedules.cpu.rules.contraction import blocking, registers
 from opkiln.schedules.cpu.rules.contraction.blocking import BlockConfig
 from opkiln.schedules.cpu.rules.contraction.panels import Panels
@@ -47,6 +47,7 @@ def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Stateme
         columns=blocking.COLUMN_BLOCKS,
         depth=blocking.DEPTH_BLOCKS,
         packs_once=(False, True) if sides.is_whole else (),
+        packs_rows=(False, True) if any(map(sides.lies_across, sides.left)) else (),
     )
     task = _Task(builder, sides, config)
     return task.cuts, task.body()
@@ -68,6 +69,7 @@ class _Task:
         self.axes = TileAxes.covering(tile, tiling.points(self.rows), tiling.points(self.columns))
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
+        self.slivers = set[Tensor]()
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -187,7 +189,13 @@ class _Task:
         def looked_up(e: Expr) -> Expr | None:
             start, rest = index.separate(e.args[0], {row.data}) if e.op is Op.FETCH else (ZERO, e)
             is_plain = len(block.axes) < 2 and not find(Op.FLOORDIV, start)
-            if start is ZERO or is_plain or start.reads or index.depends_on(start, depth):
+            if (
+                start is ZERO
+                or e.data in self.slivers
+                or is_plain
+                or start.reads
+                or index.depends_on(start, depth)
+            ):
                 return None
             size = index.round_up(tiling.capacity(self.rows), self.axes.tile.rows)
             table = self.builder.new_scratch("starts", [size], "int64")
@@ -219,7 +227,25 @@ class _Task:
         axes = store.in_memory_order(tiling.inner_axes([*self.rows, *self.columns]))
         return nest.plan(self.context, axes, store)
 
+    def _in_slivers(self, operand: Expr, copies: list[Statement]) -> Expr:
+        """Copy `operand` with each tile's rows side by side, so that a tile reads one stream."""
+        rows, row = self.axes.tile.rows, self.axes.row
+        tile, own = variable("tile", row.extent // rows), variable("row", registers.MOST_ROWS)
+        # Slivers lie a line further apart, and so in different sets of the cache.
+        length = tiling.capacity(self.depth) * own.extent + LINE
+        shape = [index.ceildiv(tiling.capacity(self.rows), rows), length]
+        slivers = self.builder.new_scratch("slivers", shape, operand.dtype)
+        step = tiling.flat_position(self.depth) * own.extent
+        value = substitute(operand, tiling.positions([*self.rows, *self.depth]))
+        value = substitute(substitute(value, self.at_row), {row: tile * rows + own})
+        store = Store.single(slivers, [tile, step + own], value)
+        copies += self.builder.loops_for([*tiling.inner_axes(self.depth), tile, own], store)
+        self.slivers.add(slivers)
+        return fetch(slivers, row // rows * length + step + row % rows)
+
     def _broadcast(self, operand: Expr, copies: list[Statement]) -> Expr:
+        if self.config.packs_rows and self.sides.lies_across(operand):
+            return self._in_slivers(operand, copies)
         if self.sides.is_read_in_place(operand):
             return fetch_at(operand.data, operand.args)
         cuts = [*self.rows, *self.depth]
