@@ -9,7 +9,8 @@ from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost
+from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost, reduced_axes
+from opkiln.schedules.analysis.quantised import unpacks
 from opkiln.schedules.analysis.strides import period, stride
 from opkiln.schedules.cpu.rules.context import LINE, Context
 from opkiln.schedules.cpu.rules.vectorise.lanes import CACHE_WAY, TRANSPOSED_SIDE, can_vectorise
@@ -45,6 +46,8 @@ def copies_by_axis(
     room = _LARGEST_BODY // sum(1 for _ in walk(*writes))
     if loops:
         totals = sum(Reduction.of(e).reducer.arity for e in loops)
+        # A stored integer stays in a register until its last field is taken.
+        totals += any(unpacks(k, loops) for k in reduced_axes(loops))
         room = min(room, (context.machine.vector_registers - 4) // totals)
     others = (axis for axis in axes if axis is not vector and typical(axis.extent) > 1)
     free = [axis for axis in others if can_vectorise(axis, axes, writes)]
