@@ -5,7 +5,8 @@ knows the sweeps computes it once for all their sinks.
 """
 
 import functools
-from collections.abc import Callable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -69,9 +70,15 @@ def fuse_chains(
 
     large, layers = _HUGE_BYTES if has_instruction else _LARGE_BYTES, layers_of(graph, constants)
     chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
+    readers: dict[Tensor, list[Stage]] = defaultdict(list)
+    for stage in graph.stages:
+        for tensor in stage.reads:
+            readers[tensor].append(stage)
     # The largest first: to attention's scores, the products before and after are only operands.
     # Of two as large, the one with more readers has the other's among them.
-    for product in sorted(products, key=lambda p: (-_bytes(p.outputs[0]), -_readers(graph, p))):
+    for product in sorted(
+        products, key=lambda p: (-_bytes(p.outputs[0]), -_reductions_behind(p, readers))
+    ):
         (tensor,) = product.outputs
         if tensor in layers.outputs and _bytes(tensor) <= layers.widest:
             continue
@@ -99,14 +106,16 @@ def _bytes(tensor: Tensor) -> int:
     return size_in_bytes(tensor, Assume.STORED)
 
 
-def _readers(graph: Graph, product: Stage) -> int:
+def _reductions_behind(product: Stage, readers: Mapping[Tensor, Sequence[Stage]]) -> int:
     """Count the reductions that read `product`, or maps of it."""
-    mapped, count = set(product.outputs), 0
-    for stage in (stage for stage in graph.stages if not stage.reads.isdisjoint(mapped)):
-        if outer_reductions(stage.values):
-            count += 1
-        else:
-            mapped.update(stage.outputs)
+    seen, pending, count = set[Stage](), list(product.outputs), 0
+    while pending:
+        for stage in (s for s in readers.get(pending.pop(), ()) if s not in seen):
+            seen.add(stage)
+            if outer_reductions(stage.values):
+                count += 1
+            else:
+                pending += stage.outputs
     return count
 
 

@@ -30,6 +30,8 @@ def merge_scatters(graph: Graph) -> Graph:
         if Reduction.of(stage.values[0]).reducer.kind is Op.ADD
     }
     stages = [_merged(stage, sums) or stage for stage in graph.stages]
+    if tuple(stages) == graph.stages:
+        return graph
     return replace(graph, stages=needed_stages(stages, graph.results))
 
 
