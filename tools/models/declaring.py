@@ -43,7 +43,7 @@ def constant(values: np.ndarray) -> te.Tensor:
     """
     dtype = dtype_name(values.dtype.name)
     if not values.flags.c_contiguous and values.T.flags.c_contiguous:
-        return call("torch.permute", constant(values.T), list(range(values.ndim))[::-1])
+        return constant(values.T).permute(list(range(values.ndim))[::-1])
     if values.size > 1 or dtype == "uint64":
         known, key = current().constants, (values.shape, dtype, values.strides, values.ctypes.data)
         if key not in known:

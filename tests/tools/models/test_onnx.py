@@ -193,6 +193,12 @@ def test_equal_layers_are_planned_and_compiled_once():
     assert len(re.findall(r"% +contraction +MatMul_\d+, Gelu", str(profile))) == 5
 
 
+def test_a_transposed_initialiser_is_a_weight():
+    text = "g (float[n, 4] x) => (float[n, 3] y) { t = Transpose(w)  y = MatMul(x, t) }"
+    model, x = model_of(text, w=normal(3, 4)), normal(5, 4)
+    assert_same(opkiln.from_onnx(model)(x), expected(model, x))
+
+
 def test_winograds_larger_weights_need_a_policy():
     text = """g (float[1, 128, 28, 28] x) => (float[1, 128, 28, 28] y) {
         y = Conv<pads = [1, 1, 1, 1]>(x, w) }"""

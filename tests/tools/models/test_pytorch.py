@@ -103,6 +103,29 @@ def test_the_backend_trains_with_changing_shapes_and_says_what_it_leaves(caplog)
     ]
 
 
+def test_a_parameter_may_be_a_transposed_view():
+    module, x = Calling(torch.relu), torch.randn(3, 16)
+    module.layer.weight = nn.Parameter(torch.randn(16, 16).T)
+    assert_same(opkiln.from_torch(module, (x,))(x), [module(x).detach()])
+
+
+def test_the_backend_trains_heads_that_share_their_keys(caplog):
+    def attend(q, k, v):
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return torch.true_divide(y, 3)
+
+    compiled = torch.compile(attend, backend="opkiln")
+    for length in (40, 23):
+        inputs = [torch.randn(2, heads, length, 16, requires_grad=True) for heads in (6, 2, 2)]
+        head = torch.randn_like(inputs[0])
+        ours, wanted = (
+            (y.detach(), *torch.autograd.grad(y, inputs, head))
+            for y in (compiled(*inputs), attend(*inputs))
+        )
+        assert_same(ours, wanted)
+    assert "to PyTorch" not in caplog.text
+
+
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_python("models.md")

@@ -106,6 +106,8 @@ def dtype(value: Any) -> str:
 
 
 def tensor(value: Any) -> Any:
+    if isinstance(value, Codes | np.ndarray) and is_coded(value.dtype):
+        raise UnsupportedError(f"{value.dtype} can only be cast or dequantised")
     if isinstance(value, np.ndarray):
         return constant(value)
     if isinstance(value, Sizes):
@@ -113,8 +115,6 @@ def tensor(value: Any) -> Any:
         return flat.reshape(value.values.shape)
     if isinstance(value, tuple):
         raise UnsupportedError("a sequence of tensors is not supported here")
-    if isinstance(value, Codes):
-        raise UnsupportedError(f"{value.dtype} can only be cast or dequantised")
     return value.real if isinstance(value, Quantised) else value
 
 

@@ -30,6 +30,7 @@ _RENAMED = {
     **{f"_adaptive_avg_pool{n}d": f"F.adaptive_avg_pool{n}d" for n in (2, 3)},
     **{name: f"torch.{name}" for name in ("arange", "full", "full_like", "scalar_tensor")},
     **{"linalg_vector_norm": "linalg.vector_norm", "empty": "torch.empty"},
+    "true_divide": "div",
     "prims::convert_element_type": "Tensor.to",
 }
 

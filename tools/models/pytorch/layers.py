@@ -9,10 +9,10 @@ from tvm import te
 from opkiln.dsl.autodiff import differentiate
 from opkiln.dsl.notation import call
 from opkiln.dsl.notation.reductions import shifted_total
-from opkiln.dsl.notation.sizes import fixed
+from opkiln.dsl.notation.sizes import fixed, is_same
 from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators.scans import scan
-from opkiln.dsl.operators.sizes import is_static, shape_of
+from opkiln.dsl.operators.sizes import shape_of
 from opkiln.dsl.te.writer import Dimensions, Writer
 from opkiln.tools.models.pytorch.aten import define
 
@@ -103,12 +103,24 @@ def batch_norm(
     return call("F.batch_norm", x, mean, variance, weight, bias, eps=eps), *[x.new_zeros(0)] * 2
 
 
+def _group(q: Any, k: Any) -> int:
+    """Return how many heads of queries share each head of keys."""
+    heads = shape_of(q)[-3], shape_of(k)[-3]
+    return fixed(heads[0]) // fixed(heads[1]) if not is_same(*heads) else 1
+
+
+def _for_each_head(x: Any, group: int) -> Any:
+    return x if group == 1 else x.repeat_interleave(group, -3)
+
+
+def _over_group(gradient: Any, group: int) -> Any:
+    return gradient if group == 1 else gradient.unflatten(-3, (-1, group)).sum(-3)
+
+
 def _scores(q: Any, k: Any, dropout: float, is_causal: bool, mask: Any, scale: Any) -> Any:
     """Return attention's masked scores, and their scale."""
     if dropout:
         refuse("dropout", "a kernel draws no random numbers")
-    if is_static(*(heads := (shape_of(q)[-3], shape_of(k)[-3]))) and heads[0] != heads[1]:
-        refuse("a group of heads that share their keys", "repeat the keys")
     scale = 1 / math.sqrt(fixed(shape_of(q)[-1])) if scale is None else scale
     scores = call("matmul", q, k.mT).mul(scale)
     if is_causal:
@@ -128,6 +140,7 @@ def attention(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Any:
+    k, v = (_for_each_head(x, _group(q, x)) for x in (k, v))
     scores, _ = _scores(q, k, dropout_p, is_causal, attn_mask, scale)
     peak, weights, total = shifted_total(scores, [scores.ndim - 1], finite=attn_mask is not None)
     total = total if attn_mask is None else total.masked_fill(total.eq(0), 1)  # a row with no key
@@ -148,13 +161,15 @@ def attention_gradients(
     attn_mask: Any = None,
     scale: Any = None,
 ) -> Any:
+    group = _group(q, k)
+    k, v = _for_each_head(k, group), _for_each_head(v, group)
     scores, scale = _scores(q, k, dropout_p, is_causal, attn_mask, scale)
     shares = scores.sub(log_total.unsqueeze(-1)).exp()
     slopes = shares.mul(call("matmul", head, v.mT).sub(head.mul(out).sum(-1, True)))
     return (
         call("matmul", slopes, k).mul(scale),
-        call("matmul", slopes.mT, q).mul(scale),
-        call("matmul", shares.mT, head),
+        _over_group(call("matmul", slopes.mT, q), group).mul(scale),
+        _over_group(call("matmul", shares.mT, head), group),
     )
 
 
