@@ -108,7 +108,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     domains: list[Domain] = []
     has_halves = _has_instruction_for_halves(graph, context)
     if not context.is_frugal:
-        chains = fuse_chains(graph, choices, context.constants, has_instruction=has_halves)
+        chains = fuse_chains(graph, context.constants, choices=choices, has_instruction=has_halves)
         plan.remarks += chains.remarks
         if chains.domains and _fuses(chains, choices, plan):
             graph, domains = verified(chains.graph, "fuse_chains"), chains.domains

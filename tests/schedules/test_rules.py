@@ -333,9 +333,10 @@ def test_rows_that_lie_side_by_side_are_packed_so(any_machine, shape, is_open, t
 
     depth = math.prod(shape[: len(shape) // 2])
     a, b = gaussian(shape, (depth, 64))
-    packed = {"packs_rows": True, "tile_rows": tile_rows, "tile_vectors": 1, "rows": 48}
+    blocks = {"tile_rows": tile_rows, "tile_vectors": 1, "rows": 48}
+    config = dump({"0.contraction.0": blocks, "0.slivers.0": {"is_used": True}})
     shapes = [("k", shape[1]), ("k", 64)] if is_open else [a.shape, b.shape]
-    kernel = opkiln.build(product, shapes, config=dump({"0.contraction.0": packed}))
+    kernel = opkiln.build(product, shapes, config=config)
     assert "write slivers" in kernel.explain()
     expected = product(torch.tensor(a).double(), torch.tensor(b).double())
     assert_allclose(kernel(a, b), expected, rtol=0, atol=3e-4)
@@ -384,6 +385,16 @@ def test_sums_down_columns_add_a_run_of_tiles_to_each_partial_result(shape):
         for results in (kernel(x), with_positions(x)):
             for actual, wanted in zip(results, expected, strict=False):
                 assert_allclose(actual, wanted, rtol=0, atol=2e-4)
+
+
+def test_a_config_with_no_word_of_runs_is_for_a_plan_with_none():
+    def squares(x):
+        return (x * x).mean(0)
+
+    older = dump({key: {} for key in ("0.tiles.0", "0.nest.0", "0.tiles.1", "0.nest.1")})
+    kernel, (x,) = opkiln.build(squares, [(2000, 256)], config=older), gaussian((2000, 256))
+    assert "_tile_tile" not in kernel.explain()
+    assert_allclose(kernel(x), squares(x.astype("float64")), rtol=1e-5)
 
 
 def test_channels_stay_innermost_between_convolutions():

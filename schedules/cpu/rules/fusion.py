@@ -42,13 +42,14 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     context = builder.context
     is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
     usual, few_rows = context.machine.l2_bytes // 8 >> 10, context.machine.l1_bytes // 2 >> 10
+    along = partials.axes_for_runs(group, builder.choices)
     config = builder.choices.pick(
         "tiles",
-        TileConfig(few_rows if partials.axes_down_columns(group) else usual, is_far),
+        TileConfig(few_rows if along else usual, is_far),
         kilobytes=(8, 16, 32, 64, 128, 256, 512, usual),
         prefetches=(False, True),
     )
-    cuts = dict(zip(group.axes, _cut(group, config), strict=True))
+    cuts = dict(zip(group.axes, _cut(group, config, along), strict=True))
     local = {
         tensor: _tile_of(builder, tensor, cuts)
         for stage in group.stages
@@ -57,7 +58,7 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     }
     body: list[Nest] = []
     finishing, outer = [], tiling.outer_axes(list(cuts.values()))
-    run = partials.run_of_tiles(group, cuts)
+    run = partials.run_of_tiles(cuts, along)
     for stage in group.stages:
         own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
         store = Store.of(stage)
@@ -86,7 +87,7 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     return finishing
 
 
-def _cut(group: Group, config: TileConfig) -> list[Cut]:
+def _cut(group: Group, config: TileConfig, along: Sequence[SharedAxis]) -> list[Cut]:
     axes = [
         variable(next(iter(shared.of_stage.values())).data.name, shared.extent)
         for shared in group.axes
@@ -102,7 +103,7 @@ def _cut(group: Group, config: TileConfig) -> list[Cut]:
         points = max(points, typical(axes[-1].extent, Assume.TILED))
     points = _rounded_up(axes, points)
     while not partials.fold_enough(
-        group, sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED)
+        group, sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED), along
     ):
         points *= 2
     fitting = _at_run_time(share, group)

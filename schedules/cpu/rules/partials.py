@@ -7,7 +7,7 @@ a run of tiles to one partial result.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr
@@ -20,6 +20,7 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.grouping import Group, SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
+from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.lowering.splitting import split_stage
 
 # These thresholds are rough estimates.
@@ -29,7 +30,20 @@ _ENOUGH_RUNS = 32
 _LEAST_ROW = 64  # results
 
 
-def axes_down_columns(group: Group) -> list[SharedAxis]:
+@dataclass(frozen=True)
+class RunsConfig:
+    is_used: bool
+
+
+def axes_for_runs(group: Group, choices: Choices) -> list[SharedAxis]:
+    """Decide on runs. A whole config with no word of them is for a plan that has none."""
+    if not (axes := _axes_down_columns(group)):
+        return []
+    usual = RunsConfig(not choices.group_omits("runs"))
+    return axes if choices.pick("runs", usual, is_used=(False, True)).is_used else []
+
+
+def _axes_down_columns(group: Group) -> list[SharedAxis]:
     """Return the axes that all partial results fold, if some of those are a row of sums."""
     partial = list(filter(group.is_partial, group.stages))
     folded = [a for a in group.axes if all(a.of_stage[s] not in s.axes for s in partial)]
@@ -37,14 +51,14 @@ def axes_down_columns(group: Group) -> list[SharedAxis]:
     return folded if has_row and not any(axis.is_innermost for axis in folded) else []
 
 
-def fold_enough(group: Group, sizes: Sequence[int | None]) -> bool:
+def fold_enough(group: Group, sizes: Sequence[int | None], along: Sequence[SharedAxis]) -> bool:
     """Return whether partial results stay much smaller than what they are folded from."""
     counts = {
         axis: math.ceil(typical(axis.extent, Assume.TILED) / size)
         for axis, size in zip(group.axes, sizes, strict=True)
         if size is not None
     }
-    has_runs = any(counts.get(axis, 1) >= _SHORTEST_RUN for axis in axes_down_columns(group))
+    has_runs = any(counts.get(axis, 1) >= _SHORTEST_RUN for axis in along)
     least = _LEAST_PARTIAL // _SHORTEST_RUN if has_runs else _LEAST_PARTIAL
     for stage in filter(group.is_partial, group.stages):
         total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, Assume.TILED)
@@ -54,9 +68,9 @@ def fold_enough(group: Group, sizes: Sequence[int | None]) -> bool:
     return True
 
 
-def run_of_tiles(group: Group, cuts: Mapping[SharedAxis, Cut]) -> Cut | None:
-    """Return the cut of one of the tiles' axes into runs, if the group is to have them."""
-    tiles = tiling.outer_axes([cuts[axis] for axis in axes_down_columns(group)])
+def run_of_tiles(cuts: Mapping[SharedAxis, Cut], along: Sequence[SharedAxis]) -> Cut | None:
+    """Return the cut of the tiles into runs, on one of the axes `along` that has enough."""
+    tiles = tiling.outer_axes([cuts[axis] for axis in along])
     long = [axis for axis in tiles if typical(axis.extent, Assume.TILED) >= _SHORTEST_RUN]
     if not long:
         return None

@@ -55,16 +55,21 @@ class SlowChainsConfig:
 
 def fuse_chains(
     graph: Graph,
-    choices: Choices,
     constants: Set[Tensor] = frozenset(),
     *,
+    choices: Choices | None = None,
     has_instruction: bool = False,
 ) -> Chains:
-    """Fuse the chains of `graph`. `has_instruction` says that a stored product would be faster."""
+    """Fuse the chains of `graph`. `has_instruction` says that a stored product would be faster.
+
+    With `choices`, it leaves out those that would lose on a CPU.
+    """
 
     @functools.cache
     def is_wanted_anyway() -> bool:
         """Decide once. A whole config with no word of this is for a plan that fuses them."""
+        if choices is None:
+            return True
         usual = SlowChainsConfig(choices.omits("slow_chains"))
         return choices.pick("slow_chains", usual, fused=(False, True)).fused
 

@@ -41,10 +41,15 @@ class BlockConfig:
     columns: int
     depth: int
     packs_once: bool  # the columns' operand, for all tasks; else each task packs its own part
-    packs_rows: bool = False  # a tile's rows side by side, if they lie so in their operand
 
 
-def best(sides: Sides, threads: int) -> tuple[float, BlockConfig]:
+class Blocks(NamedTuple):
+    cycles: float
+    config: BlockConfig
+    packs_rows: bool  # into slivers
+
+
+def best(sides: Sides, threads: int) -> Blocks:
     """Return the blocks with the fewest estimated cycles on each of `threads`."""
     context, contraction, operations = sides.context, sides.contraction, sides.operations
     size, lanes = itemsize(sides.dtype), context.lanes(sides.dtype)
@@ -76,9 +81,10 @@ def best(sides: Sides, threads: int) -> tuple[float, BlockConfig]:
             crowding = max(held / (0.7 * context.machine.l2_bytes), 1) ** 0.2
             total = (task + own + _TASK_CYCLES) * rounds * crowding
             blocks = rows, columns, _depth_block(sides)
-            config = BlockConfig(*tile.counts, *blocks, packs_once, left.is_packed)
-            options.append((total + shared / threads / context.repeats, config))
-    return min(options, key=lambda option: option[0])
+            config = BlockConfig(*tile.counts, *blocks, packs_once)
+            total += shared / threads / context.repeats
+            options.append(Blocks(total, config, left.is_packed))
+    return min(options, key=lambda option: option.cycles)
 
 
 class _Reading(NamedTuple):

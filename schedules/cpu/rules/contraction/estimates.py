@@ -45,7 +45,7 @@ def estimates(context: Context, declared: Contraction) -> list[Estimate]:
 
 def _cycles(sides: Sides) -> float:
     """Estimate for one thread, since the packed side decides the order of sums."""
-    cycles = blocking.best(sides, 1)[0]
+    cycles = blocking.best(sides, 1).cycles
     if sides.sums is None or sides.context.is_constant(*sides.sums.values):
         return cycles
     return cycles + volume(sides.sums.axes) * cost(sides.sums.values) / sides.context.lanes("int32")

@@ -6,7 +6,7 @@ into the output.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, symbol, tokens, variable
@@ -33,28 +33,38 @@ from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
 _LARGE_MATRIX = 1 << 18  # elements; a rough estimate
 
 
+@dataclass(frozen=True)
+class SliversConfig:
+    is_used: bool
+
+
 def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
     """Return the cuts that divide the output into tasks, and the body of one task."""
     most = registers.MOST_ROWS, registers.MOST_VECTORS
     if sides.instruction and not sides.is_on_vectors:
         most = registers.matrix_tiles(sides.instruction)[-1].counts
+    usual = blocking.best(sides, builder.context.machine.threads)
     config = builder.choices.pick(
         "contraction",
-        blocking.best(sides, builder.context.machine.threads)[1],
+        usual.config,
         tile_rows=range(1, most[0] + 1),
         tile_vectors=range(1, most[1] + 1),
         rows=blocking.ROW_BLOCKS,
         columns=blocking.COLUMN_BLOCKS,
         depth=blocking.DEPTH_BLOCKS,
         packs_once=(False, True) if sides.is_whole else (),
-        packs_rows=(False, True) if any(map(sides.lies_across, sides.left)) else (),
     )
-    task = _Task(builder, sides, config)
+    slivers = SliversConfig(usual.packs_rows)
+    if any(map(sides.lies_across, sides.left)):
+        slivers = builder.choices.pick("slivers", slivers, is_used=(False, True))
+    task = _Task(builder, sides, config, slivers.is_used)
     return task.cuts, task.body()
 
 
 class _Task:
-    def __init__(self, builder: Builder, sides: Sides, config: BlockConfig) -> None:
+    def __init__(
+        self, builder: Builder, sides: Sides, config: BlockConfig, packs_rows: bool
+    ) -> None:
         self.builder, self.context, self.sides, self.config = builder, sides.context, sides, config
         contraction = self.contraction = sides.contraction
         self.batch = [tiling.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
@@ -69,7 +79,7 @@ class _Task:
         self.axes = TileAxes.covering(tile, tiling.points(self.rows), tiling.points(self.columns))
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
-        self.slivers = set[Tensor]()
+        self.packs_rows, self.slivers = packs_rows, set[Tensor]()
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -244,7 +254,7 @@ class _Task:
         return fetch(slivers, row // rows * length + step + row % rows)
 
     def _broadcast(self, operand: Expr, copies: list[Statement]) -> Expr:
-        if self.config.packs_rows and self.sides.lies_across(operand):
+        if self.packs_rows and self.sides.lies_across(operand):
             return self._in_slivers(operand, copies)
         if self.sides.is_read_in_place(operand):
             return fetch_at(operand.data, operand.args)

@@ -26,7 +26,7 @@ class ChainsConfig:
 
 def fuse(graph: Graph, choices: Choices) -> Chains:
     """Return `graph` with its chains as sinks, or as it is and with no domains."""
-    chains = fuse_chains(outside_scans(graph, unscale_halves), choices)
+    chains = fuse_chains(outside_scans(graph, unscale_halves))
     if not chains.domains:
         return chains._replace(graph=graph)
     sided = _one_side_each(chains)
