@@ -201,6 +201,25 @@ def test_each_cpu_gets_its_instruction_with_no_config(model, dtypes, opcode):
     assert re.search(opcode, kernel.source("asm"))
 
 
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("vpmaddwd", "haswell"), ("vpdpbusd", "alderlake"), ("vpdpwssd", "alderlake")],
+)
+def test_narrower_vectors_are_right_or_refused_by_this_cpu(name, model):
+    left, right = operand_types(name)
+    x, w, target = (
+        values((37, 141), left),
+        values((53, 141), right),
+        {"kind": "llvm", "mcpu": model},
+    )
+    kernel = built(name, linear, [x, w], target=target)
+    if lacking_here("x86_64", resolve(target).processor.extensions):
+        with pytest.raises(opkiln.Error, match="this CPU lacks"):
+            kernel(x, w)
+    else:
+        agree(kernel(x, w), exact(x) @ exact(w).T)
+
+
 def test_amx_is_configured_for_eight_full_registers():
     layout = [("palette", "u1"), ("", "V15"), ("bytes", "<u2", 16), ("rows", "u1", 16)]
     (config,) = np.frombuffer(AMX_CONFIG, layout)
