@@ -16,9 +16,10 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.operands import dtype_name
+from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.trace import Shape
 from opkiln.dsl.te.tracing.state import current
-from opkiln.tools.compile.request import Request
+from opkiln.tools.compile.request import BUILDING, Request
 
 _LONGEST_NAME = 200
 _WEIGHT_GROWTH = 0.12  # with code and padding, a library is within 1.15 times its weights
@@ -118,7 +119,8 @@ def request_for(
     parameters = [inspect.Parameter(word, inspect.Parameter.POSITIONAL_ONLY) for word in names]
     vars(model)["__signature__"], model.__name__ = inspect.Signature(parameters), name
     shapes, dtypes = [x.shape for x in inputs], [x.dtype for x in inputs]
-    request = Request.of(model, shapes, dtypes, None, None, target, policy)
+    with BUILDING, room_to_recurse():
+        request = Request.of(model, shapes, dtypes, None, None, target, policy)
     growth = _WEIGHT_GROWTH if policy is None else None
     return replace(request, limits=replace(request.limits, weight_growth=growth))
 

@@ -1,5 +1,6 @@
 """Gathering the sinks of each domain into one unit of work, with the stages that finish them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -60,6 +61,21 @@ def with_sweeps(graph: Graph, domains: Sequence[Domain]) -> Graph:
             )
             stages = list(flattened(in_units([*(s for s in stages if s not in members), sweep])))
     return replace(graph, stages=tuple(stages))
+
+
+def around(
+    stages: Sequence[Stage], domains: Sequence[Domain], others: Sequence[Domain]
+) -> Sequence[Stage]:
+    """Return the shortest run of `stages` with the sinks of `domains` that splits no sweep."""
+    owners = {side: d for d in (*domains, *others) for side in (d.rows, d.columns)}
+    places: dict[Domain, list[int]] = defaultdict(list)
+    for place, stage in enumerate(stages):
+        for side in owners.keys() & stage.axes:
+            places[owners[side]].append(place)
+    own = [place for domain in domains for place in places.pop(domain, ())]
+    while own and (met := [d for d, p in places.items() if p[0] <= max(own) and p[-1] >= min(own)]):
+        own += [place for domain in met for place in places.pop(domain)]
+    return stages[min(own) : max(own) + 1] if own else ()
 
 
 def can_be_ordered(stages: Sequence[Stage], domains: Sequence[Domain]) -> bool:

@@ -20,7 +20,7 @@ from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.chains.masks import mask_of
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
-from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
+from opkiln.schedules.analysis.chains.sweeps import around, can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
@@ -74,7 +74,12 @@ def fuse_chains(
         return choices.pick("slow_chains", usual, fused=(False, True)).fused
 
     large, layers = _HUGE_BYTES if has_instruction else _LARGE_BYTES, layers_of(graph, constants)
-    chains, products = Chains(graph, [], []), filter(None, map(as_product, graph.stages))
+    chains, steps = (
+        Chains(graph, [], []),
+        {t for r in recurrences_of(graph.stages) for t in r.tensors},
+    )
+    kept = {tensor for tensor in layers.outputs if _bytes(tensor) <= layers.widest}
+    products = filter(None, (as_product(s) for s in graph.stages if s.outputs[0] not in kept))
     readers: dict[Tensor, list[Stage]] = defaultdict(list)
     for stage in graph.stages:
         for tensor in stage.reads:
@@ -85,12 +90,10 @@ def fuse_chains(
         products, key=lambda p: (-_bytes(p.outputs[0]), -_reductions_behind(p, readers))
     ):
         (tensor,) = product.outputs
-        if tensor in layers.outputs and _bytes(tensor) <= layers.widest:
-            continue
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
-            found = _fused(chains.graph, product, chains.domains, is_wanted_anyway)
+            found = _fused(chains, product, steps, is_wanted_anyway)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
@@ -125,10 +128,10 @@ def _reductions_behind(product: Stage, readers: Mapping[Tensor, Sequence[Stage]]
 
 
 def _fused(
-    graph: Graph, product: Stage, earlier: Sequence[Domain], is_wanted_anyway: Callable[[], bool]
+    chains: Chains, product: Stage, steps: Set[Tensor], is_wanted_anyway: Callable[[], bool]
 ) -> tuple[Graph, list[Domain]] | Declined:
-    (tensor,) = product.outputs
-    steps = {t for each in recurrences_of(graph.stages) for t in each.tensors}
+    """Add the chain of `product` to `chains`. `steps` are the tensors of recurrences."""
+    graph, earlier, (tensor,) = chains.graph, chains.domains, product.outputs
     merged = merge_scatters(graph)
     stages, readers = _with_maps_inlined(merged, product)
     if tensor in steps or any(tensor in s.reads and s.outputs[0] in steps for s in stages):
@@ -161,7 +164,7 @@ def _fused(
     is_cheap = depth_of(product) <= _SHALLOW or _bytes(tensor) >= bytes_at_ends(graph)
     if len(domains) > (_MOST_SWEEPS if is_cheap else 1):
         return Declined(f"it would be computed {len(domains)} times")
-    if not can_be_ordered(kept, [*earlier, *domains]):
+    if not can_be_ordered(kept if steps else around(kept, domains, earlier), [*earlier, *domains]):
         return Declined("its sweep and another would each wait for the other")
     if (reason := _why_slower(product, domains, sinks)) and not is_wanted_anyway():
         return Declined(reason)
@@ -185,7 +188,11 @@ def _why_slower(product: Stage, domains: Sequence[Domain], sinks: Sequence[Sink]
 def _with_maps_inlined(graph: Graph, product: Stage) -> tuple[list[Stage], list[Stage]]:
     """Move what is computed from each element into its readers. Return all stages, and those."""
     maps, stages, readers = list[Stage](), list[Stage](), list[Stage]()
+    made = set(product.outputs)
     for stage in graph.stages:
+        if stage.reads.isdisjoint(made):
+            stages.append(stage)
+            continue
         if any(not stage.reads.isdisjoint(earlier.outputs) for earlier in maps):
             stage = without_zero_terms(stage)
         for earlier in maps:
@@ -197,6 +204,7 @@ def _with_maps_inlined(graph: Graph, product: Stage) -> tuple[list[Stage], list[
             is_map = not any(product.outputs[0] in e.reads for e in outer_reductions(stage.values))
             is_inner = set(stage.outputs).isdisjoint(graph.results)
             (maps if is_map and is_inner else readers).append(stage)
+            made.update(stage.outputs if is_map and is_inner else ())
         stages.append(stage)
     return stages, readers
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.bounds import least
-from opkiln.dsl.ir.expr import TRUE, Tensor
+from opkiln.dsl.ir.expr import TRUE, Expr, Tensor
 from opkiln.dsl.ir.factors import Product
 from opkiln.dsl.ir.graph import Graph, Stage, needed_stages
 from opkiln.dsl.ir.numeric import Assume, volume
@@ -22,6 +22,8 @@ _LEAST_PLACES = 2
 
 def merge_scatters(graph: Graph) -> Graph:
     """Rewrite sum(a * x) + sum(b * x where c) as one sum, so that neither is stored."""
+    if not any(_is_conditional_sum(stage.values[0]) for stage in graph.stages):
+        return graph
     uses = Counter(tensor for stage in graph.stages for tensor in stage.reads)
     sums = {
         stage.outputs[0]: stage
@@ -33,6 +35,10 @@ def merge_scatters(graph: Graph) -> Graph:
     if tuple(stages) == graph.stages:
         return graph
     return replace(graph, stages=needed_stages(stages, graph.results))
+
+
+def _is_conditional_sum(e: Expr) -> bool:
+    return e.op is Op.RESULT and Reduction.of(e).where is not TRUE
 
 
 def _merged(stage: Stage, sums: Mapping[Tensor, Stage]) -> Stage | None:

@@ -67,7 +67,8 @@ class Passes:
 
     def keep(self, stage: Stage) -> None:
         self.stages.append(stage)
-        self._after |= dict.fromkeys(stage.outputs, self._awaited(stage.values))
+        if not self._after.keys().isdisjoint(stage.reads):
+            self._after |= dict.fromkeys(stage.outputs, self._awaited(stage.values))
 
     def split(self, placed: Placed) -> Declined | None:
         reader, domain, label = placed.reader, placed.domain, placed.reader.stage.label

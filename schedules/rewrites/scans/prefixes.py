@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, variable, walk
+from opkiln.dsl.ir.expr import ONE, TRUE, Expr, Tensor, find, variable, walk
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
@@ -14,7 +14,7 @@ from opkiln.dsl.ir.reductions import Reduction, builtin
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import cast, load, select
 from opkiln.dsl.te.reader.reducers import is_log_sum_exp
-from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.costs import is_ragged, outer_reductions, reduced_axes
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.rewrites.chains.conditions import on_indices
@@ -34,12 +34,22 @@ def scan_prefixes(graph: Graph, choices: Choices) -> Graph:
     steps = {stage for each in recurrences_of(graph.stages) for stage in each.stages}
     plain = (s for s in graph.stages if s not in steps and not outer_reductions(s.values))
     maps = {tensor: stage for stage in plain for tensor in stage.outputs}
-    stages = [part for s in graph.stages for part in ([s] if s in steps else _as_scan(s, maps))]
+    tested = set[Tensor]()  # the maps in or behind which there is a condition
+    stages = []
+    for stage in graph.stages:
+        has_test = not tested.isdisjoint(stage.reads) or any(map(_is_test, walk(*stage.values)))
+        tested.update(t for t in stage.outputs if has_test and t in maps)
+        is_fixed = not has_test and not is_ragged(reduced_axes(stage.values))
+        stages += [stage] if is_fixed or stage in steps else _as_scan(stage, maps)
     if len(stages) > len(graph.stages):
         usual = PrefixesConfig(not choices.omits("prefixes"))
         if not choices.pick("prefixes", usual, scanned=(False, True)).scanned:
             return graph
     return replace(graph, stages=tuple(stages))
+
+
+def _is_test(e: Expr) -> bool:
+    return e.dtype == "bool" and e is not TRUE
 
 
 def _as_scan(stage: Stage, maps: Mapping[Tensor, Stage]) -> list[Stage]:
