@@ -7,9 +7,10 @@ large arrays lie in blocks of huge pages, and a block is used again once nothing
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,16 @@ def aligned_bytes(size: int) -> np.ndarray:
     return padded[-address(padded) % ALIGNMENT :][:size]
 
 
+def zeros(sizes: Sequence[int]) -> list[np.ndarray]:
+    """Return aligned arrays of so many bytes. They share fresh pages, so most of those are huge."""
+    starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+    try:
+        whole = _Block(max(starts[-1], 1)).bytes
+    except (OSError, OverflowError) as error:
+        raise AllocationError(f"could not allocate {starts[-1]:,} bytes") from error
+    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
 def copy(source: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return a copy of the dense array at the address `source`."""
     array = empty(shape, dtype)
@@ -71,11 +82,12 @@ class _Block:
     def __init__(self, size: int) -> None:
         self.size = size
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 1
-        self._mapping = mmap.mmap(-1, size + alignment - 1, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size + alignment - 1, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # Linux may be built without huge pages
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        start = address(np.frombuffer(self._mapping, np.uint8))
-        self.address = start + -start % alignment
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(mapping, np.uint8)
+        self.bytes = whole[-address(whole) % alignment :]
+        self.address = address(self.bytes)
 
 
 class _Pool:

@@ -169,12 +169,12 @@ def fixed_buffers(
     """Run the set-up steps, and return the constant and packed buffers that the steps read."""
     values = dict.fromkeys(interface.dimensions, 0) | {THREADS: threads}
     buffers = dict(constants)
-    for i, buffer in enumerate(interface.buffers):
-        if buffer.role == "packed":
-            size = size_of(buffer, values)
-            room = memory.aligned_bytes(size + PACKED_READ_AHEAD)
-            room.fill(0)  # so that its gaps carry nothing of this process into a library
-            buffers[i] = room[:size]
+    packed = {i for i, buffer in enumerate(interface.buffers) if buffer.role == "packed"}
+    used = set(interface.used_buffers)
+    for own in filter(None, (sorted(packed & used), sorted(packed - used))):
+        sizes = [size_of(interface.buffers[i], values) for i in own]
+        # Zeros, so that gaps carry nothing of this process into a library.
+        buffers.update(zip(own, memory.zeros([*sizes, PACKED_READ_AHEAD]), strict=False))
     if interface.setup:
         _BoundSteps(interface, interface.setup, code, buffers, (), values).run([], None)
-    return {i: array for i, array in buffers.items() if i in interface.used_buffers}
+    return {i: array for i, array in buffers.items() if i in used}

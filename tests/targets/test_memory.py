@@ -46,6 +46,15 @@ def test_memory_that_is_still_referenced_is_never_handed_out(keep):
     assert (np.asarray(kept) == 1).all()
 
 
+def test_zeros_are_aligned_apart_and_never_from_a_used_block():
+    memory.empty((1 << 20,), np.dtype(np.uint8)).fill(7)
+    sizes = [5, 0, 1 << 20, 64, 3]
+    for size, array in zip(sizes, memory.zeros(sizes), strict=True):
+        assert array.nbytes == size and not array.any()
+        assert size == 0 or memory.address(array) % 64 == 0
+        array.fill(1)
+
+
 @pytest.fixture
 def pool(monkeypatch):
     gc.collect()
