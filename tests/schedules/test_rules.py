@@ -322,6 +322,17 @@ def test_a_run_time_batch_of_one_gets_a_narrow_tile(any_machine, depth, swapped)
         assert_allclose(kernel(x), x.astype("float64") @ w, rtol=0, atol=5e-4)
 
 
+@pytest.mark.parametrize("depth", [700, 1100])
+def test_a_single_token_meets_large_rows_by_dot_products(any_machine, depth):
+    (w,) = gaussian((3001, depth))
+    kernel = opkiln.build(lambda x, w: (x @ w.T).relu(), [("b", "n", depth), w.shape])
+    assert "if there is one column" in kernel.explain()
+    assert kernel.workspace_bytes < w.nbytes / 2  # the large operand is not packed
+    for sizes in ((1, 1), (1, 0), (0, 1), (2, 1), (1, 2), (3, 50)):
+        (x,) = gaussian((*sizes, depth), seed=1)
+        assert_allclose(kernel(x, w), np.maximum(x.astype("float64") @ w.T, 0), rtol=0, atol=5e-4)
+
+
 @pytest.mark.parametrize("tile_rows", [1, 5, 8])
 @pytest.mark.parametrize(
     ("shape", "is_open"),
@@ -391,7 +402,7 @@ def test_a_config_with_no_word_of_runs_is_for_a_plan_with_none():
     def squares(x):
         return (x * x).mean(0)
 
-    older = dump({key: {} for key in ("0.tiles.0", "0.nest.0", "0.tiles.1", "0.nest.1")})
+    older = dump({key: {} for key in ("0.tiles.0", "0.nest.0", "0.tiles.1")})
     kernel, (x,) = opkiln.build(squares, [(2000, 256)], config=older), gaussian((2000, 256))
     assert "_tile_tile" not in kernel.explain()
     assert_allclose(kernel(x), squares(x.astype("float64")), rtol=1e-5)

@@ -71,7 +71,7 @@ def fold_enough(group: Group, sizes: Sequence[int | None], along: Sequence[Share
 def run_of_tiles(cuts: Mapping[SharedAxis, Cut], along: Sequence[SharedAxis]) -> Cut | None:
     """Return the cut of the tiles into runs, on one of the axes `along` that has enough."""
     tiles = tiling.outer_axes([cuts[axis] for axis in along])
-    long = [axis for axis in tiles if typical(axis.extent, Assume.TILED) >= _SHORTEST_RUN]
+    long = [axis for axis in tiles if typical(axis.extent, Assume.LONG) >= _SHORTEST_RUN]
     if not long:
         return None
     count = index.product(axis.extent for axis in tiling.outer_axes(list(cuts.values())))

@@ -146,6 +146,15 @@ def fitted_box(axes: Sequence[Expr], points: int, among: Sequence[Expr] | None =
     ]
 
 
+def evened(cut: Cut, multiple: int) -> Cut:
+    """Return `cut` with no short last box, if only its axis's extent is known at run time."""
+    extent = cut.axis.extent
+    if extent.op is Op.CONST or extent.free or cut.size.op is not Op.CONST or cut.inner is ZERO:
+        return cut
+    size = index.round_up(index.ceildiv(extent, index.maximum(cut.most_boxes, 1)), multiple)
+    return Cut.of(cut.axis, index.minimum(index.maximum(size, 1), cut.size))
+
+
 def bounded_box(axes: Sequence[Expr], points: int) -> list[Cut]:
     """Cut as `fitted_box` does, for a sum that must stay short whatever the run-time sizes."""
     sizes: list[Expr | int | None] = [*box_sizes(axes, points)]

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO
-from opkiln.dsl.ir.numeric import typical, volume
+from opkiln.dsl.ir.expr import ZERO, Expr
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.schedules.analysis.costs import cost
@@ -62,7 +63,8 @@ def best(sides: Sides, threads: int) -> Blocks:
     unpacking = sum(cost([e]) / lanes / 3 for e in sides.right if sides.stored_parts(e))
     kept = totals if depth > block or finish > _WRITE_CYCLES else 0
     column_boxes = tiling.distinct_boxes(contraction.columns, COLUMN_BLOCKS)
-    packing = {box: _column_cycles(sides, box.points, lanes) for box in column_boxes.values()}
+    weight = _weight_of_packing(contraction.rows)
+    packing = {b: weight * _column_cycles(sides, b.points, lanes) for b in column_boxes.values()}
     options, sharings = [], (True, False) if sides.is_whole else (False,)
     for (rows, row_box), (columns, column_box) in itertools.product(
         tiling.distinct_boxes(contraction.rows, ROW_BLOCKS).items(), column_boxes.items()
@@ -85,6 +87,12 @@ def best(sides: Sides, threads: int) -> Blocks:
             total += shared / threads / context.repeats
             options.append(Blocks(total, config, left.is_packed))
     return min(options, key=lambda option: option.cycles)
+
+
+def _weight_of_packing(rows: Sequence[Expr]) -> float:
+    """Return how much packing counts. Several run-time sizes are seldom all as large as typical."""
+    excess = volume(rows) / max(Assume.TYPICAL * volume(rows, Assume.SINGLE), 1)
+    return 0.75 + 0.25 * max(excess, 1)
 
 
 class _Reading(NamedTuple):

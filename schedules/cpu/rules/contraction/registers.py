@@ -44,7 +44,7 @@ class RegisterTile:
             1.15 * _LATENCY,
         )
         # Vectors come from a farther cache than broadcast rows do.
-        step += 0.03 * self.rows + 0.15 * self.vectors
+        step += 0.07 * self.rows + 0.15 * self.vectors
         entering_and_leaving = 12 + 2 * self.rows + self.rows * self.vectors
         count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
         return count * (depth * step + entering_and_leaving)

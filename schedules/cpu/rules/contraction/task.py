@@ -17,7 +17,7 @@ from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset
+from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Builder
@@ -68,7 +68,6 @@ class _Task:
         self.builder, self.context, self.sides, self.config = builder, sides.context, sides, config
         contraction = self.contraction = sides.contraction
         self.batch = [tiling.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
-        self.rows = tiling.fitted_box(contraction.rows, config.rows)
         self.columns = tiling.fitted_box(contraction.columns, config.columns, sides.run)
         self.depth = tiling.bounded_box(sides.depth, config.depth)
         if not contraction.reduction.reducer.reorderable:  # blocks would be folded apart
@@ -76,6 +75,9 @@ class _Task:
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.context.lanes(sides.dtype))
         if sides.instruction and not sides.is_on_vectors:
             tile = MatrixTile.of(sides.instruction, config.tile_rows, config.tile_vectors)
+        self.rows = tiling.fitted_box(contraction.rows, config.rows)
+        if len(self.rows) == 1:
+            self.rows = [tiling.evened(self.rows[0], tile.rows)]
         self.axes = TileAxes.covering(tile, tiling.points(self.rows), tiling.points(self.columns))
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
@@ -94,6 +96,38 @@ class _Task:
     def body(self) -> list[Statement]:
         if isinstance(self.axes.tile, MatrixTile):
             return self._on_tiles(self.axes.tile)
+        if (dots := self._dot_products()) is None:
+            return self._on_vectors()
+        is_single = logic.is_zero(index.product(a.extent for a in self.contraction.columns) - 1)
+        return [
+            *when(is_single, [dots], "if there is one column"),
+            *when(logic.negate(is_single), self._on_vectors(), "if there are more"),
+        ]
+
+    def _dot_products(self) -> Nest | None:
+        """Return the nest for a single column, if that may meet large rows that lie along the sum.
+
+        Broadcasting their elements one by one would take twice as long as they do to arrive.
+        """
+        contraction, sides = self.contraction, self.sides
+        is_along = all(
+            sides.is_read_in_place(e) and stride(flat_offset(e), sides.depth[-1]) == 1
+            for e in sides.left
+        )
+        is_plain = not sides.instruction and contraction.reduction.reducer.reorderable
+        if not (
+            is_plain and is_along and self._may_be_single(contraction.columns, contraction.rows)
+        ):
+            return None
+        store = contraction.store.at(tiling.positions([*self.rows, *self.columns]))
+        store = store.at(dict.fromkeys(tiling.inner_axes(self.columns), ZERO))
+        return nest.plan(self.context, tiling.inner_axes(self.rows), store)
+
+    def _may_be_single(self, side: Sequence[Expr], other: Sequence[Expr]) -> bool:
+        is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= _LARGE_MATRIX
+        return is_large and volume(side, Assume.SINGLE) == 1
+
+    def _on_vectors(self) -> list[Statement]:
         copies: list[Statement] = []
         reads = {e: self._broadcast(e, copies) for e in self.sides.left}
         reads |= {e: self.panels.value(e) for e in self.sides.right}
@@ -122,18 +156,13 @@ class _Task:
         """
         axes, contraction, prefetches = self.axes, self.contraction, self.panels.prefetches
         tile, whole = axes.tile, axes.nest(store, (), prefetches)
-
-        def may_be_single(side: Sequence[Expr], other: Sequence[Expr]) -> bool:
-            is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= _LARGE_MATRIX
-            return is_large and len(side) == 1 and volume(side, Assume.SINGLE) == 1
-
-        if tile.rows > 1 and may_be_single(contraction.rows, contraction.columns):
+        if tile.rows > 1 and self._may_be_single(contraction.rows, contraction.columns):
             narrow = replace(axes, tile=replace(tile, rows=1), row=variable("row", 1))
-            fits, store = logic.below(tiling.points(self.rows), 2), store.at({axes.row: 0})
-        elif tile.vectors > 1 and may_be_single(contraction.columns, contraction.rows):
+            fits, store = logic.is_zero(tiling.points(self.rows) - 1), store.at({axes.row: 0})
+        elif tile.vectors > 1 and self._may_be_single(contraction.columns, contraction.rows):
             panel, column = variable("panel", 1), variable("column", tile.lanes)
             narrow = TileAxes(replace(tile, vectors=1), axes.row, panel, column)
-            fits = logic.below(tiling.points(self.columns), tile.lanes + 1)
+            fits = logic.within(tiling.points(self.columns) - 1, tile.lanes)
             store = store.at({axes.panel: 0, axes.column: column})
         else:
             return [whole]
