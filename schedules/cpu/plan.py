@@ -1,7 +1,7 @@
 """The passes from a stage graph to a program for a CPU, in the order in which they run."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
@@ -17,6 +17,7 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cpu.emit.program import emit_program
 from opkiln.schedules.cpu.rules import scatter, streaming, winograd
+from opkiln.schedules.cpu.rules.chain import instruction
 from opkiln.schedules.cpu.rules.context import Context, Rule
 from opkiln.schedules.cpu.rules.contraction import direct
 from opkiln.schedules.cpu.rules.dispatch import Dispatcher
@@ -86,6 +87,8 @@ def schedule(
         context = Context(machine, allowed, frugal, plan.constants, plan.scratch, preview)
 
         rewritten = _rewrite(graph, context, choices, plan)
+        row = instruction.choose(rewritten, machine.instructions, choices)
+        context = replace(context, sweeps_instruction=row)
         _mark_constants(rewritten, context, plan)
         groups = group_stages(rewritten, lambda stage: _stands_alone(stage, rewritten, context))
         Dispatcher(context, choices, plan, RULES).add_groups(groups, rewritten.results)

@@ -27,6 +27,10 @@ class Instruction:
     def is_on_vectors(self) -> bool:
         return self.rows == 1
 
+    @property
+    def label(self) -> str:
+        return self.name if self.intrinsic else f"{self.name}, by a stand-in"
+
 
 def _dot(name: str, left: str, right: str, lanes: int, feature: str, intrinsic: str) -> Instruction:
     """Return the row of an instruction that sums, in each lane, the products of two words."""

@@ -241,6 +241,54 @@ def test_an_unknown_stand_in_is_refused(monkeypatch):
         opkiln.build(linear, [(8, 8)] * 2)
 
 
+def attended(q, k, v):
+    q, k, v = (torch.from_numpy(exact(x)) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).numpy()
+
+
+@on(["tdpbf16ps", "vdpbf16ps", "bfdot"])
+@pytest.mark.parametrize("width", [64, 37])
+def test_fused_attention_takes_its_scores_from_the_instruction(instruction, width):
+    def attention(q, k, v):
+        return ops.attention(q, k, v, causal=True)
+
+    kernel = opkiln.build(attention, [(1, 4, "n", width)] * 3, "bfloat16")
+    assert f"instruction {instruction}" in kernel.explain() and "rule chain" in kernel.explain()
+    for length in (1, 33, 203):
+        arrays = [values((1, 4, length, width), "bfloat16", seed) for seed in range(3)]
+        assert_allclose(exact(kernel(*arrays)), attended(*arrays), rtol=2**-8, atol=1e-5)
+
+
+@on(["tdpbf16ps", "vdpbf16ps"])
+def test_a_score_has_the_same_bits_in_both_sweeps_of_a_step(instruction):
+    def attention(q, k, v):
+        return ops.attention(q, k, v, causal=True)
+
+    shapes = [(1, 2, 150, 40)] * 4
+    step = opkiln.build(opkiln.value_and_grad(attention, (2,)), shapes, "bfloat16")
+    assert step.explain().count(f"instruction {instruction}") == 2
+    q, k, v, head = (values(shapes[0], "bfloat16", seed) for seed in range(4))
+    # At this size, a score that differed by a rounding would overflow its exponential.
+    q, k = ((exact(x) * 2**16).astype(BF16) for x in (q, k))
+    scores = np.where(np.tri(150, dtype=bool), exact(q) @ exact(k).swapaxes(2, 3), -np.inf)
+    winners = scores == scores.max(-1, keepdims=True)
+    expected = winners.swapaxes(2, 3) @ exact(head)
+    assert_allclose(exact(step(q, k, v, head)[1]), expected, rtol=2**-8, atol=1e-5)
+
+
+def test_a_chain_stays_plain_if_a_config_omits_it_or_labels_compute_their_own(monkeypatch):
+    def loss(x, w, labels):
+        return ops.cross_entropy(x.astype("float32") @ w.astype("float32").T, labels)
+
+    monkeypatch.setenv("OPKILN_STAND_INS", "vdpbf16ps")
+    plan = opkiln.build(loss, [(2048, 64), (4096, 64), (2048,)], ["bfloat16"] * 2 + ["int64"])
+    assert "rule chain" in plan.explain() and "instruction" not in plan.explain()
+    older = dump({"0.chains.0": {}, "0.chain.0": {}})
+    shapes, attrs = [(1, 2, 128, 64)] * 3, {"causal": True}
+    kernel = opkiln.build(ops.attention, shapes, "bfloat16", attrs=attrs, config=older)
+    assert parse(kernel.config.to_json())["0.sweeps.0"] == {"instruction": "none"}
+
+
 def mlp(x, up, down):
     return ops.gelu(x @ up.T) @ down.T
 

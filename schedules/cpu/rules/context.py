@@ -13,6 +13,7 @@ from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.statements import Plan, Statement
 from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import ALIGNMENT
@@ -29,6 +30,7 @@ class Context:
     scratch: Set[Tensor]
     preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
     repeats: int = 1  # how often the loops being planned run, on operands that are packed once
+    sweeps_instruction: Instruction | None = None  # for each product of a sweep that fits it
 
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))

@@ -12,6 +12,7 @@ from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
+from opkiln.schedules.cpu.rules.chain import instruction
 from opkiln.schedules.cpu.rules.chain.frame import Frame, assigning, best_tile
 from opkiln.schedules.cpu.rules.contraction.registers import TileAxes
 from opkiln.schedules.cpu.rules.contraction.sides import FAR_STRIDE
@@ -31,6 +32,12 @@ class Products:
 
     def product(self, element: Expr, tile: Expr) -> list[Statement]:
         """Return the nests that fill `tile` with the product that `element` is of."""
+        row = self.builder.context.sweeps_instruction
+        if row and instruction.fits(row, self.domain, element):
+            self.builder.remark(f"instruction {row.label}")
+            packing, nests = instruction.product(self.frame, row, element, tile)
+            self.packing += packing
+            return nests
         frame, reduction, sides = self.frame, Reduction.of(element), self.domain.factors(element)
         assert sides is not None
         (depth,), registers = reduction.axes, frame.register_tile(element.dtype)

@@ -54,7 +54,7 @@ def best(sides: Sides, threads: int) -> Blocks:
     """Return the blocks with the fewest estimated cycles on each of `threads`."""
     context, contraction, operations = sides.context, sides.contraction, sides.operations
     size, lanes = itemsize(sides.dtype), context.lanes(sides.dtype)
-    totals, candidates = contraction.reduction.reducer.arity, _tiles(sides)
+    totals, candidates = contraction.reduction.reducer.arity, tiles_of(sides)
     depth, batch = _mean_depth(sides), volume(contraction.batch)
     block = tiling.box_of(sides.depth, _depth_block(sides)).points
     block = math.ceil(block * depth / max(volume(sides.depth), 1))
@@ -118,7 +118,7 @@ def _readings(sides: Sides, lanes: int) -> list[_Reading]:
     return [plain, _Reading(True, max(cycles, _SLIVER_CYCLES), 1, 1.3)]
 
 
-def _tiles(sides: Sides) -> list[RegisterTile]:
+def tiles_of(sides: Sides) -> list[RegisterTile]:
     if sides.instruction and not sides.is_on_vectors:
         return list(registers.matrix_tiles(sides.instruction))
     context, totals = sides.context, sides.contraction.reduction.reducer.arity

@@ -80,8 +80,7 @@ def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) ->
     )
     sides = ways[layout.swapped]
     if sides.instruction:
-        by = "" if sides.instruction.intrinsic else ", by a stand-in"
-        builder.remark(f"instruction {sides.instruction.name}{by}")
+        builder.remark(f"instruction {sides.instruction.label}")
     if sides.sums:
         if builder.context.is_constant(*sides.sums.values, *sides.sums.axes):
             builder.plan.constants.update(sides.sums.outputs)

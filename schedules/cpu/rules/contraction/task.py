@@ -31,6 +31,7 @@ from opkiln.schedules.cpu.statements import Nest, Statement, loops, when
 from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
 
 _LARGE_MATRIX = 1 << 18  # elements; a rough estimate
+_WHOLE = 1 << 20  # a block that cuts nothing
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,19 @@ def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Stateme
         slivers = builder.choices.pick("slivers", slivers, is_used=(False, True))
     task = _Task(builder, sides, config, slivers.is_used)
     return task.cuts, task.body()
+
+
+def as_one_block(
+    builder: Builder, sides: Sides, sizes: tuple[int, int, int]
+) -> tuple[list[Statement], list[Statement]]:
+    """Return the packing of the columns and the rest, for a part of another rule's task.
+
+    `sizes` are the usual rows, columns and depth.
+    """
+    tile = min(blocking.tiles_of(sides), key=lambda t: t.cycles(*sizes, sides.operations))
+    task = _Task(builder, sides, BlockConfig(*tile.counts, _WHOLE, _WHOLE, _WHOLE, False), False)
+    body, packing = task.body(), task.panels.copies
+    return packing, [s for s in body if not any(s is own for own in packing)]
 
 
 class _Task:
