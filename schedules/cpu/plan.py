@@ -90,7 +90,7 @@ def schedule(
         row = instruction.choose(rewritten, machine.instructions, choices)
         context = replace(context, sweeps_instruction=row)
         _mark_constants(rewritten, context, plan)
-        groups = group_stages(rewritten, lambda stage: _stands_alone(stage, rewritten, context))
+        groups = group_stages(rewritten, lambda s: _stands_alone(s, rewritten, context), choices)
         Dispatcher(context, choices, plan, RULES).add_groups(groups, rewritten.results)
         if is_enabled():
             steps = [s for group in plan.groups for step in group.setup + group.steps for s in step]

@@ -17,7 +17,8 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, period, stride
 from opkiln.schedules.cpu.rules import grouping, partials, prefetching, tiling
 from opkiln.schedules.cpu.rules.context import Builder
-from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, SharedAxis, footprint
+from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, footprint
+from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import Let, Loop, Nest, Statement, loops
@@ -60,7 +61,10 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     finishing, outer = [], tiling.outer_axes(list(cuts.values()))
     run = partials.run_of_tiles(cuts, along)
     for stage in group.stages:
-        own = {axis.of_stage[stage]: cut for axis, cut in cuts.items()}
+        own = {
+            (axis := shared.of_stage[stage]): cut.scaled(axis, shared.scale(axis.extent))
+            for shared, cut in cuts.items()
+        }
         store = Store.of(stage)
         if any(axis not in stage.axes and cut.outer is not ZERO for axis, cut in own.items()):
             reduced = {k: cut for k, cut in own.items() if k not in stage.axes}
@@ -135,7 +139,8 @@ def _at_run_time(points: float, group: Group) -> Expr:
 
 def _multiple(shared: SharedAxis) -> int:
     """Return the unit of a tile's length that keeps vectors, phases and shared loads whole."""
-    step = math.lcm(*(period(stage.values, axis) for stage, axis in shared.of_stage.items()))
+    periods = ((period(s.values, a), shared.scale(a.extent)) for s, a in shared.of_stage.items())
+    step = math.lcm(*(own // math.gcd(own, scale) for own, scale in periods))
     is_jammed = any(_shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items())
     run = grouping.CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
     return math.lcm(step if step <= 16 else 1, run)
@@ -154,7 +159,7 @@ def _shares_a_long_read(stage: Stage, axis: Expr) -> bool:
 
 
 def _tile_of(builder: Builder, tensor: Tensor, cuts: Mapping[SharedAxis, Cut]) -> Tensor:
-    sizes = {axis.dims[tensor]: cut.size for axis, cut in cuts.items()}
+    sizes = {axis.dims[tensor]: cut.size * axis.scale_in(tensor) for axis, cut in cuts.items()}
     return builder.new_scratch(
         tensor.name, [sizes.get(i, size) for i, size in enumerate(tensor.shape)], tensor.dtype
     )
@@ -166,7 +171,9 @@ def _in_tiles(
     """Redirect the accesses of `store` to `local` tensors into their tiles."""
 
     def moved(tensor: Tensor, indices: Sequence[Expr]) -> tuple[Expr, ...]:
-        origins = {axis.dims[tensor]: cut.origin for axis, cut in cuts.items()}
+        origins = {
+            axis.dims[tensor]: cut.origin * axis.scale_in(tensor) for axis, cut in cuts.items()
+        }
         return tuple(position - origins.get(i, ZERO) for i, position in enumerate(indices))
 
     def from_tile(e: Expr) -> Expr | None:

@@ -1,8 +1,9 @@
 """Which stages share their outer loops, so that each tile is still in cache for the next stage."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.graph import Graph, Stage
@@ -18,6 +19,8 @@ from opkiln.schedules.analysis.costs import (
     size_in_bytes,
 )
 from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
+from opkiln.schedules.cpu.rules.shared_axes import MayScale, SharedAxis, coarser, keeps_pace
+from opkiln.schedules.interface.choices import Choices
 
 # Tiles are cut for this many threads whatever the machine has, so results never depend on it.
 ENOUGH_TILES = 8
@@ -29,30 +32,9 @@ _LEAST_FOLD = 32  # elements read for each output, for a reduction to be split
 CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
 
 
-@dataclass(eq=False)
-class SharedAxis:
-    """A loop of a group: an axis of each member, and a dimension of the tensors that follow."""
-
-    extent: Expr
-    # If the axis is a reduction's, each tile gives a partial result, to be folded after the group.
-    of_stage: dict[Stage, Expr] = field(default_factory=dict)
-    dims: dict[Tensor, int] = field(default_factory=dict)
-
-    def add(self, stage: Stage, axis: Expr) -> None:
-        self.of_stage[stage] = axis
-        for e in find(Op.LOAD, *stage.values):
-            if axis in e.args:
-                self.dims.setdefault(e.data, e.args.index(axis))
-        if axis in stage.axes:
-            self.dims.update(dict.fromkeys(stage.outputs, stage.axes.index(axis)))
-
-    @property
-    def is_innermost(self) -> bool:
-        """Return whether the axis is innermost in the largest tensor that follows it."""
-        tensor = max(self.dims, key=size_in_bytes, default=None)
-        return tensor is not None and all(
-            size is ONE for size in tensor.shape[self.dims[tensor] + 1 :]
-        )
+@dataclass(frozen=True)
+class ScalesConfig:
+    shared: bool  # stages share a loop with those that take several steps for each of theirs
 
 
 @dataclass(eq=False)
@@ -91,26 +73,40 @@ def _in_running_order(graph: Graph) -> list[Stage]:
     return sorted(graph.stages, key=rank)
 
 
-def group_stages(graph: Graph, stands_alone: Callable[[Stage], bool]) -> list[Group]:
+def group_stages(
+    graph: Graph, stands_alone: Callable[[Stage], bool], choices: Choices
+) -> list[Group]:
     """Group the stages, and return the groups in an order in which they can run."""
+
+    @functools.cache
+    def may_scale() -> bool:
+        """Decide once. A whole config with no word of scales is for a plan with none."""
+        usual = ScalesConfig(not choices.omits("scales"))
+        return choices.pick("scales", usual, shared=(False, True)).shared
+
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
     for stage in _in_running_order(graph):
         earliest = max((made_in.get(tensor, 0) for tensor in stage.reads), default=0)
         places = range(max(earliest, len(groups) - _MOST_MEMBERS), len(groups))
         is_alone = stands_alone(stage)
-        place = None if is_alone else next((i for i in places if _join(groups[i], stage)), None)
+        joined = (i for i in places if _join(groups[i], stage, may_scale))
+        place = None if is_alone else next(joined, None)
         if place is None:
             place = len(groups)
-            groups.append(Group([stage], [], is_open=False) if is_alone else single(stage))
+            groups.append(
+                Group([stage], [], is_open=False) if is_alone else single(stage, may_scale)
+            )
         made_in.update(dict.fromkeys(stage.outputs, place))
     return groups
 
 
-def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
+def single(
+    stage: Stage, may_scale: MayScale = lambda: False, *, may_split_reduction: bool = True
+) -> Group:
     """Return a group of one stage."""
     axes = [axis for axis in stage.axes if axis.extent is not ONE]
-    group = Group([stage], _shared(stage, axes))
+    group = Group([stage], _shared(stage, axes, may_scale))
     reduced = _splittable_axes(stage) if may_split_reduction else []
     if not reduced or volume(stage.axes) * cost(stage.values, Assume.SHARED) < _WORTH_SPLITTING:
         return group
@@ -120,14 +116,14 @@ def single(stage: Stage, *, may_split_reduction: bool = True) -> Group:
         ordered[0] in reduced and ordered[-1] in axes and volume(reduced, Assume.SHARED) >= 256
     )
     if sums_columns or _tile_count(group.axes) < ENOUGH_TILES:
-        return Group([stage], _shared(stage, ordered))
+        return Group([stage], _shared(stage, ordered, may_scale))
     return group
 
 
-def _shared(stage: Stage, axes: Sequence[Expr]) -> list[SharedAxis]:
+def _shared(stage: Stage, axes: Sequence[Expr], may_scale: MayScale) -> list[SharedAxis]:
     shared = [SharedAxis(axis.extent) for axis in axes]
     for each, axis in zip(shared, axes, strict=True):
-        each.add(stage, axis)
+        each.add(stage, axis, may_scale)
     return shared
 
 
@@ -148,7 +144,29 @@ def _tile_count(axes: Sequence[SharedAxis]) -> int:
     )
 
 
-def _join(group: Group, stage: Stage) -> bool:
+def _own_axis(
+    shared: SharedAxis, stage: Stage, loads: Sequence[Expr], made: Set[Tensor], may_scale: MayScale
+) -> Expr | None:
+    """Return the axis of `stage` that can follow `shared`, by the positions that it reads at."""
+    followers = [e for e in loads if e.data in shared.dims]
+    # What the group makes exists only for this tile; what it merely reads is a hint.
+    needs = [e for e in followers if e.data in made]
+    places = [(e.args[(dim := shared.dims[e.data])], e.data.shape[dim]) for e in needs or followers]
+    allowed, holds = (
+        (*stage.axes, *_splittable_axes(stage)) if places else (),
+        all if needs else any,
+    )
+    for axis in (a for a, _ in places if a in allowed and a.extent is shared.extent):
+        if not needs or all(a is axis and size is axis.extent for a, size in places):
+            return axis
+    for axis in allowed if shared.has_planes else ():
+        steps = coarser(shared.extent, axis.extent)
+        if steps and holds(keeps_pace(*place, axis, steps) for place in places) and may_scale():
+            return axis
+    return None
+
+
+def _join(group: Group, stage: Stage, may_scale: MayScale) -> bool:
     """Add `stage` to `group` if enough of the group's axes are its own too."""
     made = {tensor for member in group.stages for tensor in member.outputs}
     unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
@@ -158,14 +176,9 @@ def _join(group: Group, stage: Stage) -> bool:
     extents = [axis.extent for axis in reduced_axes(stage.values)]
     loads, own = find(Op.LOAD, *stage.values, *extents), dict[SharedAxis, Expr]()
     for axis in group.axes:
-        followers = [e for e in loads if e.data in axis.dims]
-        # What the group makes exists only for this tile; what it merely reads is a hint.
-        needs = {e.args[axis.dims[e.data]] for e in followers if e.data in made}
-        options = [*needs] if needs else [e.args[axis.dims[e.data]] for e in followers]
-        allowed = (*stage.axes, *_splittable_axes(stage)) if options else ()
-        legal = [a for a in options if a in allowed and a.extent is axis.extent]
-        if len(needs) <= 1 and legal and legal[0] not in own.values():
-            own[axis] = legal[0]
+        found = _own_axis(axis, stage, loads, made, may_scale)
+        if found is not None and found not in own.values():
+            own[axis] = found
     whole = [axis for axis in own if own[axis] in stage.axes]
     sizes = footprint(group.stages), footprint([stage])
     is_related = 16 * sum(size_in_bytes(tensor, Assume.TILED) for tensor in common) >= max(sizes)
@@ -177,7 +190,7 @@ def _join(group: Group, stage: Stage) -> bool:
         changes_little = kept == group.axes and sizes[1] <= 16 * sizes[0]
         if kept and fits and (is_related or changes_little):
             for axis in kept:
-                axis.add(stage, own[axis])
+                axis.add(stage, own[axis], may_scale)
             group.stages, group.axes = [*group.stages, stage], kept
             return True
     return False

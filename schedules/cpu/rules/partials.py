@@ -18,7 +18,8 @@ from opkiln.dsl.ir.values import load, select
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
-from opkiln.schedules.cpu.rules.grouping import Group, SharedAxis
+from opkiln.schedules.cpu.rules.grouping import Group
+from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.lowering.splitting import split_stage

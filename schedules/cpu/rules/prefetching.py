@@ -13,7 +13,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cpu.rules.context import Context
-from opkiln.schedules.cpu.rules.grouping import SharedAxis
+from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.statements import Nest, Prefetch, tensors_of
 from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
@@ -97,7 +97,8 @@ def across_tiles(
         for place, nest in enumerate(nests)
         for tensor in itertools.islice((t for t in alike if t in nest.writes[0].reads), 1)
     }
-    next_tile = cuts[step].size * index.product(model.shape[step.dims[model] + 1 :])
+    plane = index.product(model.shape[step.dims[model] + 1 :])
+    next_tile = cuts[step].size * step.scale_in(model) * plane
     hints: list[list[Prefetch]] = [[] for _ in nests]
     for tensor in alike if costs else ():
         place, beside = max(costs, key=lambda host: costs[host] / (1 + len(hints[host[0]])))

@@ -34,6 +34,13 @@ class Cut:
         inner = ZERO if size is ONE else variable(name, index.minimum(size, extent - outer * size))
         return cls(axis, outer, inner, size)
 
+    def scaled(self, axis: Expr, scale: int) -> "Cut":
+        """Return the same boxes on an axis that has `scale` steps for each of this one's."""
+        if scale == 1:
+            return self
+        inner = variable(axis.data.name, self.length * scale)
+        return Cut(axis, self.outer, inner, self.size * scale)
+
     @property
     def origin(self) -> Expr:
         return self.outer * self.size
