@@ -15,6 +15,10 @@ class Machine:
     threads: int
     instructions: tuple[Instruction, ...] = ()  # its matrix instructions
 
+    @property
+    def has_avx512(self) -> bool:
+        return any(row.intrinsic and "avx512bw" in row.features for row in self.instructions)
+
     def lanes(self, element_bytes: int) -> int:
         """Return how many elements of this size fill a vector register."""
         return self.vector_bytes // element_bytes

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from tvm import te
 
 import opkiln
@@ -57,6 +57,31 @@ def test_weights_are_right_and_never_held_wider(fn, rows, is_constant):
     result = kernel(x) if is_constant else kernel(x, *stored)
     assert_allclose(result, x @ w.T, atol=1e-5 * np.abs(x @ w.T).max())
     assert held_bytes(kernel) <= 1.1 * sum(array.nbytes for array in stored) + 2 * x.nbytes
+
+
+NIBBLES = {
+    "unsigned": lambda w, book: w & 15,
+    "offset": lambda w, book: (w >> 4).to(torch.int32) - 8,
+    "signed": lambda w, book: (w.to(torch.int8) << 4) >> 4,
+    "two bits": lambda w, book: ((w >> 2) & 3).to(torch.int64) + 1000,
+    "wrapping": lambda w, book: ((w & 15) - 8).to(torch.uint8),
+    "codebook": lambda w, book: book[(w & 15).long()],
+    "short codebook": lambda w, book: book[:5].neg()[(w % 5).long()],
+}
+
+
+@pytest.mark.parametrize("name", NIBBLES)
+def test_a_field_of_four_bits_is_looked_up_in_a_register(name):
+    def value(w, book):
+        return NIBBLES[name](w, book).float()
+
+    w, book = np.arange(4099).astype("uint8"), RNG.standard_normal(16, "float32")
+    inputs = [w.shape, book.shape], ["uint8", "float32"]
+    expected = value(torch.from_numpy(w), torch.from_numpy(book))
+    assert_array_equal(opkiln.build(value, *inputs)(w, book), expected)
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"}
+    code = opkiln.build(value, *inputs, target=target).source("ll")
+    assert ("permvar" in code) == (name != "wrapping")
 
 
 def test_int8_weights_of_an_integer_product_keep_their_width():

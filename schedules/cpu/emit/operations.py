@@ -6,7 +6,7 @@ from tvm import tirx
 
 from opkiln.dsl.ir.expr import INDEX, Expr
 from opkiln.dsl.ir.ops import Op
-from opkiln.schedules.cpu.emit import dots, tir, vector_math, wrapping
+from opkiln.schedules.cpu.emit import dots, tables, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -36,6 +36,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return tir.number(e.data, e.dtype)
     if e.op is Op.SYMBOL or (e.op is Op.VAR and scope.lanes(e) == 1):
         return scope.lookup(e.data)
+    if (entry := tables.looked_up(scope, e)) is not None:
+        return entry
     if e.op is Op.FETCH:
         return load(scope, e)
     if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
