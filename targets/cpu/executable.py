@@ -25,7 +25,7 @@ from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
 
-_KEPT_ARENA_BYTES = 4096  # allocating a smaller one takes as long as its kernel may
+_KEPT_ARENA_BYTES = 64 << 10  # allocating a smaller one takes as long as its kernel may
 _BYTE = np.dtype(np.uint8)
 
 

@@ -23,6 +23,8 @@ from opkiln.schedules.interface.program import Program, Step
 from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
 
+_IN_REGISTER_TILES = 4  # operations a cycle; a rough estimate
+
 
 def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -> Program:
     emitters = list[StepEmitter]()
@@ -76,7 +78,10 @@ def _cycles(statements: Sequence[Statement]) -> Expr:
     for statement in statements:
         if isinstance(statement, Nest):
             lanes = statement.lane.extent if statement.lane else 1
-            total += trips(statement.axes) * _operations(statement.writes) // lanes
+            # A register tile shares its loads, and does two multiply-adds a cycle.
+            is_tile = len(statement.unroll) > 1 and outer_reductions(statement.writes)
+            rate = lanes * (_IN_REGISTER_TILES if is_tile else 1)
+            total += trips(statement.axes) * _operations(statement.writes) // rate
         elif isinstance(statement, Loop):
             total += trips([statement.axis]) * _cycles(statement.body)
         elif isinstance(statement, Let) or not statement.is_rare:
