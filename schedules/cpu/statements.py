@@ -56,6 +56,8 @@ class Nest:
     unroll: dict[Expr, int] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
     splits_borders: bool = True  # else the code stays small, and tests every condition
+    # A condition on the sizes, and a simpler nest of the same values for where it holds.
+    shortcut: tuple[Expr, "Nest"] | None = None
 
 
 @dataclass(frozen=True)

@@ -398,6 +398,16 @@ def test_sums_down_columns_add_a_run_of_tiles_to_each_partial_result(shape):
                 assert_allclose(actual, wanted, rtol=0, atol=2e-4)
 
 
+def test_rows_of_a_run_time_length_are_right_on_both_sides_of_short(any_machine):
+    kernel = opkiln.build(lambda x: x.sum((1, 2)), [(1003, "h", "w")])
+    peaks = opkiln.build(lambda x: x.amax(1), [(1003, "n")])
+    for sizes in ((0, 3), (1, 1), (4, 4), (1, 17), (4, 8), (3, 11), (7, 7), (8, 8), (5, 13)):
+        (x,) = gaussian((1003, *sizes))
+        assert_allclose(kernel(x), x.astype("float64").sum((1, 2)), rtol=0, atol=1e-5)
+        if x.size:
+            assert_array_equal(peaks(x.reshape(1003, -1) - 9), (x - 9).max((1, 2)))
+
+
 def test_a_config_with_no_word_of_runs_is_for_a_plan_with_none():
     def squares(x):
         return (x * x).mean(0)

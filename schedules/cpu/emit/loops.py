@@ -48,6 +48,14 @@ def compute(scope: Scope, e: Expr) -> Value:
 
 
 def emit_nest(outside: Scope, nest: Nest) -> None:
+    if nest.shortcut:
+        (condition, simpler), quick, usual = nest.shortcut, outside.child(), outside.child()
+        emit_nest(quick, simpler)
+        emit_nest(usual, replace(nest, shortcut=None))
+        branch = tir.branch(outside.value(condition), quick.statements, usual.statements)
+        outside.statements.append(branch)
+        return
+
     def version(writes: Sequence[Expr], budget: int) -> list[Any]:
         shared = replace(
             outside.shared,
@@ -201,11 +209,12 @@ class _Loops:
             e for e in uses if uses[e] == 1 and e.reads.isdisjoint(scope.shared.written)
         )
         # Before the loads: LLVM keeps whatever is loaded ahead of a prefetch in a register.
-        prefetch(outside, find(Op.FETCH, *effects, skip=(Op.REDUCE,)))
+        loops = list(_loops_in(scope, effects))
+        prefetch(outside, find(Op.FETCH, *effects, skip=(Op.REDUCE,) if loops else ()))
         for total, slot in self.accumulators.items():
             scope.bound[total.data] = scope.bind(slot.read())
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
-        for e in _loops_in(scope, effects):
+        for e in loops:
             if (e, Op.RESULT, 0) not in scope.home(e).known:
                 groups[scope.home(e), Reduction.of(e).axes].append(e)
         for (home, _), members in groups.items():

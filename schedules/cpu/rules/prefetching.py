@@ -42,6 +42,10 @@ def along_streams(context: Context, nest: Nest) -> Nest:
         for t, offset in reads.items()
         if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
+    if nest.shortcut:  # its rows are too short to be streams
+        each = (Prefetch(t, t, index.integer(_AHEAD), into_l1=True) for t in reads)
+        condition, simpler = nest.shortcut
+        nest = replace(nest, shortcut=(condition, replace(simpler, prefetches=tuple(each))))
     return replace(nest, prefetches=tuple(hints))
 
 

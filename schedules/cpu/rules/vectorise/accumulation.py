@@ -93,11 +93,21 @@ def along_lanes(reduction: Reduction, axis: Expr, lane: Expr, accumulators: int)
     last = {axis: (count - spare.extent + spare) * width + lane}
     parts.append(row.at(last, [spare, *fields]).results())
     if extent % width is not ZERO:
-        is_real = logic.below(count * width + lane, extent)
-        where, *sources = guarded([row.where, *row.sources], is_real, axis)
-        tail = Reduction(reducer, row.axes, tuple(sources), logic.all_of([is_real, where]))
-        parts.append(tail.at({axis: count * width + lane}).results())
+        parts.append(_masked(row, axis, count * width + lane))
     totals = functools.reduce(reducer.combine, [p for p in parts if p != reducer.identity] or parts)
     totals = (scale.scaling(totals[0]),) if scale.factors else totals
     rows = reduction.over([k for k in reduction.axes if k not in row.axes], totals)
     return reduction.over([lane], blocked(rows)).results()
+
+
+def in_few_vectors(row: Reduction, lane: Expr, count: int) -> Values:
+    """Reduce a row of at most `count` vectors with no loop. All rows then share their masks."""
+    parts = (_masked(row, row.axes[0], lane.extent * i + lane) for i in range(count))
+    return row.over([lane], functools.reduce(row.reducer.combine, parts)).results()
+
+
+def _masked(row: Reduction, axis: Expr, position: Expr) -> Values:
+    is_real = logic.below(position, index.maximum(axis.extent, 0))
+    where, *sources = guarded([row.where, *row.sources], is_real, axis)
+    tail = Reduction(row.reducer, row.axes, tuple(sources), logic.all_of([is_real, where]))
+    return tail.at({axis: position}).results()

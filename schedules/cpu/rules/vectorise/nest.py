@@ -5,8 +5,10 @@ It serves maps, windows and reductions alike, and never declines.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.bounds import greatest
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, variable, walk
 from opkiln.dsl.ir.numeric import typical, volume
@@ -34,6 +36,7 @@ _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of exp, the cheapest operation that expands into a long chain
 _TINY_WORK = 10_000  # operations
 _LIGHT = 6  # operations in a body that is worth unrolling over rows
+_FEW_VECTORS = 4  # in a row that is quicker with masks than with loops
 
 
 def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
@@ -170,4 +173,16 @@ def _reducing_along_lanes(
             return reductions.in_order(reduction)
         return reductions.blocked(reductions.rewrite_inner(reduction, carry_out))
 
-    return Nest(tuple(axes), tuple(reductions.rewrite(writes, carry_out)), lane, None, unroll)
+    whole = Nest(tuple(axes), tuple(reductions.rewrite(writes, carry_out)), lane, None, unroll)
+    return replace(whole, shortcut=_for_short_rows(whole, writes, lane) if required else None)
+
+
+def _for_short_rows(nest: Nest, writes: Sequence[Expr], lane: Expr) -> tuple[Expr, Nest] | None:
+    """Return the shortcut for many rows whose one length, given at run time, turns out short."""
+    row, *others = map(Reduction.of, find(Op.REDUCE, *writes))
+    length = row.axes[0].extent
+    if others or len(row.axes) > 1 or length.free or length.reads or row.reducer.arity > 1:
+        return None
+    most = _FEW_VECTORS * lane.extent.data
+    short = reductions.rewrite(writes, lambda r: accumulation.in_few_vectors(r, lane, _FEW_VECTORS))
+    return logic.below(length, most + 1), replace(nest, writes=tuple(short), splits_borders=False)
