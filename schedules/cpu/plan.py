@@ -120,7 +120,9 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
         rounded = outside_scans(graph, lambda each: round_operands(each, _HALF, domains))
         if is_rounded := set(rounded.stages) != set(graph.stages) and _rounds(choices, plan):
             graph = rounded
-    graph = inline(graph, context.constants, frugal=context.is_frugal, domains=domains)
+    graph = inline(
+        graph, context.constants, frugal=context.is_frugal, domains=domains, choices=choices
+    )
     graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
     if is_rounded:
         graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))

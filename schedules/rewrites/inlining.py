@@ -1,8 +1,9 @@
 """Which tensors are stored, and which are recomputed where they are read."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opkiln.dsl.dtypes import INTEGERS, itemsize
@@ -29,11 +30,13 @@ from opkiln.schedules.analysis.costs import (
 from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.lowering import reductions
 
 # These costs and thresholds are rough estimates.
 # What it costs to write an element and bring it back, beyond the load itself.
 _STORE_COST = 5
+_STORE_COSTS = (1, _STORE_COST, 25)  # that a tuner tries
 _LARGEST_EXPRESSION = 400  # nodes
 _MOST_UNPACKING, _MOST_FIELDS = 20, 8  # operations for each value, and values in an integer
 _SMALL_BYTES = 32 << 10
@@ -46,6 +49,11 @@ _HUGE_BYTES, _HUGE_RATIO, _HUGE_RATIO_UNDER_WINDOWS = 32 << 20, 3, 16
 _MOST_RECOMPUTATION = 200
 # A contraction of up to so many terms is one running sum, and so keeps its register tiles.
 _LONGEST_CHAIN = 4096
+
+
+@dataclass(frozen=True)
+class StoringConfig:
+    cost: int  # of a stored element. The higher, the more is computed again and the less is saved
 
 
 class _Use(NamedTuple):
@@ -61,13 +69,21 @@ def inline(
     frugal: bool = False,
     domains: Sequence[Domain] = (),
     small_bytes: int = _SMALL_BYTES,
+    choices: Choices | None = None,
 ) -> Graph:
     """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be.
 
     The sinks of `domains` keep their form, and so do the states and reductions of recurrences.
     A wider copy of a narrow operand may be stored if it has at most `small_bytes`.
     """
-    return replace(graph, stages=_Inliner(graph, constants, frugal, domains, small_bytes).run())
+
+    @functools.cache
+    def store_cost() -> int:
+        usual = StoringConfig(_STORE_COST)
+        return (choices.pick("storing", usual, cost=_STORE_COSTS) if choices else usual).cost
+
+    inliner = _Inliner(graph, constants, frugal, domains, small_bytes, store_cost)
+    return replace(graph, stages=inliner.run())
 
 
 class _Inliner:
@@ -78,8 +94,9 @@ class _Inliner:
         frugal: bool,
         domains: Sequence[Domain],
         small_bytes: int,
+        store_cost: Callable[[], int],
     ) -> None:
-        self.small_bytes = small_bytes
+        self.small_bytes, self.store_cost = small_bytes, store_cost
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
         self.constants, self.ends, self.domains = set(constants), bytes_at_ends(graph), domains
         self.ends = max(self.ends, layers_of(graph, constants).widest)
@@ -199,7 +216,9 @@ class _Inliner:
             runs += min(count, 2 * size) if use.within and is_contraction(reader) else count
         # What dwarfs the inputs and outputs would have to go through memory.
         is_bulky = size_in_bytes(stage.outputs[0], Assume.STORED) > _HUGE_RATIO * self.ends
-        return runs * each <= size * (each + _STORE_COST * (4 if is_bulky else 1)) + runs
+        repeated, stores = runs * (each - 1) - size * each, size * (4 if is_bulky else 1)
+        is_clear = not stores * _STORE_COSTS[0] < repeated <= stores * _STORE_COSTS[-1]
+        return repeated <= stores * (_STORE_COST if is_clear else self.store_cost())
 
     def _is_epilogue(self, stage: Stage, use: _Use) -> bool:
         """Return whether the one reader of a reduction can finish it off, element by element."""

@@ -408,6 +408,18 @@ def test_rows_of_a_run_time_length_are_right_on_both_sides_of_short(any_machine)
             assert_array_equal(peaks(x.reshape(1003, -1) - 9), (x - 9).max((1, 2)))
 
 
+def test_a_config_decides_between_saving_a_stage_and_computing_it_again():
+    def gated(x):
+        return (x.sigmoid() * x).sum(1)
+
+    plans = []
+    for cost in (1, 25):
+        config = dump({"0.storing.0": {"cost": cost}})
+        plans.append(assert_trains_like(gated, gated, [(300, 200)], config=config).explain())
+    recomputed = [re.search("computed where they are read: .*", plan)[0] for plan in plans]
+    assert [" sigmoid" in line for line in recomputed] == [False, True]
+
+
 def test_a_config_with_no_word_of_runs_is_for_a_plan_with_none():
     def squares(x):
         return (x * x).mean(0)
