@@ -15,11 +15,13 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
+from opkiln.schedules.cpu.rules import dispatch
 from opkiln.schedules.interface import choices
 from opkiln.schedules.interface.choices import dump
 from opkiln.schedules.interface.program import PACKED_READ_AHEAD
 from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
+from opkiln.tools.compile.request import Request
 
 DIRECT = opkiln.Policy(opkiln.Strategy.HEURISTIC, winograd=False)
 
@@ -111,6 +113,29 @@ def any_machine(request, monkeypatch):
 def test_winograd_with_ragged_edges(any_machine):
     fn, peer = (lambda x, w, f=f: f(x, w, padding=1) for f in (ops.conv2d, functional.conv2d))
     assert_trains_like(fn, peer, [(3, 45, 23, 19), (50, 45, 3, 3)], r"Winograd F\(")
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "options"),
+    [
+        ((1, 130, 9, 14), (70, 130, 3, 3), {"padding": 1}),
+        (("n", 600, 6, 5), (33, 600, 3, 3), {}),
+        ((2, 2, 21, 19), (20, 2, 5, 5), {"padding": 2}),
+        ((1, 24, "h", "w"), (18, 8, 5, 5), {"stride": 2, "groups": 3}),
+        ((3, 65, 40), (150, 65, 4), {}),
+    ],
+)
+def test_winograd_with_constant_filters_that_may_not_grow(monkeypatch, image, filters, options):
+    monkeypatch.setattr(dispatch, "_FREE_BYTES", 0)
+    x, w = gaussian([23 if isinstance(size, str) else size for size in image], filters)
+    fn, peer = convolutions(len(image) - 2, **options)
+    request = Request.of(fn, [image, filters], "float32", None, {1: w}, "llvm", None)
+    limits = dataclasses.replace(request.limits, weight_growth=0.1)
+    config = dump({"0.algorithm.0": {"is_used": True}})
+    kernel = dataclasses.replace(request, limits=limits).kernel(config)
+    assert re.search(r"at build time:\n.*\n *write weights", kernel.explain())
+    expected = peer(torch.tensor(x).double(), torch.tensor(w).double())
+    assert_allclose(kernel(x), expected, rtol=0, atol=1e-5 * float(expected.abs().max()))
 
 
 def convolutions(rank=2, **options):

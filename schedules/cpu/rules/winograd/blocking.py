@@ -11,6 +11,7 @@ from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.cpu.rules.contraction import registers
+from opkiln.schedules.cpu.rules.winograd.filters import are_transformed_in_tasks
 from opkiln.schedules.cpu.rules.winograd.matching import Convolution
 from opkiln.schedules.cpu.rules.winograd.transforms import outputs_of
 
@@ -19,6 +20,7 @@ PATCH_BLOCKS = (8, 12, 16, 24, 32, 48, 64, 96)
 COLUMN_BLOCKS = (32, 64, 128, 256)
 DEPTH_BLOCKS = (128, 256, 512)
 _TRANSFORM_CYCLES = 2  # for a vector, at one point and in one direction
+_FILTER_SHARE = 0.7  # of those cycles, for a filter: it has fewer cells
 _COPY_CYCLES, _GATHER_CYCLES = 0.55, 1.5  # for an element
 _STREAM_CYCLES = 0.12  # for an element from beyond the second cache
 _SPILL_CYCLES = 0.5  # for an element that goes out to memory and back
@@ -52,8 +54,11 @@ def best(
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
     # A run-time batch may well be 1, but not a run-time image's side.
     one_sample = max(volume(convolution.rows, Assume.SINGLE), 1) / max(volume(convolution.rows), 1)
-    if context.is_constant(convolution.filters):  # a model, whose commonest batch is 1
-        preparing /= one_sample
+    # For an element of the filters: to bring its points, or to bring its taps and transform them.
+    bringing = _STREAM_CYCLES * points
+    if are_transformed_in_tasks(context, convolution):
+        taps = math.prod(slide.taps for slide in convolution.slides)
+        bringing = _STREAM_CYCLES * taps + _FILTER_SHARE * transform / lanes
     for (patches, box), (columns, column_box), (depth, (k, steps, _)) in itertools.product(
         tiling.distinct_boxes(convolution.patch_axes, PATCH_BLOCKS).items(),
         tiling.distinct_boxes(convolution.columns, COLUMN_BLOCKS).items(),
@@ -66,7 +71,7 @@ def best(
         padded = held * lanes * (math.ceil(k / lanes) + math.ceil(n / lanes)) / (k + n)
         spilled = max(1 - cache / held, 0) * held / 8
         entering = steps * m * (math.ceil(k / lanes) * transform + k * copying)
-        products = steps * (points * (tile.cycles(m, n, k) + _STREAM_CYCLES * k * n) + spilled)
+        products = steps * (points * tile.cycles(m, n, k) + bringing * k * n + spilled)
         leaving = m * (math.ceil(n / lanes) * back + n * outputs * _COPY_CYCLES)
         for divides in (False, True) if steps == 1 else (True,):
             task = entering + (1 if divides else blocks) * (products + leaving)
@@ -87,14 +92,12 @@ def _copy_cycles(convolution: Convolution) -> float:
 
 
 def _filter_cycles(context: Context, convolution: Convolution, transform: float) -> float:
-    is_constant = context.is_constant(convolution.filters)
-    if is_constant and context.limits.weight_growth != 0:
+    if context.is_constant(convolution.filters):
         return 0
     step = stride(principal_offset(convolution.filters), convolution.columns[-1])
-    is_dense = is_constant or step == 1
     taps = math.prod(slide.taps for slide in convolution.slides)
     lanes, columns = context.lanes("float32"), volume(convolution.columns)
     vectors, rows = math.ceil(columns / lanes), volume([*convolution.batch, *convolution.channels])
     written = rows * vectors * lanes * convolution.points
-    cycles = rows * (vectors * transform + columns * taps * (0.2 if is_dense else 0.8))
+    cycles = rows * (vectors * transform + columns * taps * (0.2 if step == 1 else 0.8))
     return cycles + _SPILL_CYCLES * max(written - _MOST_HELD * context.machine.l2_bytes, 0)

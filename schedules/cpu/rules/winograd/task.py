@@ -6,6 +6,7 @@ product with the transformed filters for each point of a patch, and transforms t
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import greatest
@@ -13,7 +14,7 @@ from opkiln.dsl.ir.expr import Expr, Tensor, integer, variable
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute
-from opkiln.dsl.ir.values import cast, const, load
+from opkiln.dsl.ir.values import cast, const, load, select
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu.rules import prefetching, tiling
@@ -22,12 +23,14 @@ from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileA
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.rules.winograd import transforms
 from opkiln.schedules.cpu.rules.winograd.blocking import WinogradConfig
+from opkiln.schedules.cpu.rules.winograd.filters import Filters, are_transformed_in_tasks
 from opkiln.schedules.cpu.rules.winograd.matching import Convolution
 from opkiln.schedules.cpu.rules.winograd.transforms import PATCH, Place
 from opkiln.schedules.cpu.statements import Nest, Statement, When, loops
 from opkiln.schedules.lowering.memory import fetch_at, flatten
 
 _RUN = 32  # blocks of channels that are added up in float32; a rough estimate
+_CHANNELS_AT_A_TIME = 64  # of the filters that a task transforms for itself
 
 
 class Task:
@@ -56,10 +59,10 @@ class Task:
         multiply, finish = self._multiply(inputs, products), self._outputs(products)
         tasks = [*self.convolution.batch, *tiling.outer_axes(self.patches)]
         columns, steps = tiling.outer_axes(self.columns), tiling.outer_axes(self.channels)
-        body = self._summed(steps, [copy, transform, multiply], products)
+        body = self._summed(steps, [copy, transform, *multiply], products)
         if steps or self.config.divides_columns:
             return loops([*tasks, *columns], [*body, *finish], parallel=True)
-        return loops(tasks, [copy, transform, *loops(columns, [multiply, *finish])], parallel=True)
+        return loops(tasks, [copy, transform, *loops(columns, [*multiply, *finish])], parallel=True)
 
     def _summed(
         self, steps: Sequence[Expr], step: list[Statement], sums: Tensor
@@ -130,59 +133,27 @@ class Task:
         stores = [Store.single(inputs, [self._point(p), within], v) for p, v in values.items()]
         return inputs, self._vectors([*tiling.inner_axes(self.patches), channel], stores)
 
-    def _multiply(self, inputs: Tensor, products: Tensor) -> Nest:
+    def _multiply(self, inputs: Tensor, products: Tensor) -> list[Statement]:
         axes, point = self.axes, variable("point", self.convolution.points)
         channel = variable("channel", tiling.points(self.channels))
         row = index.minimum(axes.row, tiling.points(self.patches) - 1)
-        filters = self._filters(point, channel)
-        term = fetch_at(inputs, [point, row * self.depth_room + channel]) * filters
+        left = fetch_at(inputs, [point, row * self.depth_room + channel])
         place = [point, axes.row * self.column_room + axes.block_column]
-        total = reduce(Op.ADD, term, [channel])
-        if tiling.outer_axes(self.channels):
-            total = fetch_at(products, place) + total
-        ahead = prefetching.along_panels(self.context, filters.data)
-        return axes.nest(Store.single(products, place, total), [point], ahead)
-
-    def _filters(self, point: Expr, channel: Expr) -> Expr:
-        """Add the step that transforms and packs the filters, and return a read of them."""
-        convolution, axes, cuts = self.convolution, self.axes, [*self.columns, *self.channels]
-        value = substitute(convolution.filters, tiling.positions(cuts))
-        value = substitute(value, tiling.unravelled(self.columns, axes.block_column))
-        outer = [*filter(value.uses, convolution.batch), *tiling.outer_axes(cuts)]
-        depth, points = tiling.capacity(self.channels), integer(convolution.points)
-        shape = (*(a.extent for a in outer), points, self.column_room * depth + LINE)
-        taps = [slide.tap for slide in self.slides]
-        if self.context.is_constant(value) and self.context.limits.weight_growth == 0:
-            value = self._in_panels(value, outer, taps)
-            packed = Tensor("filters", shape, value.dtype)  # no constant, so filled at each call
-        else:
-            packed = self.builder.new_shared("filters", shape, value)
-
-        def position(at: Expr, own: Expr) -> list[Expr]:
-            return [*outer, at, (axes.panel * depth + own) * axes.tile.columns + axes.column]
-
-        values = transforms.in_each_direction(
-            [transforms.of_filter] * len(taps),
-            [slide.taps for slide in self.slides],
-            lambda place: substitute(value, dict(zip(taps, place, strict=True))),
-        )
-        own = tiling.flat_position(self.channels)
-        stores = [Store.single(packed, position(self._point(p), own), v) for p, v in values.items()]
-        transform = self._vectors([*tiling.inner_axes(self.channels), axes.column], stores)
-        self.builder.add_step(loops([*outer, axes.panel], [transform], parallel=True))
-        return fetch_at(packed, position(point, channel))
-
-    def _in_panels(self, value: Expr, outer: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-        """Return a read of constant filters, which are stored in the order of their transform."""
-        tile, channels = self.axes.tile, tiling.inner_axes(self.channels)
-        sizes = [self.column_room // tile.columns, tiling.capacity(self.channels)]
-        shape = [*(a.extent for a in outer), *sizes, *(a.extent for a in (*taps, self.axes.column))]
-        stored = self.builder.new_shared("weights", shape, value)
-        tasks, last = [*outer, self.axes.panel], [*taps, self.axes.column]
-        place = [*tasks, tiling.flat_position(self.channels), *last]
-        copy = nest.plan(self.context, [*channels, *last], Store.single(stored, place, value))
-        self.builder.add_step(loops(tasks, [copy], parallel=True))
-        return fetch_at(stored, place)
+        earlier, has_blocks = fetch_at(products, place), bool(tiling.outer_axes(self.channels))
+        filters = Filters(self.builder, self.convolution, axes, self.columns, self.channels)
+        if not are_transformed_in_tasks(self.context, self.convolution):
+            right = filters.shared(point, channel)
+            total = reduce(Op.ADD, left * right, [channel])
+            store = Store.single(products, place, earlier + total if has_blocks else total)
+            return [axes.nest(store, [point], prefetching.along_panels(self.context, right.data))]
+        run = tiling.Cut.of(channel, _CHANNELS_AT_A_TIME)
+        transform, right, hint = filters.own(point, run)
+        total = substitute(left, tiling.positions([run])) * right
+        total = reduce(Op.ADD, total, tiling.inner_axes([run]))
+        earlier = earlier if has_blocks else select(logic.is_zero(run.outer), 0, earlier)
+        tile = axes.nest(Store.single(products, place, earlier + total), (), [hint])
+        tile = replace(tile, axes=(point, axes.row, axes.column), splits_borders=False)
+        return loops([axes.panel, *tiling.outer_axes([run])], [transform, tile])
 
     def _outputs(self, products: Tensor) -> list[Statement]:
         pixels = self._pixel_buffer("outputs", self.column_room, has_margin=False)
