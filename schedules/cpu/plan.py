@@ -84,7 +84,9 @@ def schedule(
     def attempt(frugal: bool) -> Program:
         choices, plan = Choices(config, strict=strict), Plan({graph.inputs[i] for i in constants})
         preview = functools.partial(Decision.preview, choices=choices)
-        context = Context(machine, allowed, frugal, plan.constants, plan.scratch, preview)
+        context = Context(
+            machine, allowed, frugal, plan.constants, plan.scratch, preview, choices.is_given
+        )
 
         rewritten = _rewrite(graph, context, choices, plan)
         row = instruction.choose(rewritten, machine.instructions, choices)

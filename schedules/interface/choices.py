@@ -78,6 +78,10 @@ class Choices:
         """Return whether a whole config was given, with no such decision for the current group."""
         return self.strict and bool(self.given) and f"{self.group}.{rule}.0" not in self.given
 
+    def is_given(self, rule: str) -> bool:
+        """Return whether a whole config has the current group's next decision of `rule`."""
+        return self.strict and f"{self.group}.{rule}.{self._counts[self.group, rule]}" in self.given
+
     def has_picked(self, rule: str) -> bool:
         """Return whether `rule` has asked for a config in the current group."""
         return self._counts[self.group, rule] > 0

@@ -16,6 +16,7 @@ import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.schedules.cpu.rules import dispatch
+from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.interface import choices
 from opkiln.schedules.interface.choices import dump
 from opkiln.schedules.interface.program import PACKED_READ_AHEAD
@@ -443,6 +444,17 @@ def test_a_config_decides_between_saving_a_stage_and_computing_it_again():
         plans.append(assert_trains_like(gated, gated, [(300, 200)], config=config).explain())
     recomputed = [re.search("computed where they are read: .*", plan)[0] for plan in plans]
     assert [" sigmoid" in line for line in recomputed] == [False, True]
+
+
+@pytest.mark.parametrize(("rows", "cycles"), [(2, math.inf), (64, 0)])
+def test_a_config_keeps_its_rule_when_the_estimates_change(monkeypatch, rows, cycles):
+    x, w = gaussian((rows, 768), (300, 768))
+    before = opkiln.build(lambda x, w: x @ w.T, [x.shape, w.shape])
+    assert ("0.layout.0" in before.config.to_json()) == (cycles == 0)
+    monkeypatch.setattr(nest, "cycles", lambda *_: cycles)
+    after = opkiln.build(lambda x, w: x @ w.T, [x.shape, w.shape], config=before.config)
+    assert after.config == before.config
+    assert_array_equal(after(x, w), before(x, w))
 
 
 def test_a_config_with_no_word_of_runs_is_for_a_plan_with_none():

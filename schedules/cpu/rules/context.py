@@ -29,6 +29,7 @@ class Context:
     constants: Set[Tensor]  # known at build time
     scratch: Set[Tensor]
     preview: Callable[[Decision[Any]], Any]  # gives the config that a decision would get
+    is_given: Callable[[str], bool]  # see `Choices.is_given`
     repeats: int = 1  # how often the loops being planned run, on operands that are packed once
     sweeps_instruction: Instruction | None = None  # for each product of a sweep that fits it
 

@@ -62,7 +62,11 @@ def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Decli
     is_whole = context.is_whole(best.declared.store.values, best.declared.axes)
     if best.unguarded.hazards and not is_whole:
         return Declined("it is guarded, and only a tile of it is computed")
-    if nest.cycles(context, readings[0].axes, readings[0].store) < best.cycles:
+    is_slower = nest.cycles(context, readings[0].axes, readings[0].store) < best.cycles
+    # A stored config keeps its rule, whatever today's estimates say.
+    if is_whole and context.is_given("layout") != context.is_given("tiles"):
+        is_slower = context.is_given("tiles")
+    if is_slower:
         return Declined("a plain nest of loops is estimated to be faster")
     is_free = best.declared.reduction.reducer.reorderable
     is_constant = store.tensors[0] in context.constants

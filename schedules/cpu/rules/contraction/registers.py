@@ -19,6 +19,7 @@ MOST_ROWS = 8
 MOST_VECTORS = 4
 # Assumed for every core: two FMA units and two load ports. The rest of `cycles` is estimated.
 _OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 2, 4
+_FEW_STREAMS = 6  # rows; beyond so many, they and the panel evict each other more
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class RegisterTile:
             1.15 * _LATENCY,
         )
         # Vectors come from a farther cache than broadcast rows do.
-        step += 0.07 * self.rows + 0.15 * self.vectors
+        step += 0.03 * self.rows + 0.15 * self.vectors
+        step += 0.08 * max(self.rows - _FEW_STREAMS, 0)
         entering_and_leaving = 12 + 2 * self.rows + self.rows * self.vectors
         count = math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
         return count * (depth * step + entering_and_leaving)
