@@ -8,7 +8,7 @@ from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, Error, ExecutionError, OutOfRangeError
 from opkiln.targets.export import codes
-from opkiln.targets.export.metadata import Metadata
+from opkiln.targets.export.metadata import Contents, Metadata
 from opkiln.targets.interface.image import passed_buffers
 from opkiln.targets.memory import AllocationError
 
@@ -29,7 +29,7 @@ class LoadedFunction:
 
     last_arguments: tuple[Any, ...] = ()  # the types of those that follow the dimensions
 
-    def __init__(self, contents: bytes, metadata: Metadata, name: str, label: str) -> None:
+    def __init__(self, contents: Contents, metadata: Metadata, name: str, label: str) -> None:
         entry = metadata.kernels[name]
         self.interface = interface = entry.image.interface
         self.passed = [interface.buffers[i] for i in passed_buffers(interface, entry.constants)]
@@ -53,7 +53,7 @@ class LoadedFunction:
             raise kind(self._explain(code).decode())
 
 
-def _open(contents: bytes) -> ctypes.CDLL:
+def _open(contents: Contents) -> ctypes.CDLL:
     digest = hashlib.sha256(contents).digest()
     if digest not in _opened:
         # From a copy: for a path that it has seen, dlopen returns what was there the first time.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from opkiln.targets.interface.target import Compiled
 
 FORMAT = 1
 SECTION = ".opkiln"
+
+Contents = bytes | mmap.mmap
 
 _ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _ELF_HEADER = struct.Struct("<40xQ10xHHH")  # offset, size and count of sections; which has names
@@ -47,7 +50,7 @@ def dumps(kind: str, architecture: str, kernels: Sequence[tuple[str, Compiled]])
     return json.dumps(fields)
 
 
-def read(library: bytes, label: str) -> Metadata:
+def read(library: Contents, label: str) -> Metadata:
     """Return the metadata in the bytes of a library, none of whose code is run."""
     section = _section(library, label)
     try:
@@ -63,8 +66,8 @@ def read(library: bytes, label: str) -> Metadata:
     raise ArgumentError(f"{label} has format {version}; this opkiln reads format {FORMAT}")
 
 
-def _section(library: bytes, label: str) -> bytes:
-    if not library.startswith(_ELF_MAGIC):
+def _section(library: Contents, label: str) -> bytes:
+    if library[: len(_ELF_MAGIC)] != _ELF_MAGIC:
         raise ArgumentError(f"{label} is not a shared library")
     try:
         start, size, count, names = _ELF_HEADER.unpack_from(library)
@@ -75,7 +78,8 @@ def _section(library: bytes, label: str) -> bytes:
     # The table of sections ends the file. Loading a file that is cut short would crash.
     if len(library) < start + size * count:
         raise ArgumentError(f"{label} is truncated or damaged")
+    wanted = SECTION.encode() + b"\0"
     for name, offset, length in sections:
-        if library.startswith(SECTION.encode() + b"\0", names_start + name):
+        if library[names_start + name : names_start + name + len(wanted)] == wanted:
             return library[offset : offset + length]
     raise ArgumentError(f"{label} is a library that opkiln did not export")

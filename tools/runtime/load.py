@@ -1,7 +1,7 @@
 """`opkiln.load`: an exported library as a kernel."""
 
+import mmap
 import os
-from pathlib import Path
 from typing import Any
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -22,7 +22,11 @@ def load(path: str | os.PathLike[str], name: str | None = None) -> Kernel:
         raise ArgumentTypeError(f"path is {path!r}; it must be the path of an exported library")
     label = os.fspath(path)
     try:
-        contents = Path(path).read_bytes()
+        with open(path, "rb") as file:  # mapped, as a model's weights may be most of the memory
+            is_mapped = os.fstat(file.fileno()).st_size > 0
+            contents = (
+                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if is_mapped else file.read()
+            )
     except OSError as error:
         raise ArgumentError(f"cannot read {label}: {error.strerror}") from error
     library = metadata.read(contents, label)

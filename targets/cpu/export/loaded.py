@@ -8,14 +8,14 @@ from opkiln.schedules.interface.footprint import workspace_bytes
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.targets.cpu.cores import thread_count
 from opkiln.targets.export.loaded import LoadedFunction
-from opkiln.targets.export.metadata import Metadata
+from opkiln.targets.export.metadata import Contents, Metadata
 from opkiln.targets.interface.target import PreparedCall
 
 
 class LoadedExecutable(LoadedFunction):
     device = "cpu"
 
-    def __init__(self, contents: bytes, metadata: Metadata, name: str, label: str) -> None:
+    def __init__(self, contents: Contents, metadata: Metadata, name: str, label: str) -> None:
         if metadata.architecture != platform.machine():
             lacking = f"the {metadata.architecture} instruction set"
             raise ExecutionError(f"{label} cannot be loaded: this CPU lacks {lacking}")
