@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor
+from opkiln.dsl.ir.expr import FALSE, ONE, TRUE, Expr, Tensor
 from opkiln.dsl.ir.graph import Stage
 from opkiln.schedules.interface.instructions import Instruction
 
@@ -20,6 +20,9 @@ class Prefetch:
     tensor: Tensor
     ahead: Expr
     into_l1: bool = False  # else into L2
+    # If given, there is one prefetch for so many elements read, and each is `pace` past the last.
+    every: int | None = None
+    pace: Expr = ONE
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Nest:
     splits_borders: bool = True  # else the code stays small, and tests every condition
     # A condition on the sizes, and a simpler nest of the same values for where it holds.
     shortcut: tuple[Expr, "Nest"] | None = None
+    # In a register tile: the steps of its sum that one iteration takes, one after another.
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -164,4 +169,8 @@ def _head_of(statement: Loop | When | Let) -> Expr:
 
 def nests_of(statements: Sequence[Statement]) -> Iterator[Nest]:
     for statement in statements:
-        yield from [statement] if isinstance(statement, Nest) else nests_of(statement.body)
+        if isinstance(statement, Nest):
+            yield statement
+            yield from nests_of(statement.shortcut[1:] if statement.shortcut else ())
+        else:
+            yield from nests_of(statement.body)

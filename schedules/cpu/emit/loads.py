@@ -92,9 +92,12 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
                 continue
             constant = terms(offset)[1]
             row, line = (hint, offset - constant), ALIGNMENT // itemsize(hint.tensor.dtype)
+            if hint.every and constant % hint.every:
+                continue
             if row not in asked or constant - asked[row] >= line:
                 asked[row] = constant
-                ahead = scope.value(offset + hint.ahead)
+                progress = offset // hint.every * hint.pace if hint.every else offset
+                ahead = scope.value(progress + hint.ahead)
                 element = tirx.BufferLoad(scope.shared.buffers[hint.tensor], [ahead])
                 cache = _NEAREST_CACHE if hint.into_l1 else _SECOND_CACHE
                 options = (tir.number(option, "int32") for option in (_READ, cache, _DATA))

@@ -1,5 +1,6 @@
 """The loops of a nest: vectors, unrolled copies, tails, borders, and reductions jammed together."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,9 +22,10 @@ from opkiln.dsl.ir.expr import (
     variable,
     walk,
 )
+from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
-from opkiln.dsl.ir.rewrite import substitute_all
+from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.schedules.analysis.costs import reduced_axes
 from opkiln.schedules.analysis.quantised import unpacks
 from opkiln.schedules.cpu.emit import tiles, tir
@@ -37,6 +39,7 @@ from opkiln.schedules.lowering.memory import guarded
 from opkiln.schedules.lowering.tir import Value
 
 _CODE_BUDGET = 6000  # nodes in all the copies of a body; a rough limit on compile time
+_LEAST_ITERATIONS = 4  # of several steps each, for which a loop is unrolled
 
 
 def compute(scope: Scope, e: Expr) -> Value:
@@ -61,6 +64,7 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
             outside.shared,
             lane=nest.lane,
             prefetches=nest.prefetches,
+            steps=nest.steps or 1,
             written=frozenset(tensor for effect in writes for tensor in effect.data),
             vectors={nest.lane.data} if nest.lane else set(),
         )
@@ -110,6 +114,9 @@ class _Loops:
         lane = scope.shared.lane if self.vector and axis.data is self.vector.data else None
         width = lane.extent.data if lane else 1
         copies = next((n for a, n in self.unroll.items() if a.data is axis.data), 1)
+        if self._takes_several_steps(scope, axis, inner, effects):
+            self._in_steps(scope, axis, effects)
+            return
         if width * copies == 1:
             self._loop(scope, axis, inner, effects, budget)
             return
@@ -128,15 +135,39 @@ class _Loops:
         whole = variable(axis.data.name, extent // (width * copies))
         done = whole.extent * (width * copies)
         main = at(whole * (width * copies), copies, is_tail=False)
-        self._loop(scope, whole, inner, main, budget, is_split=True)
+        with _prefetching_at(scope, axis, whole * (width * copies)):
+            self._loop(scope, whole, inner, main, budget, is_split=True)
         left = index.ceildiv(extent - done, width)
-        if left.op is Op.CONST:
-            self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
-        elif copies == 1:
-            self._if(scope, logic.below(0, left), inner, at(done, 1, is_tail=True), 0)
-        else:
-            rest = variable(axis.data.name, left)
-            self._loop(scope, rest, inner, at(done + rest * width, 1, is_tail=True), budget // 2)
+        with _prefetching_at(scope, axis, done):
+            if left.op is Op.CONST:
+                self.emit(scope, inner, at(done, left.data, is_tail=True), budget // 2)
+            elif copies == 1:
+                self._if(scope, logic.below(0, left), inner, at(done, 1, is_tail=True), 0)
+            else:
+                rest = variable(axis.data.name, left)
+                tail = at(done + rest * width, 1, is_tail=True)
+                self._loop(scope, rest, inner, tail, budget // 2)
+
+    def _takes_several_steps(
+        self, scope: Scope, axis: Expr, inner: Sequence[Expr], effects: Sequence[Expr]
+    ) -> bool:
+        steps = scope.shared.steps
+        if steps == 1 or inner or not self.accumulators or any(_loops_in(scope, effects)):
+            return False
+        is_long = typical(axis.extent) >= _LEAST_ITERATIONS * steps
+        return is_long and not interior(axis, effects, scope.shared.vectors)
+
+    def _in_steps(self, scope: Scope, axis: Expr, effects: Sequence[Expr]) -> None:
+        """Emit a reduction's loop with several steps in each iteration, in the same order."""
+        steps, extent = scope.shared.steps, index.maximum(axis.extent, 0)
+        whole, rest = (variable(axis.data.name, n) for n in (extent // steps, extent % steps))
+        counter = tirx.Var(axis.data.name, "int64")
+        inside = scope.child({whole.data: counter})
+        for step in range(steps):
+            self._body(inside, substitute_all(effects, {axis: whole * steps + step}))
+        count = scope.value(whole.extent)
+        scope.statements.append(tir.loop(counter, scope.value(ZERO), count, inside.statements))
+        self._loop(scope, rest, (), substitute_all(effects, {axis: extent - rest.extent + rest}), 0)
 
     def _loop(
         self,
@@ -151,7 +182,8 @@ class _Loops:
         def step(position: int, allowance: int) -> None:
             parts = substitute_all([*inner, *effects], {axis: position})
             happens = logic.below(position, axis.extent)
-            self._if(scope, happens, parts[: len(inner)], parts[len(inner) :], allowance)
+            with _prefetching_at(scope, axis, position):
+                self._if(scope, happens, parts[: len(inner)], parts[len(inner) :], allowance)
 
         def version(body: Sequence[Expr], allowance: int) -> list[Any]:
             inside = scope.child({axis.data: counter})
@@ -227,6 +259,16 @@ class _Loops:
                     new = scope.value(value, scope.lanes(total))
                     scope.statements.append(self.accumulators[total].write(new))
         outside.statements += scope.statements
+
+
+@contextlib.contextmanager
+def _prefetching_at(scope: Scope, axis: Expr, position: Expr | int) -> Iterator[None]:
+    """Put `position` for `axis` in the prefetches, as has been done in the body."""
+    hints = scope.shared.prefetches
+    moved = (replace(hint, ahead=substitute(hint.ahead, {axis: position})) for hint in hints)
+    scope.shared.prefetches = tuple(moved)
+    yield
+    scope.shared.prefetches = hints
 
 
 def _is_across_lanes(scope: Scope, e: Expr) -> bool:

@@ -79,8 +79,7 @@ def _cycles(statements: Sequence[Statement]) -> Expr:
         if isinstance(statement, Nest):
             lanes = statement.lane.extent if statement.lane else 1
             # A register tile shares its loads, and does two multiply-adds a cycle.
-            is_tile = len(statement.unroll) > 1 and outer_reductions(statement.writes)
-            rate = lanes * (_IN_REGISTER_TILES if is_tile else 1)
+            rate = lanes * (_IN_REGISTER_TILES if statement.steps else 1)
             total += trips(statement.axes) * _operations(statement.writes) // rate
         elif isinstance(statement, Loop):
             total += trips([statement.axis]) * _cycles(statement.body)

@@ -29,6 +29,7 @@ class Environment:
     compute: Callable[["Scope", Expr], Value]
     lane: Expr | None = None
     prefetches: tuple[Prefetch, ...] = ()
+    steps: int = 1  # of an innermost reduction, in each iteration
     code_budget: int = 0  # copies of a body for its borders stop at about this many nodes
     written: frozenset[Tensor] = frozenset()
     positive: frozenset[Expr] = frozenset()  # the dimensions without which the step has no task

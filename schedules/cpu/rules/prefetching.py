@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
 from opkiln.dsl.ir.numeric import Assume, typical, volume
@@ -16,7 +15,7 @@ from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.statements import Nest, Prefetch, tensors_of
-from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD
+from opkiln.schedules.interface.program import ALIGNMENT
 
 # These distances and thresholds are rough estimates.
 _AHEAD = 1024  # elements
@@ -72,14 +71,6 @@ def _further(nest: Nest, offset: Expr) -> Expr:
             return exact * math.ceil(_AHEAD / 2 / max(run, 16))
         run = max(run, step * typical(axis.extent))
     return index.integer(_AHEAD)
-
-
-def along_panels(context: Context, packed: Tensor) -> list[Prefetch]:
-    """Prefetch packed panels, which a register tile reads from first to last."""
-    if size_in_bytes(packed, Assume.LONG) <= context.machine.l1_bytes // 2:
-        return []
-    ahead = index.integer(PACKED_READ_AHEAD // itemsize(packed.dtype))
-    return [Prefetch(packed, packed, ahead, into_l1=True)]
 
 
 def across_tiles(

@@ -15,8 +15,9 @@ from opkiln.dsl.ir.rewrite import replace, substitute
 from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
-from opkiln.schedules.cpu.rules import prefetching, tiling
+from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder
+from opkiln.schedules.cpu.rules.contraction import streams
 from opkiln.schedules.cpu.rules.contraction.registers import MatrixTile, TileAxes
 from opkiln.schedules.cpu.rules.contraction.sides import Sides
 from opkiln.schedules.cpu.rules.tiling import Cut
@@ -63,7 +64,13 @@ class Panels:
         self.builder, self.sides, self.axes, self.packs_once = builder, sides, axes, packs_once
         self.batch, self.columns, self.depth = cuts
         self.copies: list[Statement] = []
-        self.prefetches: list[Prefetch] = []
+        self._streams: list[streams.Panel] = []
+
+    def prefetches(self, axes: TileAxes) -> list[Prefetch]:
+        """Return the prefetches for a register tile over `axes`, which may be a narrower one."""
+        context, moved = self.builder.context, {self.axes.panel: axes.panel}
+        panels = (p._replace(start=substitute(p.start, moved)) for p in self._streams)
+        return [hint for panel in panels for hint in streams.prefetches(context, axes, panel)]
 
     def value(self, operand: Expr) -> Expr:
         """Return `operand` as a register tile is to read it."""
@@ -137,6 +144,8 @@ class Panels:
         piece = Cut.of(order[0], max(_PACKING_TASK // max(volume(order[1:]), 1), 1))
         store = Store.single(packed, place, value).at(tiling.positions([piece]))
         packing = self.builder.loops_for([*tiling.inner_axes([piece]), *order[1:]], store)
-        self.prefetches += prefetching.along_panels(self.builder.context, packed)
+        corner = [*outer, self.axes.panel, *[0] * len(layout.shape[1:])]
+        start, length = index.row_major(corner, packed.shape), index.product(layout.shape[1:])
+        self._streams.append(streams.Panel(packed, start, length))
         self.builder.add_step(loops([*outer, *tiling.outer_axes([piece])], packing, parallel=True))
         return Element(packed, place)

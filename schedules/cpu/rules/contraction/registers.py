@@ -20,6 +20,7 @@ MOST_VECTORS = 4
 # Assumed for every core: two FMA units and two load ports. The rest of `cycles` is estimated.
 _OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 2, 4
 _FEW_STREAMS = 6  # rows; beyond so many, they and the panel evict each other more
+_SMALL, _STEPS = 12, 4  # so many totals are the most that 16 registers hold
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class RegisterTile:
     def counts(self) -> tuple[int, int]:
         """Return the registers of totals along its rows and its columns."""
         return self.rows, self.vectors
+
+    @property
+    def steps(self) -> int:
+        """Return the steps in an iteration. In a small tile, the loop's own instructions count."""
+        return _STEPS if self.rows * self.vectors <= _SMALL else 1
 
     def cycles(self, rows: int, columns: int, depth: int, operations: float = 1) -> float:
         """Estimate the cycles to cover a block, if each point takes so many `operations`."""
@@ -125,4 +131,5 @@ class TileAxes:
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
         lane = variable("lane", self.tile.lanes)
-        return Nest(axes, tuple(writes), lane, self.column, unroll, tuple(prefetches))
+        hints, steps = tuple(prefetches), self.tile.steps
+        return Nest(axes, tuple(writes), lane, self.column, unroll, hints, steps=steps)

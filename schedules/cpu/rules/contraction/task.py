@@ -168,8 +168,8 @@ class _Task:
         So it is when a model with a run-time batch makes one token. A whole tile would then take
         longer over its padding than the matrix takes to arrive.
         """
-        axes, contraction, prefetches = self.axes, self.contraction, self.panels.prefetches
-        tile, whole = axes.tile, axes.nest(store, (), prefetches)
+        axes, contraction, hints = self.axes, self.contraction, self.panels.prefetches
+        tile, whole = axes.tile, axes.nest(store, (), hints(axes))
         if tile.rows > 1 and self._may_be_single(contraction.rows, contraction.columns):
             narrow = replace(axes, tile=replace(tile, rows=1), row=variable("row", 1))
             fits, store = logic.is_zero(tiling.points(self.rows) - 1), store.at({axes.row: 0})
@@ -181,7 +181,7 @@ class _Task:
         else:
             return [whole]
         return [
-            *when(fits, [narrow.nest(store, (), prefetches)], "if the batch is small"),
+            *when(fits, [narrow.nest(store, (), hints(narrow))], "if the batch is small"),
             *when(logic.negate(fits), [whole], "if it is not"),
         ]
 

@@ -17,8 +17,9 @@ from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import cast, const, load, select
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
-from opkiln.schedules.cpu.rules import prefetching, tiling
+from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Builder
+from opkiln.schedules.cpu.rules.contraction import streams
 from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.rules.winograd import transforms
@@ -145,7 +146,11 @@ class Task:
             right = filters.shared(point, channel)
             total = reduce(Op.ADD, left * right, [channel])
             store = Store.single(products, place, earlier + total if has_blocks else total)
-            return [axes.nest(store, [point], prefetching.along_panels(self.context, right.data))]
+            start = substitute(right.args[0], {channel: 0, axes.column: 0})
+            panel = streams.Panel(
+                right.data, start, tiling.capacity(self.channels) * axes.tile.columns
+            )
+            return [axes.nest(store, [point], streams.prefetches(self.context, axes, panel))]
         run = tiling.Cut.of(channel, _CHANNELS_AT_A_TIME)
         transform, right, hint = filters.own(point, run)
         total = substitute(left, tiling.positions([run])) * right
