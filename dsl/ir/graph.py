@@ -51,6 +51,8 @@ class Graph:
     requirements: tuple[tuple[Expr, str], ...] = ()
     # Scalars that hold NO_FAULT, or an index out of range for the message's "{index}".
     statuses: dict[Tensor, str] = field(default_factory=dict)
+    # Bounds on the values of some constant inputs. The fingerprint leaves them out.
+    ranges: dict[Tensor, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def results(self) -> tuple[Tensor, ...]:

@@ -1,9 +1,11 @@
 """A value in a narrower type than the one it is computed in, where that loses nothing."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from opkiln.dsl.dtypes import HALVES, INTEGERS
-from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir.expr import Expr, Tensor
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import cast, const, select
 
@@ -19,7 +21,7 @@ def narrowed(e: Expr, dtype: str) -> Expr | None:
     if e.dtype not in INTEGERS or dtype not in INTEGERS:
         return None
     (low, high), (least, greatest) = range_of(e), limits(dtype)
-    return _as_integer(e, dtype) if least <= low and high <= greatest else None
+    return as_integer(e, dtype) if least <= low and high <= greatest else None
 
 
 def _as_half(e: Expr, dtype: str) -> Expr | None:
@@ -39,9 +41,10 @@ def _as_half(e: Expr, dtype: str) -> Expr | None:
     return None
 
 
-def _as_integer(e: Expr, dtype: str) -> Expr:
+def as_integer(e: Expr, dtype: str) -> Expr:
+    """Return `e` cast to `dtype`, with any selection outermost."""
     if e.op is Op.SELECT:
-        return select(e.args[0], *(_as_integer(side, dtype) for side in e.args[1:]))
+        return select(e.args[0], *(as_integer(side, dtype) for side in e.args[1:]))
     return cast(e, dtype)
 
 
@@ -49,20 +52,22 @@ def limits(dtype: str) -> Range:
     return (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def range_of(e: Expr) -> Range:
-    """Return bounds on an integer value."""
-    found, whole = _unwrapped_range(e), limits(e.dtype)
+def range_of(e: Expr, known: Mapping[Tensor, Range] | None = None) -> Range:
+    """Return bounds on an integer value. Those that are `known` of a tensor must include 0."""
+    found, whole = _unwrapped_range(e, known or {}), limits(e.dtype)
     return found if found and whole[0] <= found[0] and found[1] <= whole[1] else whole
 
 
-def _unwrapped_range(e: Expr) -> Range | None:
+def _unwrapped_range(e: Expr, known: Mapping[Tensor, Range]) -> Range | None:
+    if e.op is Op.LOAD:
+        return known.get(e.data)
     if e.op is Op.CONST:
         return e.data, e.data
     if e.op is Op.CAST:
-        return range_of(e.args[0]) if e.args[0].dtype in (*INTEGERS, "bool") else None
+        return range_of(e.args[0], known) if e.args[0].dtype in (*INTEGERS, "bool") else None
     if e.op not in (Op.SELECT, Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.BITAND, Op.SHR):
         return None
-    (a, b), (c, d) = map(range_of, e.args[-2:])
+    (a, b), (c, d) = (range_of(arg, known) for arg in e.args[-2:])
     if e.op is Op.SELECT:
         return min(a, c), max(b, d)
     if e.op is Op.BITAND:

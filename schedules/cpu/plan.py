@@ -90,7 +90,7 @@ def schedule(
 
         rewritten = _rewrite(graph, context, choices, plan)
         row = instruction.choose(rewritten, machine.instructions, choices)
-        context = replace(context, sweeps_instruction=row)
+        context = replace(context, sweeps_instruction=row, ranges=graph.ranges)
         _mark_constants(rewritten, context, plan)
         groups = group_stages(rewritten, lambda s: _stands_alone(s, rewritten, context), choices)
         Dispatcher(context, choices, plan, RULES).add_groups(groups, rewritten.results)

@@ -1,7 +1,7 @@
 """The table of matrix instructions, which the contraction rule of each target reads.
 
 Each adds `left[rows, depth] @ right[depth, columns]` to `total[rows, columns]`. Integer totals wrap
-around, and none saturates.
+around, and none saturates on the operands that its row allows.
 """
 
 from collections.abc import Set
@@ -22,6 +22,9 @@ class Instruction:
     intrinsic: str | None  # None for a stand-in, which computes the same with plain instructions
     cycles: float = 0.5  # from one to the next, on a core that has it; a rough figure
     adds: bool = True  # else it takes no total, and an addition follows it
+    # If its sums are of 16 bits: the intrinsic that adds them in pairs, to give totals.
+    widening: str | None = None
+    right_bound: int | None = None  # the greatest magnitude, if less than the type allows
 
     @property
     def is_on_vectors(self) -> bool:
@@ -43,6 +46,13 @@ def _pmaddwd(lanes: int, feature: str, intrinsic: str) -> Instruction:
     return replace(row, cycles=0.6, adds=False)
 
 
+def _pmaddubsw(paired: Instruction) -> Instruction:
+    """Return the row of `vpmaddubsw`, whose sum of two products fits 16 bits as 2 * 255 * 64."""
+    intrinsic = f"{_X86}.pmaddubs.w.512" if paired.columns == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    row = _dot("vpmaddubsw", "uint8", "int8", paired.columns, paired.features[0], intrinsic)
+    return replace(row, cycles=0.9, adds=False, widening=paired.intrinsic, right_bound=64)
+
+
 def _amx(name: str, left: str, right: str, feature: str) -> Instruction:
     steps, total = (4, "int32") if "int" in left else (2, "float32")
     needs, intrinsic = ("amx-tile", feature), f"llvm.x86.{name}"
@@ -60,6 +70,10 @@ def _mma(left: str, right: str, total: str, depth: int, types: str) -> Instructi
 
 
 _BF16, _X86, _ARM = "bfloat16", "llvm.x86.avx512", "llvm.aarch64.neon"
+_PMADDWD = (
+    _pmaddwd(16, "avx512bw", f"{_X86}.pmaddw.d.512"),
+    _pmaddwd(8, "avx2", "llvm.x86.avx2.pmadd.wd"),
+)
 
 CPU = (
     _amx("tdpbf16ps", _BF16, _BF16, "amx-bf16"),
@@ -72,8 +86,8 @@ CPU = (
     _dot("vpdpwssd", "int16", "int16", 16, "avx512vnni", f"{_X86}.vpdpwssd.512"),
     _dot("vpdpbusd", "uint8", "int8", 8, "avxvnni", f"{_X86}.vpdpbusd.256"),
     _dot("vpdpwssd", "int16", "int16", 8, "avxvnni", f"{_X86}.vpdpwssd.256"),
-    _pmaddwd(16, "avx512bw", f"{_X86}.pmaddw.d.512"),
-    _pmaddwd(8, "avx2", "llvm.x86.avx2.pmadd.wd"),
+    *_PMADDWD,
+    *map(_pmaddubsw, _PMADDWD),
     _mmla("smmla", "int8", "int8"),
     _mmla("usmmla", "uint8", "int8"),
     _mmla("ummla", "uint8", "uint8"),

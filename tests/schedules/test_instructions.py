@@ -119,7 +119,7 @@ def on(names):
     return pytest.mark.parametrize("instruction", both, indirect=True)
 
 
-@on(list(ROWS))
+@on([name for name, row in ROWS.items() if not row.right_bound])
 def test_each_instruction_with_tails_on_every_axis(instruction):
     left, right = operand_types(instruction)
     x, w = values((37, 141), left), values((53, 141), right)
@@ -168,6 +168,55 @@ def test_a_nan_stays_in_its_own_row_and_column(instruction):
     x[4, 0], w[7, 0] = np.nan, np.inf
     with np.errstate(invalid="ignore"):
         agree(built(instruction, linear, [x, w])(x, w), exact(x) @ exact(w).T)
+
+
+def within(shape, dtype, low, high):
+    """Return random values from `low` to `high`, with whole rows of each of those two."""
+    array = np.random.default_rng(0).integers(low, high, shape, endpoint=True).astype(dtype)
+    array[0], array[-1] = low, high
+    return array
+
+
+@on(["vpmaddubsw"])
+@pytest.mark.parametrize(
+    ("left", "right", "low", "high"),
+    [("uint8", "int8", -64, 64), ("int8", "int8", -64, 64), ("uint8", "uint8", 0, 128)],
+)
+def test_constants_of_a_reduced_range_cannot_saturate(instruction, left, right, low, high):
+    x, w = values((37, 141), left), within((53, 141), right, low, high)
+    x[0], x[-1] = np.iinfo(left).min, np.iinfo(left).max
+    agree(built(instruction, linear, [x, w], constants={1: w})(x), exact(x) @ exact(w).T)
+
+
+@on(["vpmaddubsw"])
+def test_a_declaration_may_show_the_reduced_range(instruction):
+    def halved(x, w):
+        return linear(x, te.compute(w.shape, lambda j, k: w[j, k].astype("int32") >> 1))
+
+    x, w = within((37, 141), "uint8", 0, 255), within((53, 141), "int8", -128, 127)
+    agree(built(instruction, halved, [x, w])(x, w), exact(x) @ (exact(w) >> 1).T)
+
+
+@pytest.mark.parametrize("model", ["haswell", "skylake-avx512"])
+def test_one_weight_beyond_the_bound_rules_out_the_instruction(model):
+    w = within((64, 256), "int8", -64, 64)
+    options = {"constants": {1: w}, "target": {"kind": "llvm", "mcpu": model}}
+    for w[5, 7], is_used in [(64, True), (65, False), (-65, False), (-64, True)]:
+        kernel = opkiln.build(linear, [w.shape] * 2, ["uint8", "int8"], **options)
+        assert ("vpmaddubsw" in kernel.source("asm")) == is_used
+
+
+def test_equal_layers_with_other_ranges_are_planned_apart():
+    def layers(x, *weights):
+        return tuple(linear(x, w) for w in weights)
+
+    weights = [within((48, 256), "int8", -64, 127 if i % 3 == 2 else 64) for i in range(14)]
+    x = within((32, 256), "uint8", 0, 255)
+    shapes, dtypes = [a.shape for a in (x, *weights)], ["uint8", *["int8"] * len(weights)]
+    kernel = opkiln.build(layers, shapes, dtypes, constants=dict(enumerate(weights, 1)))
+    assert "as for group" in kernel.explain()
+    for result, w in zip(kernel(x), weights, strict=True):
+        agree(result, exact(x) @ exact(w).T)
 
 
 def test_products_of_the_least_int16_wrap_around():

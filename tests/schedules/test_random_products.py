@@ -40,6 +40,7 @@ class Product:
         if "int" in dtype:
             limits = np.iinfo(dtype)
             values = self.rng.integers(limits.min, limits.max, shape, endpoint=True)
+            values >>= is_fixed and self.rng.random() < 0.5  # a reduced range
         else:
             values = self.rng.standard_normal(shape)
         self.fixed += [len(self.arrays)] * is_fixed

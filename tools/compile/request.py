@@ -21,7 +21,7 @@ from opkiln.targets.registry import resolve
 from opkiln.tools.compile.cache import kernels
 from opkiln.tools.compile.cache.folder import cache_folder
 from opkiln.tools.compile.cache.keys import compiler_digest, digest
-from opkiln.tools.compile.snapshots import snapshot_constants
+from opkiln.tools.compile.snapshots import reduced_ranges, snapshot_constants
 from opkiln.tools.policy import Policy, Strategy
 from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
@@ -69,6 +69,7 @@ class Request:
             checked = (*checked, values.shape)
         with BUILDING:
             graph, pieces = read_pieces(declaration)
+        graph = replace(graph, ranges=reduced_ranges(graph.inputs, fixed))
         name, single = name_of(fn), declaration.single
         return Request(name, checked, graph, pieces, single, fixed, resolved, strategy, limits)
 
@@ -146,4 +147,5 @@ class Request:
             *(message for _, message in graph.requirements),
             *graph.statuses.values(),
         )
-        return digest(self.key, wording, config, compiler_digest())
+        ranges = [graph.ranges.get(tensor) for tensor in graph.inputs]
+        return digest(self.key, wording, ranges, config, compiler_digest())

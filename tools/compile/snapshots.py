@@ -8,10 +8,26 @@ import numpy as np
 
 from opkiln.dsl.dtypes import numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
+from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.te.trace import Declaration, Shape
 from opkiln.targets import memory
 from opkiln.tools.runtime.libraries import library_of
 from opkiln.tools.runtime.shapes import match
+
+# Quantisers keep weights to these on request, for CPUs whose 8-bit products would saturate.
+_REDUCED_RANGES = {"int8": (-64, 64), "uint8": (0, 128)}
+
+
+def reduced_ranges(
+    inputs: Sequence[Tensor], constants: Mapping[int, np.ndarray]
+) -> dict[Tensor, tuple[int, int]]:
+    """Return the bounds of each constant of bytes that uses only half of its type's range."""
+    found = {}
+    for position, values in constants.items():
+        bounds = _REDUCED_RANGES.get(inputs[position].dtype)
+        if bounds and values.size and bounds[0] <= values.min() and values.max() <= bounds[1]:
+            found[inputs[position]] = bounds
+    return found
 
 
 def snapshot_constants(

@@ -63,13 +63,23 @@ def call(scope: Scope, row: Instruction, left: Value, right: Value, total: Value
         return f"<{4 * lanes // itemsize(dtype)} x {element}>"
 
     words, totals, operands = vector("int32"), vector(row.total), vector(row.left)
-    product = f"call {totals} @{row.intrinsic}({f'{totals} %total, ' * row.adds}"
-    product += f"{operands} %a, {operands} %b)"
+    factors, halves = f"{operands} %a, {operands} %b", vector("int16")
+    if row.adds:
+        body = f"%sum = call {totals} @{row.intrinsic}({totals} %total, {factors})"
+    else:
+        body = f"%terms = call {totals} @{row.intrinsic}({factors})"
+        if row.widening:
+            body = f"""%pairs = call {halves} @{row.intrinsic}({factors})
+              %terms = call {totals} @{row.widening}({halves} %pairs, {halves} splat (i16 1))"""
+        # The empty assembly keeps LLVM from regrouping several steps' additions, which spills.
+        body += f"""
+          %next = add {totals} %total, %terms
+          %sum = call {totals} asm "", "=v,0"({totals} %next) nounwind memory(none)"""
     scope.shared.definitions[name] = f"""
         define linkonce_odr {totals} @{name}({words} %left, {words} %right, {totals} %total) {{
           %a = bitcast {words} %left to {operands}
           %b = bitcast {words} %right to {operands}
-          {f"%sum = {product}" if row.adds else f"%p = {product} %sum = add {totals} %total, %p"}
+          {body}
           ret {totals} %sum
         }}"""
     return tirx.call_pure_extern(tir.type_name(row.total, lanes), name, left, right, total)

@@ -1,8 +1,8 @@
 """What a rule may read (`Context`), and what its `apply` adds to (`Builder`)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opkiln.dsl.dtypes import itemsize
@@ -32,6 +32,7 @@ class Context:
     is_given: Callable[[str], bool]  # see `Choices.is_given`
     repeats: int = 1  # how often the loops being planned run, on operands that are packed once
     sweeps_instruction: Instruction | None = None  # for each product of a sweep that fits it
+    ranges: Mapping[Tensor, tuple[int, int]] = field(default_factory=dict)  # of some constants
 
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))

@@ -21,8 +21,9 @@ class Repeats:
         number = len(plan.groups)
         if not self._is_wanted or number == 0:  # the first also has the whole graph's decisions
             return False
-        form = Form(group, lambda tensor: (tensor in plan.constants, tensor in read_later))
-        key = form.key, self._builder.context.limits, choices.given_for(number)
+        context = self._builder.context
+        form = Form(group, lambda t: (t in plan.constants, t in read_later, context.ranges.get(t)))
+        key = form.key, context.limits, choices.given_for(number)
         first, original = self._firsts.setdefault(key, (number, form))
         if first == number:
             return False

@@ -66,7 +66,7 @@ class Sides:
     def temporaries(self) -> int:
         """Return the registers that a term needs beside its operands and totals."""
         if self.instruction:
-            return int(not self.instruction.adds)
+            return (not self.instruction.adds) + bool(self.instruction.widening)
         return 0 if self.contraction.factors() else 2
 
     def is_read_in_place(self, operand: Expr) -> bool:

@@ -20,7 +20,7 @@ from opkiln.dsl.ir.reductions import reduce
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import const, load, select
 from opkiln.schedules.analysis.contractions import Contraction, uses_any
-from opkiln.schedules.analysis.narrowing import limits, narrowed, range_of
+from opkiln.schedules.analysis.narrowing import as_integer, limits, narrowed, range_of
 from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.interface.instructions import Instruction
@@ -60,7 +60,7 @@ def in_words(context: Context, contraction: Contraction, row: Instruction) -> In
     fitting = [
         ((a, b), (left, right))
         for a, b in orders
-        if (left := _operand(a, row.left)) and (right := _operand(b, row.right))
+        if (left := _operand(a, row.left)) and (right := _right_operand(context, b, row))
         if not (left.offset or right.offset)
         or (can_add_stage and not (left.offset and right.offset))
     ]
@@ -98,6 +98,19 @@ def _operand(factor: Expr, dtype: str) -> _Operand | None:
     offset = range_of(factor)[0] - limits(dtype)[0]
     shifted = narrowed(_minus(factor, offset), dtype)
     return None if shifted is None else _Operand(shifted, offset)
+
+
+def _right_operand(context: Context, factor: Expr, row: Instruction) -> _Operand | None:
+    """Return the operand, which for some instructions must be shown to keep within a bound."""
+    if (bound := row.right_bound) is None:
+        return _operand(factor, row.right)
+    if factor.dtype not in INTEGERS:
+        return None
+    low, high = range_of(factor, context.ranges)
+    if high - low > 2 * bound:
+        return None
+    offset = 0 if -bound <= low and high <= bound else low + bound
+    return _Operand(as_integer(_minus(factor, offset), row.right), offset)
 
 
 def _minus(e: Expr, offset: int) -> Expr:
