@@ -14,10 +14,7 @@ class Machine:
     l2_bytes: int  # of one core
     threads: int
     instructions: tuple[Instruction, ...] = ()  # its matrix instructions
-
-    @property
-    def has_avx512(self) -> bool:
-        return any(row.intrinsic and "avx512bw" in row.features for row in self.instructions)
+    has_avx512: bool = False  # so its intrinsics may be called
 
     def lanes(self, element_bytes: int) -> int:
         """Return how many elements of this size fill a vector register."""

@@ -166,6 +166,7 @@ def _describe(
         l2_bytes=caches.get(2, l2_bytes),
         threads=threads,
         instructions=instructions.available(features, vector_bytes // 4),
+        has_avx512="avx512bw" in features,
     )
     return Processor(triple, model, attributes, EXTENSIONS[architecture] & features, machine)
 

@@ -256,11 +256,8 @@ def test_each_cpu_gets_its_instruction_with_no_config(model, dtypes, opcode):
 )
 def test_narrower_vectors_are_right_or_refused_by_this_cpu(name, model):
     left, right = operand_types(name)
-    x, w, target = (
-        values((37, 141), left),
-        values((53, 141), right),
-        {"kind": "llvm", "mcpu": model},
-    )
+    x, w = values((37, 141), left), values((53, 141), right)
+    target = {"kind": "llvm", "mcpu": model}
     kernel = built(name, linear, [x, w], target=target)
     if lacking_here("x86_64", resolve(target).processor.extensions):
         with pytest.raises(opkiln.Error, match="this CPU lacks"):

@@ -60,11 +60,8 @@ def product(
     frame: Frame, row: Instruction, element: Expr, tile: Expr
 ) -> tuple[list[Statement], list[Statement]]:
     """Return the nests that pack a block's rows, and those that then fill `tile`."""
-    context, declared, point = (
-        frame.builder.context,
-        Reduction.of(element),
-        frame.at(frame.padded_row),
-    )
+    context, declared = frame.builder.context, Reduction.of(element)
+    point = frame.at(frame.padded_row)
     total = reduce(Op.ADD, substitute(declared.sources[0], point), declared.axes)
     store = assigning([substitute(tile, point)], [total])
     whole = Contraction(store, total.args[0], (), (frame.column,), (frame.padded_row,))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import Expr, Tensor, integer
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, integer
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.rewrite import replace, substitute
 from opkiln.schedules.analysis.costs import cost
@@ -144,7 +144,7 @@ class Panels:
         piece = Cut.of(order[0], max(_PACKING_TASK // max(volume(order[1:]), 1), 1))
         store = Store.single(packed, place, value).at(tiling.positions([piece]))
         packing = self.builder.loops_for([*tiling.inner_axes([piece]), *order[1:]], store)
-        corner = [*outer, self.axes.panel, *[0] * len(layout.shape[1:])]
+        corner = [*outer, self.axes.panel, *[ZERO] * len(layout.shape[1:])]
         start, length = index.row_major(corner, packed.shape), index.product(layout.shape[1:])
         self._streams.append(streams.Panel(packed, start, length))
         self.builder.add_step(loops([*outer, *tiling.outer_axes([piece])], packing, parallel=True))

@@ -58,7 +58,7 @@ def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Stateme
     slivers = SliversConfig(usual.packs_rows)
     if any(map(sides.lies_across, sides.left)):
         slivers = builder.choices.pick("slivers", slivers, is_used=(False, True))
-    task = _Task(builder, sides, config, slivers.is_used)
+    task = _Task(builder, sides, config, packs_rows=slivers.is_used, packs_columns=True)
     return task.cuts, task.body()
 
 
@@ -70,15 +70,23 @@ def as_one_block(
     `sizes` are the usual rows, columns and depth.
     """
     tile = min(blocking.tiles_of(sides), key=lambda t: t.cycles(*sizes, sides.operations))
-    task = _Task(builder, sides, BlockConfig(*tile.counts, _WHOLE, _WHOLE, _WHOLE, False), False)
-    body, packing = task.body(), task.panels.copies
-    return packing, [s for s in body if not any(s is own for own in packing)]
+    config = BlockConfig(*tile.counts, _WHOLE, _WHOLE, _WHOLE, False)
+    task = _Task(builder, sides, config, packs_rows=False, packs_columns=False)
+    rest = task.body()
+    return task.panels.copies, rest
 
 
 class _Task:
     def __init__(
-        self, builder: Builder, sides: Sides, config: BlockConfig, packs_rows: bool
+        self,
+        builder: Builder,
+        sides: Sides,
+        config: BlockConfig,
+        *,
+        packs_rows: bool,
+        packs_columns: bool,
     ) -> None:
+        """Unless it `packs_columns`, the body leaves `panels.copies` to the caller."""
         self.builder, self.context, self.sides, self.config = builder, sides.context, sides, config
         contraction = self.contraction = sides.contraction
         self.batch = [tiling.Cut(axis, axis, ZERO, ONE) for axis in contraction.batch]
@@ -96,6 +104,7 @@ class _Task:
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
         self.packs_rows, self.slivers = packs_rows, set[Tensor]()
+        self.packing = self.panels.copies if packs_columns else []  # filled as operands are read
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -145,7 +154,7 @@ class _Task:
         copies: list[Statement] = []
         reads = {e: self._broadcast(e, copies) for e in self.sides.left}
         reads |= {e: self.panels.value(e) for e in self.sides.right}
-        copies += self.panels.copies
+        copies += self.packing
         reduction = self.contraction.reduction
         where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
         block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
@@ -212,7 +221,7 @@ class _Task:
         here = block * tile.rows, self.axes.panel * tile.columns
         store, clearing = self._to_totals(whole.over([step], [term]), here)
         multiply = Nest((self.axes.panel, block), flatten(store), splits_borders=False)
-        each = loops(tiling.outer_axes(self.depth), [*copying, *self.panels.copies, multiply])
+        each = loops(tiling.outer_axes(self.depth), [*copying, *self.packing, multiply])
         return [*clearing, *each, self._epilogue(store.tensors)]
 
     def _to_totals(self, block: Reduction, here: tuple[Expr, Expr]) -> tuple[Store, list[Nest]]:

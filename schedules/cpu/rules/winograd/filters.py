@@ -8,6 +8,7 @@ from opkiln.dsl.ir.rewrite import substitute
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Builder, Context
+from opkiln.schedules.cpu.rules.contraction import streams
 from opkiln.schedules.cpu.rules.contraction.registers import TileAxes
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.rules.vectorise import nest
@@ -32,20 +33,16 @@ class Filters:
         columns: Sequence[Cut],
         channels: Sequence[Cut],
     ) -> None:
-        self.builder, self.axes, self.channels, cuts = (
-            builder,
-            axes,
-            channels,
-            [*columns, *channels],
-        )
+        self.builder, self.axes, self.channels = builder, axes, channels
+        cuts = [*columns, *channels]
         value = substitute(convolution.filters, tiling.positions(cuts))
         self.value = substitute(value, tiling.unravelled(columns, axes.block_column))
         self.outer = [*filter(self.value.uses, convolution.batch), *tiling.outer_axes(cuts)]
         self.slides, self.points = convolution.slides, integer(convolution.points)
         self.panels = index.ceildiv(tiling.capacity(columns), axes.tile.columns)
 
-    def shared(self, point: Expr, channel: Expr) -> Expr:
-        """Add the step that transforms all the filters, and return a read of them."""
+    def shared(self, point: Expr, channel: Expr) -> tuple[Expr, list[Prefetch]]:
+        """Add the step that transforms all the filters. Return a read of them, and prefetches."""
         axes, depth = self.axes, tiling.capacity(self.channels)
         size = self.panels * depth * axes.tile.columns + LINE
         shape = (*(axis.extent for axis in self.outer), self.points, size)
@@ -57,7 +54,10 @@ class Filters:
         own, inner = tiling.flat_position(self.channels), tiling.inner_axes(self.channels)
         transform = self._transform(self.value, inner, packed, lambda at: place(at, own))
         self.builder.add_step(loops([*self.outer, axes.panel], [transform], parallel=True))
-        return fetch_at(packed, place(point, channel))
+        read = fetch_at(packed, place(point, channel))
+        start = substitute(read.args[0], {channel: 0, axes.column: 0})
+        panel = streams.Panel(packed, start, depth * axes.tile.columns)
+        return read, streams.prefetches(self.builder.context, axes, panel)
 
     def own(self, point: Expr, run: Cut) -> tuple[Nest, Expr, Prefetch]:
         """Return the transform of one panel for a run of channels, a read of it, and a prefetch."""

@@ -19,7 +19,6 @@ from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Builder
-from opkiln.schedules.cpu.rules.contraction import streams
 from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile, TileAxes
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.rules.winograd import transforms
@@ -143,14 +142,10 @@ class Task:
         earlier, has_blocks = fetch_at(products, place), bool(tiling.outer_axes(self.channels))
         filters = Filters(self.builder, self.convolution, axes, self.columns, self.channels)
         if not are_transformed_in_tasks(self.context, self.convolution):
-            right = filters.shared(point, channel)
+            right, hints = filters.shared(point, channel)
             total = reduce(Op.ADD, left * right, [channel])
             store = Store.single(products, place, earlier + total if has_blocks else total)
-            start = substitute(right.args[0], {channel: 0, axes.column: 0})
-            panel = streams.Panel(
-                right.data, start, tiling.capacity(self.channels) * axes.tile.columns
-            )
-            return [axes.nest(store, [point], streams.prefetches(self.context, axes, panel))]
+            return [axes.nest(store, [point], hints)]
         run = tiling.Cut.of(channel, _CHANNELS_AT_A_TIME)
         transform, right, hint = filters.own(point, run)
         total = substitute(left, tiling.positions([run])) * right
