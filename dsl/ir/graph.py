@@ -73,19 +73,21 @@ class Graph:
 
 def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[Stage, ...]:
     """Return `stages`, without the work that `results` do not depend on."""
-    values = {t: e for stage in stages for t, e in zip(stage.outputs, stage.values, strict=True)}
-    wanted, pending = set[Tensor](), set(results)
-    while pending:  # in no order, as a recurrence reads what comes after it
-        wanted.add(tensor := pending.pop())
-        pending |= values[tensor].reads - wanted if tensor in values else set()
-    kept = []
-    for stage in stages:
-        if type(stage) is Stage and stage.outputs and wanted.issuperset(stage.outputs):
+    wanted = set(results)
+    while True:
+        kept, dropped = [], list[Tensor]()
+        for stage in reversed(stages):
+            if not (type(stage) is Stage and stage.outputs and wanted.issuperset(stage.outputs)):
+                dropped += (tensor for tensor in stage.outputs if tensor not in wanted)
+                live = [each for each in zip(stage.outputs, stage.values) if each[0] in wanted]  # noqa: B905
+                if not live:
+                    continue
+                outputs, values = zip(*live, strict=True)
+                stage = Stage(outputs, stage.axes, values, stage.notes)
             kept.append(stage)
-        elif live := [i for i, tensor in enumerate(stage.outputs) if tensor in wanted]:
-            outputs, own = zip(*((stage.outputs[i], stage.values[i]) for i in live), strict=True)
-            kept.append(Stage(outputs, stage.axes, own, stage.notes))
-    return tuple(kept)
+            wanted |= stage.reads
+        if wanted.isdisjoint(dropped):  # else a recurrence has read what comes after it
+            return tuple(reversed(kept))
 
 
 def _hash(parts: object) -> str:

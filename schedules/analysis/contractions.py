@@ -5,6 +5,7 @@ out[batch, row, column] = epilogue(reduce over depth of f(left[batch, row, depth
 """
 
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -183,5 +184,10 @@ def _split_by_period(
     return parts, store.with_values(values), node
 
 
+_ARE_CONTRACTIONS = weakref.WeakKeyDictionary[Stage, bool]()  # several passes ask
+
+
 def is_contraction(stage: Stage) -> bool:
-    return isinstance(match(stage.axes, Store.of(stage)), Contraction)
+    if stage not in _ARE_CONTRACTIONS:
+        _ARE_CONTRACTIONS[stage] = isinstance(match(stage.axes, Store.of(stage)), Contraction)
+    return _ARE_CONTRACTIONS[stage]

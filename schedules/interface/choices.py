@@ -1,9 +1,10 @@
 """A schedule as data: the config that each rule used, and the others that it could have."""
 
 import dataclasses
+import functools
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from opkiln.dsl.errors import ArgumentError
@@ -35,10 +36,17 @@ class Choices:
         self.space = Space()
         self.group = 0
         self._counts = Counter[tuple[int, str]]()
+        self._decisions: dict[int, list[str]] = defaultdict(list)  # by group, less its number
+        self._given_by_group: dict[str, Settings] = defaultdict(dict)
+        for key, fields in self.given.items():
+            group, _, decision = key.partition(".")
+            self._given_by_group[group][decision] = fields
 
     def pick(self, rule: str, heuristic: Config, **options: Sequence[Any]) -> Config:
         """Return a copy of the dataclass `heuristic`. `options` has each field's legal values."""
-        key = f"{self.group}.{rule}.{self._counts[self.group, rule]}"
+        decision = f"{rule}.{self._counts[self.group, rule]}"
+        key = f"{self.group}.{decision}"
+        self._decisions[self.group].append(decision)
         self._counts[self.group, rule] += 1
         fields = dataclasses.asdict(heuristic)  # type: ignore[call-overload]
         self.space[key] = {f: sorted({value, *options.get(f, ())}) for f, value in fields.items()}
@@ -55,16 +63,22 @@ class Choices:
         self.taken[key] = fields
         return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
 
+    def when_needed(
+        self, rule: str, heuristic: Config, **options: Sequence[Any]
+    ) -> Callable[[], Config]:
+        """Return a function that picks on its first call, if the plan comes to make one."""
+        return functools.cache(lambda: self.pick(rule, heuristic, **options))
+
     def given_for(self, group: int) -> str:
         """Return what is given for a group, in a form that is the same for any group."""
-        return dump(dict(_of_group(self.given, group)))
+        return dump(self._given_by_group[str(group)])
 
     def repeat(self, earlier: int, group: int) -> None:
         """Record for `group` all that was decided for an earlier one."""
-        for table in (self.taken, self.space):
-            table.update(
-                {f"{group}.{key}": {**fields} for key, fields in _of_group(table, earlier)}
-            )
+        self._decisions[group] += self._decisions[earlier]
+        for decision in self._decisions[earlier]:
+            for table in (self.taken, self.space):
+                table[f"{group}.{decision}"] = {**table[f"{earlier}.{decision}"]}
 
     def adopt(self, rule: str) -> None:
         """Record that `rule` took a stage."""
@@ -88,9 +102,8 @@ class Choices:
 
     def explain(self, group: int) -> list[str]:
         return [
-            f"config {key}: {', '.join(f'{field}={value}' for field, value in fields.items())}"
-            for key, fields in self.taken.items()
-            if key.startswith(f"{group}.")
+            f"config {key}: {', '.join(f'{f}={value}' for f, value in self.taken[key].items())}"
+            for key in (f"{group}.{decision}" for decision in self._decisions[group])
         ]
 
     def to_json(self) -> str:
@@ -101,11 +114,6 @@ class Choices:
                 f"and the plan decides {', '.join(self.taken) or 'nothing'}"
             )
         return dump(self.taken)
-
-
-def _of_group(settings: Settings, group: int) -> list[tuple[str, dict[str, Any]]]:
-    prefix = f"{group}."
-    return [(key[len(prefix) :], v) for key, v in settings.items() if key.startswith(prefix)]
 
 
 def dump(settings: Mapping[str, Mapping[str, Any]]) -> str:

@@ -1,6 +1,5 @@
 """Which tensors are stored, and which are recomputed where they are read."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
@@ -76,13 +75,9 @@ def inline(
     The sinks of `domains` keep their form, and so do the states and reductions of recurrences.
     A wider copy of a narrow operand may be stored if it has at most `small_bytes`.
     """
-
-    @functools.cache
-    def store_cost() -> int:
-        usual = StoringConfig(_STORE_COST)
-        return (choices.pick("storing", usual, cost=_STORE_COSTS) if choices else usual).cost
-
-    inliner = _Inliner(graph, constants, frugal, domains, small_bytes, store_cost)
+    usual = StoringConfig(_STORE_COST)
+    storing = (choices or Choices()).when_needed("storing", usual, cost=_STORE_COSTS)
+    inliner = _Inliner(graph, constants, frugal, domains, small_bytes, lambda: storing().cost)
     return replace(graph, stages=inliner.run())
 
 

@@ -46,6 +46,17 @@ class Domain:
         return [e for e in find(Op.RESULT, *roots, skip=(Op.RESULT,)) if self.factors(e)]
 
 
+def members_of(domains: Sequence[Domain], stages: Sequence[Stage]) -> dict[Domain, list[Stage]]:
+    """Return the stages that each domain holds."""
+    owners = {side: domain for domain in domains for side in (domain.rows, domain.columns)}
+    members: dict[Domain, list[Stage]] = {domain: [] for domain in domains}
+    sides = set(owners)
+    for stage in stages:
+        if not sides.isdisjoint(stage.axes):
+            members[next(owners[axis] for axis in stage.axes if axis in sides)].append(stage)
+    return members
+
+
 @dataclass(frozen=True, eq=False)
 class Sink:
     """A stage that stores a value of each point, folds one side, or contracts one side.

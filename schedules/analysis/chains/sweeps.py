@@ -1,6 +1,6 @@
 """Gathering the sinks of each domain into one unit of work, with the stages that finish them."""
 
-from collections import defaultdict
+import itertools
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
@@ -12,7 +12,7 @@ from opkiln.dsl.ir.numeric import Assume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import cycles_of, flattened, in_units
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.chains.sinks import Domain, Sink
+from opkiln.schedules.analysis.chains.sinks import Domain, Sink, members_of
 from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.units import Unit
@@ -63,30 +63,34 @@ def with_sweeps(graph: Graph, domains: Sequence[Domain]) -> Graph:
     return replace(graph, stages=tuple(stages))
 
 
-def around(
-    stages: Sequence[Stage], domains: Sequence[Domain], others: Sequence[Domain]
-) -> Sequence[Stage]:
-    """Return the shortest run of `stages` with the sinks of `domains` that splits no sweep."""
-    owners = {side: d for d in (*domains, *others) for side in (d.rows, d.columns)}
-    places: dict[Domain, list[int]] = defaultdict(list)
-    for place, stage in enumerate(stages):
-        for side in owners.keys() & stage.axes:
-            places[owners[side]].append(place)
-    own = [place for domain in domains for place in places.pop(domain, ())]
-    while own and (met := [d for d, p in places.items() if p[0] <= max(own) and p[-1] >= min(own)]):
-        own += [place for domain in met for place in places.pop(domain)]
-    return stages[min(own) : max(own) + 1] if own else ()
-
-
-def can_be_ordered(stages: Sequence[Stage], domains: Sequence[Domain]) -> bool:
-    """Return whether no sweep would wait for something that waits for it."""
-    sides = {side for domain in domains for side in (domain.rows, domain.columns)}
-    held = [stage for stage in stages if not sides.isdisjoint(stage.axes)]
-    sweeps = [Unit.of([stage for stage in held if domain.holds(stage)]) for domain in domains]
+def can_be_ordered(
+    stages: Sequence[Stage], new: Sequence[Domain], old: Sequence[Domain], *, has_recurrences: bool
+) -> bool:
+    """Return whether no sweep would wait for something that waits for it. The `old` do not."""
+    members = {d: held for d, held in members_of([*new, *old], stages).items() if held}
+    if not has_recurrences:  # then a cycle lies between the first and the last of its sinks
+        stages, members = _around(stages, members, new)
+    sweeps = [Unit.of(held) for held in members.values()]
+    held = {stage for sweep in sweeps for stage in sweep.parts}
     # The search for cycles is quick if the order is nearly right already.
-    lasts = {sweep.parts[-1]: sweep for sweep in sweeps if sweep.parts}
-    units = [lasts.get(s, s) for s in stages if s in lasts or sides.isdisjoint(s.axes)]
+    lasts = {sweep.parts[-1]: sweep for sweep in sweeps}
+    units = [lasts.get(s, s) for s in stages if s in lasts or s not in held]
     return not any(stage in sweeps for cycle in cycles_of(units) for stage in cycle)
+
+
+def _around(
+    stages: Sequence[Stage], members: Mapping[Domain, list[Stage]], new: Sequence[Domain]
+) -> tuple[Sequence[Stage], dict[Domain, list[Stage]]]:
+    """Return the shortest run of `stages` that has the `new` sweeps and splits none."""
+    places = dict(zip(stages, itertools.count()))
+    spans = {domain: (places[held[0]], places[held[-1]]) for domain, held in members.items()}
+    met = [domain for domain in new if domain in spans]
+    inside, ends = dict[Domain, list[Stage]](), list[int]()
+    while met:
+        inside |= {domain: members[domain] for domain in met}
+        ends += [end for domain in met for end in spans.pop(domain)]
+        met = [d for d, (first, last) in spans.items() if first <= max(ends) and last >= min(ends)]
+    return stages[min(ends) : max(ends) + 1] if ends else (), inside
 
 
 def _oriented(domain: Domain, sinks: Sequence[Sink]) -> Domain:

@@ -1,6 +1,5 @@
 """Which stages share their outer loops, so that each tile is still in cache for the next stage."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -77,12 +76,12 @@ def group_stages(
     graph: Graph, stands_alone: Callable[[Stage], bool], choices: Choices
 ) -> list[Group]:
     """Group the stages, and return the groups in an order in which they can run."""
+    # A whole config with no word of scales is for a plan with none.
+    usual = ScalesConfig(not choices.omits("scales"))
+    scales = choices.when_needed("scales", usual, shared=(False, True))
 
-    @functools.cache
     def may_scale() -> bool:
-        """Decide once. A whole config with no word of scales is for a plan with none."""
-        usual = ScalesConfig(not choices.omits("scales"))
-        return choices.pick("scales", usual, shared=(False, True)).shared
+        return scales().shared
 
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
@@ -152,10 +151,8 @@ def _own_axis(
     # What the group makes exists only for this tile; what it merely reads is a hint.
     needs = [e for e in followers if e.data in made]
     places = [(e.args[(dim := shared.dims[e.data])], e.data.shape[dim]) for e in needs or followers]
-    allowed, holds = (
-        (*stage.axes, *_splittable_axes(stage)) if places else (),
-        all if needs else any,
-    )
+    allowed = (*stage.axes, *_splittable_axes(stage)) if places else ()
+    holds = all if needs else any
     for axis in (a for a, _ in places if a in allowed and a.extent is shared.extent):
         if not needs or all(a is axis and size is axis.extent for a, size in places):
             return axis

@@ -19,8 +19,8 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.chains.masks import mask_of
-from opkiln.schedules.analysis.chains.sinks import Domain, Sink
-from opkiln.schedules.analysis.chains.sweeps import around, can_be_ordered
+from opkiln.schedules.analysis.chains.sinks import Domain, Sink, members_of
+from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
 from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.layers import layers_of
 from opkiln.schedules.analysis.matching import Declined
@@ -64,20 +64,12 @@ def fuse_chains(
 
     With `choices`, it leaves out those that would lose on a CPU.
     """
-
-    @functools.cache
-    def is_wanted_anyway() -> bool:
-        """Decide once. A whole config with no word of this is for a plan that fuses them."""
-        if choices is None:
-            return True
-        usual = SlowChainsConfig(choices.omits("slow_chains"))
-        return choices.pick("slow_chains", usual, fused=(False, True)).fused
-
+    # A whole config with no word of this is for a plan that fuses them.
+    usual = SlowChainsConfig(choices is None or choices.omits("slow_chains"))
+    slow_chains = (choices or Choices()).when_needed("slow_chains", usual, fused=(False, True))
     large, layers = _HUGE_BYTES if has_instruction else _LARGE_BYTES, layers_of(graph, constants)
-    chains, steps = (
-        Chains(graph, [], []),
-        {t for r in recurrences_of(graph.stages) for t in r.tensors},
-    )
+    steps = {t for r in recurrences_of(graph.stages) for t in r.tensors}
+    chains, merged = Chains(graph, [], []), functools.lru_cache(1)(merge_scatters)
     kept = {tensor for tensor in layers.outputs if _bytes(tensor) <= layers.widest}
     products = filter(None, (as_product(s) for s in graph.stages if s.outputs[0] not in kept))
     readers: dict[Tensor, list[Stage]] = defaultdict(list)
@@ -93,7 +85,7 @@ def fuse_chains(
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
-            found = _fused(chains, product, steps, is_wanted_anyway)
+            found = _fused(chains, merged(chains.graph), product, steps, slow_chains)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
@@ -105,8 +97,8 @@ def fuse_chains(
 def is_worth_fusing(chains: Chains) -> bool:
     """Return whether a product would leave the cache, or a mask lets tiles be skipped."""
     return chains.largest > _CACHED_BYTES or any(
-        mask_of(domain, [Sink.of(s, domain) for s in chains.graph.stages if domain.holds(s)])
-        for domain in chains.domains
+        mask_of(domain, [Sink.of(stage, domain) for stage in held])
+        for domain, held in members_of(chains.domains, chains.graph.stages).items()
     )
 
 
@@ -128,13 +120,19 @@ def _reductions_behind(product: Stage, readers: Mapping[Tensor, Sequence[Stage]]
 
 
 def _fused(
-    chains: Chains, product: Stage, steps: Set[Tensor], is_wanted_anyway: Callable[[], bool]
+    chains: Chains,
+    merged: Graph,
+    product: Stage,
+    steps: Set[Tensor],
+    slow_chains: Callable[[], SlowChainsConfig],
 ) -> tuple[Graph, list[Domain]] | Declined:
-    """Add the chain of `product` to `chains`. `steps` are the tensors of recurrences."""
+    """Add the chain of `product` to `chains`, whose graph is `merged` by `merge_scatters`.
+
+    `steps` are the tensors of recurrences.
+    """
     graph, earlier, (tensor,) = chains.graph, chains.domains, product.outputs
-    merged = merge_scatters(graph)
     stages, readers = _with_maps_inlined(merged, product)
-    if tensor in steps or any(tensor in s.reads and s.outputs[0] in steps for s in stages):
+    if steps and any(s.outputs[0] in steps and tensor in (*s.outputs, *s.reads) for s in stages):
         return Declined("a recurrence reads it")
     if any(domain.holds(reader) for domain in earlier for reader in readers):
         return Declined("it is an operand of another")
@@ -145,28 +143,28 @@ def _fused(
             return replace(graph, stages=needed_stages(stages, graph.results)), []
     if not any(outer_reductions(reader.values) for reader in readers):
         return Declined("no reduction reads it")
-    if isinstance(
-        placed := place_readers(readers, product, [s for s in stages if s.outputs[0] not in steps]),
-        Declined,
-    ):
+    start, stop = stages.index(readers[0]), stages.index(readers[-1]) + 1
+    outside = [s for s in stages if s.outputs[0] not in steps] if steps else stages[:stop]
+    if isinstance(placed := place_readers(readers, product, outside), Declined):
         return placed
     passes = Passes()
-    for stage in stages:
+    for stage in stages[start:stop]:
         if stage not in placed:
             passes.keep(stage)
         elif declined := passes.split(placed[stage]):
             return declined
-    kept, domains = needed_stages(passes.stages, graph.results), passes.domains
-    sinks = [Sink.of(stage, d) for d in domains for stage in kept if d.holds(stage)]
+    kept = needed_stages([*stages[:start], *passes.stages, *stages[stop:]], graph.results)
+    domains = passes.domains
+    sinks = [Sink.of(stage, d) for d, held in members_of(domains, kept).items() for stage in held]
     stores = sum(sink.kept is None for sink in sinks)
     if stores and stores >= sum(sink.operand is not None for sink in sinks):
         return Declined("a tensor of its size is stored in any case")
     is_cheap = depth_of(product) <= _SHALLOW or _bytes(tensor) >= bytes_at_ends(graph)
     if len(domains) > (_MOST_SWEEPS if is_cheap else 1):
         return Declined(f"it would be computed {len(domains)} times")
-    if not can_be_ordered(kept if steps else around(kept, domains, earlier), [*earlier, *domains]):
+    if not can_be_ordered(kept, domains, earlier, has_recurrences=bool(steps)):
         return Declined("its sweep and another would each wait for the other")
-    if (reason := _why_slower(product, domains, sinks)) and not is_wanted_anyway():
+    if (reason := _why_slower(product, domains, sinks)) and not slow_chains().fused:
         return Declined(reason)
     return replace(graph, stages=kept), domains
 

@@ -218,8 +218,9 @@ class Passes:
 def _may_be_split(reducer: Reducer) -> bool:
     """Return whether parts may be folded by themselves, and then with each other."""
     start = reducer.identity[0]
-    is_soft = is_log_sum_exp(reducer) and is_neutral(start, Op.MAX, start.dtype)
-    return is_soft or reducer.reorderable
+    return reducer.reorderable or (
+        is_log_sum_exp(reducer) and is_neutral(start, Op.MAX, start.dtype)
+    )
 
 
 def _fold(
