@@ -1,14 +1,16 @@
 """What a rule may read (`Context`), and what its `apply` adds to (`Builder`)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, find, integer, tokens
 from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.ir.numeric import Assume
 from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.statements import Plan, Statement
@@ -19,6 +21,7 @@ from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import ALIGNMENT
 
 LINE = ALIGNMENT // 4  # float32 elements in a cache line
+_SHARED_CACHE = 12  # times L2, beside what the other cores keep there; a rough estimate
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Context:
 
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))
+
+    def is_cached(self, tensors: Iterable[Tensor]) -> bool:
+        """Return whether `tensors` are likely to stay in the cache that cores share."""
+        size = sum(size_in_bytes(t, Assume.LONG) for t in tensors if t not in self.scratch)
+        return size <= _SHARED_CACHE * self.machine.l2_bytes
 
     def is_whole(self, roots: Sequence[Expr], axes: Sequence[Expr]) -> bool:
         """Return whether `roots` over `axes` could be a step of their own, outside any tile."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, constant_of, find
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
@@ -18,7 +18,7 @@ from opkiln.schedules.cpu.statements import Nest, Prefetch, tensors_of
 from opkiln.schedules.interface.program import ALIGNMENT
 
 # These distances and thresholds are rough estimates.
-_AHEAD = 1024  # elements
+_AHEAD, _FARTHEST = 1024, 1 << 14  # elements
 _MANY_READS = 3  # of one tensor in a loop's body
 _WINDOW = 9  # reads, of which most are a neighbour's too
 
@@ -64,6 +64,11 @@ def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
 
 def _further(nest: Nest, offset: Expr) -> Expr:
     """Return the prefetch distance, which is some rows ahead where rows are read only in part."""
+    # Rows that are summed side by side would only prefetch each other.
+    for axis, copies in nest.unroll.items() if nest.vector is None else ():
+        row = constant_of(index.coefficient(offset, axis) or ZERO) or 0
+        if _AHEAD < row * copies <= _FARTHEST:
+            return index.integer(row * copies)
     run = 1.0
     for axis in reversed(nest.axes):
         step, exact = stride(offset, axis), index.coefficient(offset, axis)

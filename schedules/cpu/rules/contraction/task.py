@@ -31,6 +31,7 @@ from opkiln.schedules.cpu.statements import Nest, Statement, loops, when
 from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
 
 _LARGE_MATRIX = 1 << 18  # elements; a rough estimate
+_SHALLOW = 128  # terms; likewise
 _WHOLE = 1 << 20  # a block that cuts nothing
 
 
@@ -179,6 +180,8 @@ class _Task:
         """
         axes, contraction, hints = self.axes, self.contraction, self.panels.prefetches
         tile, whole = axes.tile, axes.nest(store, (), hints(axes))
+        if self._waits_for_writes(store):
+            whole = replace(axes.nest(store), axes=(axes.row, axes.panel, axes.column))
         if tile.rows > 1 and self._may_be_single(contraction.rows, contraction.columns):
             narrow = replace(axes, tile=replace(tile, rows=1), row=variable("row", 1))
             fits, store = logic.is_zero(tiling.points(self.rows) - 1), store.at({axes.row: 0})
@@ -193,6 +196,11 @@ class _Task:
             *when(fits, [narrow.nest(store, (), hints(narrow))], "if the batch is small"),
             *when(logic.negate(fits), [whole], "if it is not"),
         ]
+
+    def _waits_for_writes(self, store: Store) -> bool:
+        """Return whether short sums fill an output in memory, which is best written row by row."""
+        is_short = volume(self.sides.depth) <= _SHALLOW and volume(self.contraction.rows) > _SHALLOW
+        return is_short and not self.context.is_cached(store.tensors)
 
     def _on_tiles(self, tile: MatrixTile) -> list[Statement]:
         """Return the body for an instruction on tiles, which reads both operands from copies."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir.expr import ZERO, Expr, find, walk
-from opkiln.dsl.ir.numeric import Assume, typical
+from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
@@ -14,7 +14,6 @@ from opkiln.schedules.analysis.costs import (
     outer_reductions,
     own_cost,
     reduced_axes,
-    size_in_bytes,
 )
 from opkiln.schedules.analysis.quantised import unpacks
 from opkiln.schedules.analysis.strides import period, stride
@@ -28,7 +27,6 @@ _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _LONGEST_WHOLE = 8  # steps of an axis that is fully unrolled
 _PER_ROW = 8  # registers for each copy of a row
 _COSTLY = 8  # operations that are worth sharing between copies
-_CACHED = 12  # times L2: data that a shared cache holds beside its neighbours'
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ def copies_by_axis(
             take(axis, min(typical(axis.extent), 4))
     # Copies that share whole vectors save loads, but break up a stream from memory.
     is_sliding = vector is None or _shared_loads(vector, writes) > 0
-    is_cached = _bytes_touched(context, writes) <= _CACHED * context.machine.l2_bytes
+    is_cached = context.is_cached({t for write in writes for t in (*write.data, *write.reads)})
     savings = {axis: _shared_loads(axis, writes) for axis in reversed(free) if axis not in unroll}
     for rank, axis in enumerate(sorted(savings, key=lambda a: -savings[a])[:2]):
         extent, left = typical(axis.extent), room // math.prod(unroll.values())
@@ -99,11 +97,6 @@ def copies_by_axis(
 def _even(most: int, extent: int) -> int:
     """Return the fewest copies that take no more steps than `most` would."""
     return math.ceil(extent / math.ceil(extent / most)) if most else 0
-
-
-def _bytes_touched(context: Context, writes: Sequence[Expr]) -> int:
-    tensors = {tensor for write in writes for tensor in (*write.data, *write.reads)}
-    return sum(size_in_bytes(t, Assume.LONG) for t in tensors if t not in context.scratch)
 
 
 def _shared_work(axis: Expr, vector: Expr, writes: Sequence[Expr]) -> int:
