@@ -61,8 +61,8 @@ class Nest:
     splits_borders: bool = True  # else the code stays small, and tests every condition
     # A condition on the sizes, and a simpler nest of the same values for where it holds.
     shortcut: tuple[Expr, "Nest"] | None = None
-    # In a register tile: the steps of its sum that one iteration takes, one after another.
-    steps: int | None = None
+    steps: int = 1  # of an innermost reduction, which one iteration takes one after another
+    is_register_tile: bool = False
 
 
 @dataclass(frozen=True)

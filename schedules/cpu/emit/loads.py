@@ -84,7 +84,6 @@ def load(scope: Scope, e: Expr) -> Value:
 
 def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
     """Prefetch once for each cache line that `fetches` start in. A stray address cannot fault."""
-    asked: dict[tuple[object, Expr], int] = {}
     for e in sorted(fetches, key=lambda e: (terms(e.args[0])[1], e.serial)):
         for hint in scope.shared.prefetches:
             _, offset = index.separate(e.args[0], scope.shared.vectors)
@@ -94,8 +93,9 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
             row, line = (hint, offset - constant), ALIGNMENT // itemsize(hint.tensor.dtype)
             if hint.every and constant % hint.every:
                 continue
-            if row not in asked or constant - asked[row] >= line:
-                asked[row] = constant
+            asked = scope.prefetched.setdefault(row, [])
+            if not any(0 <= constant - earlier < line for earlier in asked):
+                asked.append(constant)
                 progress = offset // hint.every * hint.pace if hint.every else offset
                 ahead = scope.value(progress + hint.ahead)
                 element = tirx.BufferLoad(scope.shared.buffers[hint.tensor], [ahead])

@@ -64,7 +64,7 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
             outside.shared,
             lane=nest.lane,
             prefetches=nest.prefetches,
-            steps=nest.steps or 1,
+            steps=nest.steps,
             written=frozenset(tensor for effect in writes for tensor in effect.data),
             vectors={nest.lane.data} if nest.lane else set(),
         )

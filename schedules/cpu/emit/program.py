@@ -79,7 +79,7 @@ def _cycles(statements: Sequence[Statement]) -> Expr:
         if isinstance(statement, Nest):
             lanes = statement.lane.extent if statement.lane else 1
             # A register tile shares its loads, and does two multiply-adds a cycle.
-            rate = lanes * (_IN_REGISTER_TILES if statement.steps else 1)
+            rate = lanes * (_IN_REGISTER_TILES if statement.is_register_tile else 1)
             total += trips(statement.axes) * _operations(statement.writes) // rate
         elif isinstance(statement, Loop):
             total += trips([statement.axis]) * _cycles(statement.body)

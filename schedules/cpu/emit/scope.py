@@ -51,6 +51,7 @@ class Scope:
         # The fetches of the body being written, which may be loaded together.
         self.neighbours: frozenset[Expr] = parent.neighbours if parent else frozenset()
         self.used_once: frozenset[Expr] = frozenset()  # these need no name
+        self.prefetched: dict[Any, list[int]] = {}  # the constant parts of offsets, by the rest
         self.is_conditional = False  # then what it reads may not be there to read outside it
 
     def child(

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, constant_of, find
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, constant_of, find, walk
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import cost, size_in_bytes
@@ -21,6 +22,7 @@ from opkiln.schedules.interface.program import ALIGNMENT
 _AHEAD, _FARTHEST = 1024, 1 << 14  # elements
 _MANY_READS = 3  # of one tensor in a loop's body
 _WINDOW = 9  # reads, of which most are a neighbour's too
+_LIGHT, _MOST_STEPS = 120, 8  # nodes in a nest, and how often they are then repeated
 
 
 def _far_tensors(context: Context, nests: Sequence[Nest]) -> list[Tensor]:
@@ -45,7 +47,15 @@ def along_streams(context: Context, nest: Nest) -> Nest:
         each = (Prefetch(t, t, index.integer(_AHEAD), into_l1=True) for t in reads)
         condition, simpler = nest.shortcut
         nest = replace(nest, shortcut=(condition, replace(simpler, prefetches=tuple(each))))
-    return replace(nest, prefetches=tuple(hints))
+    return replace(nest, prefetches=tuple(hints), steps=_steps_in_a_line(nest, hints))
+
+
+def _steps_in_a_line(nest: Nest, hints: Sequence[Prefetch]) -> int:
+    """Return the steps of a light sum over narrow elements that can share one prefetch."""
+    size = min((itemsize(hint.tensor.dtype) for hint in hints), default=4)
+    if nest.vector or not nest.lane or size >= 4 or len(list(walk(*nest.writes))) > _LIGHT:
+        return 1
+    return min(max(ALIGNMENT // (size * nest.lane.extent.data), 1), _MOST_STEPS)
 
 
 def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:

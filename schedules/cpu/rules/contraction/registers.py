@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import Expr, variable
@@ -131,5 +131,5 @@ class TileAxes:
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
         axes = (*outer, self.panel, self.row, self.column)
         lane = variable("lane", self.tile.lanes)
-        hints, steps = tuple(prefetches), self.tile.steps
-        return Nest(axes, tuple(writes), lane, self.column, unroll, hints, steps=steps)
+        nest = Nest(axes, tuple(writes), lane, self.column, unroll, tuple(prefetches))
+        return replace(nest, steps=self.tile.steps, is_register_tile=True)
