@@ -7,6 +7,7 @@ import operator
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -65,6 +66,7 @@ class _BoundSteps:
         self._pointed_at = (plan, step_array, sizes, code, fixed)
         self._plan = ctypes.addressof(plan)
         self._run = pool.shared().runner(sum(cycles))
+        self.needs_python = bool(arena.statuses) or not pool.is_short(sum(cycles))
         self._fixed = [0, *map(memory.address, fixed.values())]
         self._offsets = [evaluate(offset, values) for offset in arena.offsets.values()]
         # A call lines up its pointers by origin; this puts them in the order of the table. An
@@ -89,6 +91,19 @@ class _BoundSteps:
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
         if self._arena_bytes <= _KEPT_ARENA_BYTES:
             self._idle.append(arena)
+
+    def on_arrays(
+        self, inputs: Sequence[np.ndarray], allocators: Sequence[Callable[[], np.ndarray]]
+    ) -> Callable[[tuple[Any, ...]], tuple[np.ndarray, ...]]:
+        """See `PreparedCall`. The function is valid for as long as these steps live."""
+        arena = 1 + len(inputs) + len(allocators)
+        places = [(origin, 0) for origin in range(1, arena)]
+        places += [(0, address) for address in self._fixed]
+        places += [(arena, offset) for offset in self._offsets]
+        if has_arena := bool(self._arena_bytes or self._offsets):
+            allocators = [*allocators, memory.allocator((self._arena_bytes + ALIGNMENT,), _BYTE)]
+        table = self._in_order(places)
+        return pool.shared().on_arrays(self._plan, table, inputs, allocators, has_arena=has_arena)
 
     def timed(self, addresses: list[int], counts: Sequence[int]) -> list[float]:
         """Run the steps in parts of `counts`, and return the seconds that each part takes."""
@@ -133,7 +148,9 @@ class Executable:
         return evaluate(formula, dimensions)
 
     def prepare(self, dimensions: Mapping[str, int]) -> PreparedCall:
-        return PreparedCall(self._bound(dimensions).run, self.workspace_bytes(dimensions))
+        steps = self._bound(dimensions)
+        on_arrays = None if steps.needs_python else steps.on_arrays
+        return PreparedCall(steps.run, self.workspace_bytes(dimensions), on_arrays)
 
     def stopwatch(self, dimensions: Mapping[str, int]) -> Callable[[list[int]], list[float]]:
         """Return a call that gives the seconds of each group. Its indices must be in range."""

@@ -24,6 +24,10 @@ class PreparedCall(NamedTuple):
     # on which the arrays' library works, or None: OpenMP's threads on a CPU, a stream on a GPU.
     run: Callable[[list[int], Any], None]
     workspace_bytes: int
+    # A short call may offer this. From dense NumPy inputs and an allocator for each output, it
+    # makes a function of a tuple of inputs. For inputs just like those, that returns a tuple that
+    # begins with the outputs; for others, ().
+    on_arrays: Callable[[Sequence[Any], Sequence[Any]], Callable[[Any], Any]] | None = None
 
 
 class Executable(Protocol):

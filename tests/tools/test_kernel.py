@@ -1,5 +1,7 @@
 import copy
 import pickle
+import sys
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -170,3 +172,56 @@ def test_a_kernel_is_shared_by_copies_and_refuses_to_be_pickled():
     assert copy.deepcopy({"layer": kernel})["layer"] is kernel
     with pytest.raises(opkiln.Error, match="build it in the other process"):
         pickle.dumps(kernel)
+
+
+def repeated(kernel, *arrays):
+    """Call until the kernel no longer goes through Python for such arrays."""
+    for _ in range(3):
+        result = kernel(*arrays)
+    assert kernel._latest_known.native(arrays)
+    return result
+
+
+@pytest.mark.parametrize("make", [*ARRAYS.values(), *READ_ONLY.values()], ids=[*ARRAYS, *READ_ONLY])
+def test_a_repeated_call_notices_any_other_array(kernel, make):
+    other = make()
+    usual = np.ones(other.shape if other.shape[0] == 5 else (5, 37), np.float32)
+    repeated(kernel, usual, usual)
+    np.testing.assert_array_equal(kernel(np.ones(other.shape, np.float32), other), other + 2)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[], [numbers(5, 37).view(np.int32)], [numbers(5, 37, 1)], [numbers(37, 5)], [None], [3.0] * 2],
+)
+def test_a_repeated_call_still_refuses(kernel, others):
+    repeated(kernel, numbers(5, 37), numbers(5, 37))
+    with pytest.raises(opkiln.Error):
+        kernel(numbers(5, 37), *others)
+
+
+def test_a_repeated_call_with_constants_and_a_workspace_keeps_no_reference():
+    def layers(x, w):
+        hidden = x @ w
+        return hidden.sum(0), hidden.amax(1)
+
+    x, w = numbers(24, 40), numbers(40, 48)
+    kernel = opkiln.build(layers, [x.shape, w.shape], constants={1: w})
+    held = sys.getrefcount(x)
+    sums, peaks = repeated(kernel, x)
+    assert kernel.workspace_bytes and sys.getrefcount(x) == held
+    np.testing.assert_array_equal(sums, (x @ w).sum(0))
+    np.testing.assert_array_equal(peaks, (x @ w).max(1))
+    gone = weakref.ref(sums)
+    del sums
+    assert gone() is None
+
+
+def test_a_repeated_call_passes_on_a_lack_of_memory(kernel):
+    def failing():
+        raise MemoryError
+
+    arrays = numbers(5, 37), numbers(5, 37)
+    repeated(kernel, *arrays)
+    with pytest.raises(MemoryError):
+        kernel._latest_known.prepared.on_arrays(arrays, [failing])(arrays)

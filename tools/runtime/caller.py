@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
@@ -22,6 +22,14 @@ Shapes = tuple[tuple[int, ...], ...]
 _SHAPES_REMEMBERED = 256
 
 
+class Known(NamedTuple):
+    """A call on NumPy arrays that has passed every check that their shapes and dtypes decide."""
+
+    prepared: PreparedCall
+    allocators: list[Callable[[], ndarray]]
+    native: Callable[[Any], Any] | None  # see `PreparedCall.on_arrays`
+
+
 class Caller(HeldById):
     """The part of a `Kernel` that runs it, which PyTorch's dispatcher also calls."""
 
@@ -37,7 +45,8 @@ class Caller(HeldById):
         self._prepare = functools.lru_cache(_SHAPES_REMEMBERED)(
             functools.partial(_prepare, interface, self._inputs, self._outputs, executable)
         )
-        self._known_forms: dict[Hashable, tuple[PreparedCall, list[Callable[[], ndarray]]]] = {}
+        self._known_forms: dict[Hashable, Known] = {}
+        self._latest_known: Known | None = None
         self._latest: PreparedCall | None = None
 
     def _run(
@@ -57,7 +66,8 @@ class Caller(HeldById):
             if len(self._known_forms) >= _SHAPES_REMEMBERED:
                 self._known_forms.clear()
             allocators = [allocator(shape, numpy_dtype(dtype)) for shape, dtype in results]
-            self._known_forms[form] = prepared, allocators
+            native = prepared.on_arrays and prepared.on_arrays(arrays, allocators)
+            self._known_forms[form] = Known(prepared, allocators, native)
         if given is None:
             outputs = [library.empty(shape, dtype) for shape, dtype in results]
         else:

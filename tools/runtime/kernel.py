@@ -52,6 +52,11 @@ class Kernel(Caller):
         Constants are left out of the call. `out` is an array, or one per output, to write into.
         """
         # The common call, on plain arrays just like those of an earlier one, needs no checks.
+        if arrays and type(arrays[0]) is ndarray and out is None and (known := self._latest_known):
+            prepared, allocators, native = known
+            if native and (made := native(arrays)):
+                self._latest = prepared
+                return made[0] if self._single else made[: len(allocators)]
         form: list[Any] = []
         for array in arrays:
             if type(array) is not ndarray:
@@ -59,7 +64,7 @@ class Kernel(Caller):
             form += array.shape, array.dtype, array.flags.num
         if out is not None or (known := self._known_forms.get(tuple(form))) is None:
             return self._call(arrays, out, tuple(form))
-        prepared, allocators = known
+        prepared, allocators, _ = self._latest_known = known
         self._latest = prepared
         outputs = tuple(map(operator.call, allocators))
         prepared.run([*map(address, arrays + outputs)], None)

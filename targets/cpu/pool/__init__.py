@@ -3,12 +3,18 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
 
 from opkiln.dsl import process
+from opkiln.schedules.interface.program import ALIGNMENT
+from opkiln.targets import memory
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
-from opkiln.targets.cpu.pool import native
+from opkiln.targets.cpu.pool import arrays, native
 from opkiln.targets.cpu.pool.translator import translate
 from opkiln.targets.cpu.processor import this_processor
 
@@ -27,16 +33,28 @@ def step(function: int, tasks: int, threads: int, start: int, cycles: int) -> ct
     return native.Step(function, tasks, threads, start, max(claim, 1))
 
 
+def is_short(cycles: int) -> bool:
+    return cycles < _WATCHED_CYCLES
+
+
+def _loaded(module: ModuleType, names: Sequence[str]) -> list[int]:
+    """Return the addresses of some of a module's functions, as machine code."""
+    ir = translate(module, names, this_processor().machine.architecture)
+    code = Code(ir.replace("define hidden", "define internal"), [f"opkiln_{n}" for n in names])
+    # Workers may still be spinning in this code while the interpreter frees its modules.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    return list(code.addresses.values())
+
+
 class Pool:
     """The pool's code in this process. A run releases the GIL."""
 
     def __init__(self) -> None:
         names = ("pool_run", "pool_run_watched", "pool_reset", "float_mode")
-        ir = translate(native, names, this_processor().machine.architecture)
-        code = Code(ir.replace("define hidden", "define internal"), [f"opkiln_{n}" for n in names])
-        run, run_watched, reset, float_mode = code.addresses.values()
-        # Workers may still be spinning in this code while the interpreter frees its modules.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+        run, run_watched, reset, float_mode = _loaded(native, names)
+        (on_arrays,), thing = _loaded(arrays, ["call_on_arrays"]), ctypes.py_object
+        self._on_arrays = ctypes.PYFUNCTYPE(thing, thing, thing)(on_arrays)
+        self._run_address = run
         signature = (ctypes.c_int64, *[ctypes.c_void_p] * 4)
         self._run = ctypes.CFUNCTYPE(*signature)(run)
         self._run_watched = ctypes.PYFUNCTYPE(*signature)(run_watched)
@@ -48,7 +66,25 @@ class Pool:
 
     def runner(self, cycles: int) -> Run:
         """Return `opkiln_pool_run` for a plan of so many cycles. Ctrl-C stops a long one."""
-        return self._run if cycles < _WATCHED_CYCLES else self._run_long
+        return self._run if is_short(cycles) else self._run_long
+
+    def on_arrays(
+        self,
+        plan: int,
+        table: Sequence[tuple[int, int]],
+        inputs: Sequence[np.ndarray],
+        allocators: Sequence[Callable[[], np.ndarray]],
+        *,
+        has_arena: bool,
+    ) -> Callable[[tuple[Any, ...]], tuple[np.ndarray, ...]]:
+        """Return `arrays.call_on_arrays` for a short plan, and for arrays just like `inputs`."""
+        forms = [n for a in inputs for n in (id(type(a)), id(a.dtype), a.ndim, *a.shape)]
+        words = np.array([len(inputs), *forms], np.int64), np.array(table, np.int64)
+        pointers = map(memory.address, words)
+        call = arrays.Call(plan, self._run_address, *pointers, len(table), ALIGNMENT * has_arena)
+        pointed_at = call, words, [array.dtype for array in inputs]
+        state = ctypes.addressof(call), tuple(allocators), pointed_at
+        return functools.partial(self._on_arrays, state)
 
     def _run_long(self, plan: int, buffers: bytes, arena: int | None, openmp: int | None) -> int:
         handles_signals = threading.get_ident() == threading.main_thread().ident
