@@ -40,9 +40,9 @@ class Context:
     def lanes(self, dtype: str) -> int:
         return self.machine.lanes(max(itemsize(dtype), 4))
 
-    def is_cached(self, tensors: Iterable[Tensor]) -> bool:
+    def is_cached(self, tensors: Iterable[Tensor], sizes: Assume = Assume.LONG) -> bool:
         """Return whether `tensors` are likely to stay in the cache that cores share."""
-        size = sum(size_in_bytes(t, Assume.LONG) for t in tensors if t not in self.scratch)
+        size = sum(size_in_bytes(t, sizes) for t in tensors if t not in self.scratch)
         return size <= _SHARED_CACHE * self.machine.l2_bytes
 
     def is_whole(self, roots: Sequence[Expr], axes: Sequence[Expr]) -> bool:

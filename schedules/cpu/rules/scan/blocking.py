@@ -7,6 +7,7 @@ from opkiln.dsl.ir.expr import find
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.contractions import is_contraction
+from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Context
@@ -19,6 +20,7 @@ STEPS = (4, 8, 16, 32, 64, 128, 256)
 _ROWS_FOR_WEIGHTS = 16  # that share each pass over the weights of a step's product
 _TRANSPOSED = 32  # sequences that are each a stream of their own
 _LEAST_STEPS = 8
+_LIGHT = 16  # operations in a step
 _NEAR_BYTES = 16 << 10  # half of any L1
 
 
@@ -36,6 +38,10 @@ def heuristic(context: Context, scan: Scan) -> ScanConfig:
     each = max(_bytes_of_a_step(scan) // count, 1)
     fitting = context.machine.l2_bytes // 3 // (_LEAST_STEPS * each)
     sequences, is_crosswise = count // tasks, any(crosswise_reads(stage, own) for stage in stages)
+    is_light = cost(scan.values) <= _LIGHT
+    if is_crosswise and is_light and not context.is_cached(scan.reads - own, Assume.SINGLE):
+        # It waits for memory, which gives a few long runs more quickly than many short ones.
+        return ScanConfig(context.lanes("float32"), STEPS[-1])
     if any(map(is_contraction, stages)):
         sequences = max(min(sequences, fitting), _ROWS_FOR_WEIGHTS)
     else:
