@@ -679,9 +679,8 @@ def test_panels_are_prefetched_no_further_than_their_spare_room():
         attrs={"stride": 2, "padding": 1, "layout": "NHWC"},
         target={"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"},
     )
-    bodies = re.split(r"^\.LBB", kernel.source("asm"), flags=re.MULTILINE)
-    hottest = max(bodies, key=lambda body: body.count("vfmadd"))
-    asked, base = re.search(r"prefetch\w+\s+(-?\d*)(\(.*\))", hottest).groups()
+    hottest = hottest_loop(kernel)
+    asked, base = re.search(r"prefetcht0\s+(-?\d*)(\(.*\))", hottest).groups()
     read = re.search(rf"vmovups\s+(-?\d*){re.escape(base)}", hottest)[1]
     assert 0 < int(asked or 0) - int(read or 0) <= PACKED_READ_AHEAD + 256
 
@@ -693,3 +692,37 @@ def test_an_axis_of_one_element_inside_a_streamed_contraction():
 
     report = opkiln.check(scores, [("n", 4, 8), (8, "m")], wrt=0)
     assert report.ok, report
+
+
+def hottest_loop(kernel):
+    bodies = re.split(r"^\.LBB", kernel.source("asm"), flags=re.MULTILINE)
+    loops = (re.split(r"^\tj", body, flags=re.MULTILINE)[0] for body in bodies)
+    return max(loops, key=lambda loop: len(re.findall("vfmadd|vpmadd", loop)))
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "float32"), ("uint8", "int8")])
+def test_a_small_tile_takes_several_steps_with_one_prefetch_and_no_spill(dtypes):
+    def product(x, w):
+        return x @ w if dtypes[0] == "float32" else x.astype("int32") @ w.astype("int32")
+
+    shapes, target = [(120, 512), (512, 2048)], {"kind": "llvm", "mcpu": "haswell"}
+    weights = {1: np.ones(shapes[1], dtypes[1])}
+    loop = hottest_loop(opkiln.build(product, shapes, dtypes, constants=weights, target=target))
+    assert len(re.findall("vfmadd|vpmadd", loop)) >= 32
+    assert loop.count("prefetch") == 1 and "(%rsp)" not in loop
+
+
+@pytest.mark.parametrize("depth", [15, 16, 17, 18, 19, 771])
+def test_steps_that_are_left_over_from_an_unrolled_tile(depth):
+    rng = np.random.default_rng(depth)
+    x, w = (rng.integers(-9, 9, shape).astype("float32") for shape in [(50, depth), (depth, 400)])
+    for shapes in ([x.shape, w.shape], [("m", "k"), ("k", 400)]):
+        np.testing.assert_array_equal(opkiln.build(ops.matmul, shapes)(x, w), x @ w)
+
+
+def test_a_shallow_product_writes_a_large_output_row_by_row():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-9, 9, shape).astype("float32") for shape in [(3001, 9), (9, 3003)])
+    kernel = opkiln.build(ops.matmul, [x.shape, w.shape])
+    assert re.search(r"write matmul for row .*, panel", kernel.explain())
+    np.testing.assert_array_equal(kernel(x, w), x @ w)
