@@ -20,7 +20,7 @@ class Prefetch:
     tensor: Tensor
     ahead: Expr
     into_l1: bool = False  # else into L2
-    # If given, there is one prefetch for so many elements read, and each is `pace` past the last.
+    # If given, there is one prefetch for so many elements, at `offset // every * pace + ahead`.
     every: int | None = None
     pace: Expr = ONE
 
@@ -169,8 +169,9 @@ def _head_of(statement: Loop | When | Let) -> Expr:
 
 def nests_of(statements: Sequence[Statement]) -> Iterator[Nest]:
     for statement in statements:
-        if isinstance(statement, Nest):
-            yield statement
-            yield from nests_of(statement.shortcut[1:] if statement.shortcut else ())
-        else:
+        if not isinstance(statement, Nest):
             yield from nests_of(statement.body)
+        elif statement.shortcut:
+            yield from (statement, statement.shortcut[1])
+        else:
+            yield statement

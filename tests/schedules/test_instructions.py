@@ -206,6 +206,16 @@ def test_one_weight_beyond_the_bound_rules_out_the_instruction(model):
         assert ("vpmaddubsw" in kernel.source("asm")) == is_used
 
 
+def test_factors_that_fitted_no_instruction_still_have_no_choice_of_one():
+    def shifted(x, w):
+        return x.astype("int32") @ (w.astype("int32") + 40000)
+
+    w, target = np.ones((256, 64), "int8"), {"kind": "llvm", "mcpu": "haswell"}
+    shapes, dtypes = [(64, 256), w.shape], ["uint8", "int8"]
+    kernel = opkiln.build(shifted, shapes, dtypes, constants={1: w}, target=target)
+    assert "instruction" not in kernel.config.to_json()
+
+
 def test_equal_layers_with_other_ranges_are_planned_apart():
     def layers(x, *weights):
         return tuple(linear(x, w) for w in weights)

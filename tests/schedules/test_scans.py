@@ -9,6 +9,7 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules.cpu.rules.scan import blocking
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.bench import scan_declarations, scan_forms, torch_forms
 
@@ -161,3 +162,15 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
         monkeypatch.setenv("OPKILN_NUM_THREADS", threads)
         results.append(opkiln.build(training("selective_scan", 5), shapes)(*uniform(*shapes)))
     np.testing.assert_equal(*results)
+
+
+def test_a_scan_that_waits_for_memory_still_takes_the_config_for_the_cache(monkeypatch):
+    x = np.random.default_rng(0).integers(-9, 9, (22, 400_000)).astype("float32")
+    with monkeypatch.context() as patch:
+        patch.setattr(blocking, "heuristic", blocking.for_the_cache)
+        stored = opkiln.build(lambda early: early.cumsum(-1), [x.shape]).config
+    usual = opkiln.build(lambda x: x.cumsum(-1), [x.shape])
+    replayed = opkiln.build(lambda x: x.cumsum(-1), [x.shape], config=stored)
+    assert replayed.config == stored != usual.config
+    for kernel in (usual, replayed):
+        np.testing.assert_array_equal(kernel(x), x.cumsum(-1))

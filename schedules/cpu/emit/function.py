@@ -69,6 +69,7 @@ class StepEmitter:
             self._offsets[tensor], used = used, used + aligned_size(tensor)
         self.scratch_bytes = used + SLACK if self._offsets else ZERO
         self._axes, self._task = tasks_of(step)
+        # A nest and its shortcut count as one.
         self._has_one_nest = sum(not nest.shortcut for nest in nests_of(step)) == 1
         self.tasks = index.product(axis.extent for axis in self._axes)
         self._positive = frozenset(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl import process
-from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets import memory
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
@@ -52,8 +51,8 @@ class Pool:
     def __init__(self) -> None:
         names = ("pool_run", "pool_run_watched", "pool_reset", "float_mode")
         run, run_watched, reset, float_mode = _loaded(native, names)
-        (on_arrays,), thing = _loaded(arrays, ["call_on_arrays"]), ctypes.py_object
-        self._on_arrays = ctypes.PYFUNCTYPE(thing, thing, thing)(on_arrays)
+        (on_arrays,) = _loaded(arrays, ["call_on_arrays"])
+        self._on_arrays = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(on_arrays)
         self._run_address = run
         signature = (ctypes.c_int64, *[ctypes.c_void_p] * 4)
         self._run = ctypes.CFUNCTYPE(*signature)(run)
@@ -81,7 +80,7 @@ class Pool:
         forms = [n for a in inputs for n in (id(type(a)), id(a.dtype), a.ndim, *a.shape)]
         words = np.array([len(inputs), *forms], np.int64), np.array(table, np.int64)
         pointers = map(memory.address, words)
-        call = arrays.Call(plan, self._run_address, *pointers, len(table), ALIGNMENT * has_arena)
+        call = arrays.Call(plan, self._run_address, *pointers, len(table), has_arena)
         pointed_at = call, words, [array.dtype for array in inputs]
         state = ctypes.addressof(call), tuple(allocators), pointed_at
         return functools.partial(self._on_arrays, state)

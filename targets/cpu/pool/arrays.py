@@ -4,12 +4,13 @@ Python would take longer over that than a small kernel does. As with `native.py`
 turns these functions into machine code. They are entered with the GIL.
 """
 
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets.cpu.pool.translator import C, Word, record, stack
 
 # `forms` has the count of inputs, and then each one's type, dtype, rank and extents.
 # `table` has a pair for each pointer of the plan's table: its origin, and an offset from that. The
 # origins are the null pointer, the inputs, the outputs and the arena.
-Call = record("plan run forms table table_length arena_alignment")
+Call = record("plan run forms table table_length has_arena")
 # NumPy's ABI fixes these. They follow the object's header, which ends with its type.
 Array = record("kind data rank shape strides owner dtype flags")
 HEADER = object.__basicsize__ - 8
@@ -48,8 +49,8 @@ def call_on_arrays(state: Word, arrays: Word) -> Word:
         C.PyTuple_SetItem(results, i, array)
         origins[1 + count + i] = (array + HEADER).data
     arena = 0
-    if call.arena_alignment:
-        arena = (origins[count + made] + call.arena_alignment - 1) & -call.arena_alignment
+    if call.has_arena:
+        arena = (origins[count + made] + ALIGNMENT - 1) & -ALIGNMENT
         origins[count + made] = arena
     table = stack(call.table_length)
     for i in range(call.table_length):

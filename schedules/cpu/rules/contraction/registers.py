@@ -20,7 +20,8 @@ MOST_VECTORS = 4
 # Assumed for every core: two FMA units and two load ports. The rest of `cycles` is estimated.
 _OPERATIONS_PER_CYCLE, _LOADS_PER_CYCLE, _LATENCY = 2, 2, 4
 _FEW_STREAMS = 6  # rows; beyond so many, they and the panel evict each other more
-_SMALL, _STEPS = 12, 4  # so many totals are the most that 16 registers hold
+_SMALL = 12  # totals in a tile, which is the most that 16 registers hold
+_STEPS = 4  # in each iteration of so small a tile
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class Sides:
     def temporaries(self) -> int:
         """Return the registers that a term needs beside its operands and totals."""
         if self.instruction:
-            return (not self.instruction.adds) + bool(self.instruction.widening)
+            # Widening takes a vector of ones, and LLVM keeps a second product under way.
+            return 3 if self.instruction.widening else int(not self.instruction.adds)
         return 0 if self.contraction.factors() else 2
 
     def is_read_in_place(self, operand: Expr) -> bool:

@@ -45,4 +45,5 @@ def _next_panel(axes: TileAxes, panel: Panel, every: int, passes: Expr) -> Prefe
     share = index.ceildiv(panel.length, every) * pace
     first = panel.start + panel.length + axes.row // axes.tile.rows * share
     first = index.minimum(first, index.product(tensor.shape) - share)
-    return Prefetch(tensor, tensor, first - panel.start // every * pace, every=every, pace=pace)
+    ahead = first - panel.start // every * pace  # so that reading the start prefetches `first`
+    return Prefetch(tensor, tensor, ahead, every=every, pace=pace)

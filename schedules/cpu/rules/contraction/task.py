@@ -105,7 +105,7 @@ class _Task:
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
         self.packs_rows, self.slivers = packs_rows, set[Tensor]()
-        self.packing = self.panels.copies if packs_columns else []  # filled as operands are read
+        self.packs_columns = packs_columns
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -116,6 +116,10 @@ class _Task:
         phases = [cut for cut in self.batch if volume([cut.axis]) <= 4]
         others = [cut for cut in self.batch if cut not in phases]
         return [*others, *self.rows, *self.columns, *phases]
+
+    @property
+    def _packing(self) -> list[Statement]:
+        return self.panels.copies if self.packs_columns else []
 
     def body(self) -> list[Statement]:
         if isinstance(self.axes.tile, MatrixTile):
@@ -155,7 +159,7 @@ class _Task:
         copies: list[Statement] = []
         reads = {e: self._broadcast(e, copies) for e in self.sides.left}
         reads |= {e: self.panels.value(e) for e in self.sides.right}
-        copies += self.packing
+        copies += self._packing
         reduction = self.contraction.reduction
         where, *sources = replace_nodes([reduction.where, *reduction.sources], reads)
         block = Reduction(reduction.reducer, reduction.axes, tuple(sources), where)
@@ -229,7 +233,7 @@ class _Task:
         here = block * tile.rows, self.axes.panel * tile.columns
         store, clearing = self._to_totals(whole.over([step], [term]), here)
         multiply = Nest((self.axes.panel, block), flatten(store), splits_borders=False)
-        each = loops(tiling.outer_axes(self.depth), [*copying, *self.packing, multiply])
+        each = loops(tiling.outer_axes(self.depth), [*copying, *self._packing, multiply])
         return [*clearing, *each, self._epilogue(store.tensors)]
 
     def _to_totals(self, block: Reduction, here: tuple[Expr, Expr]) -> tuple[Store, list[Nest]]:

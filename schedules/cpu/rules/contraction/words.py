@@ -54,6 +54,9 @@ def in_words(context: Context, contraction: Contraction, row: Instruction) -> In
         uses_any(factors[0], contraction.rows) and uses_any(factors[1], contraction.columns)
     ) or not all(factor.reads for factor in factors):
         return None
+    # A stored config has no choice of instruction for factors that were too wide for any.
+    if row.right_bound and not all(narrowed(factor, "int16") for factor in factors):
+        return None
     # The lanes of a vector do not mind which operand is the broadcast one.
     orders = [factors, factors[::-1]] if row.is_on_vectors else [factors]
     can_add_stage = context.is_whole(contraction.store.values, contraction.axes)
@@ -104,8 +107,6 @@ def _right_operand(context: Context, factor: Expr, row: Instruction) -> _Operand
     """Return the operand, which for some instructions must be shown to keep within a bound."""
     if (bound := row.right_bound) is None:
         return _operand(factor, row.right)
-    if factor.dtype not in INTEGERS:
-        return None
     low, high = range_of(factor, context.ranges)
     if high - low > 2 * bound:
         return None

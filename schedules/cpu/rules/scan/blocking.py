@@ -31,6 +31,17 @@ class ScanConfig:
 
 
 def heuristic(context: Context, scan: Scan) -> ScanConfig:
+    own = set(scan.outputs)
+    is_crosswise = any(crosswise_reads(stage, own) for stage in scan.recurrence.stages)
+    is_light = cost(scan.values) <= _LIGHT
+    if is_crosswise and is_light and not context.is_cached(scan.reads - own, Assume.SINGLE):
+        # It waits for memory, which gives a few long runs more quickly than many short ones.
+        return ScanConfig(context.lanes("float32"), STEPS[-1])
+    return for_the_cache(context, scan)
+
+
+def for_the_cache(context: Context, scan: Scan) -> ScanConfig:
+    """Return the config for a scan that does not wait for memory."""
     stages, own = scan.recurrence.stages, set(scan.outputs)
     count = max(volume((axis.variable for axis in scan.sequences), Assume.TILED), 1)
     # The boxes decide the order of any sum. With none, fewer tasks make longer runs in memory.
@@ -38,10 +49,6 @@ def heuristic(context: Context, scan: Scan) -> ScanConfig:
     each = max(_bytes_of_a_step(scan) // count, 1)
     fitting = context.machine.l2_bytes // 3 // (_LEAST_STEPS * each)
     sequences, is_crosswise = count // tasks, any(crosswise_reads(stage, own) for stage in stages)
-    is_light = cost(scan.values) <= _LIGHT
-    if is_crosswise and is_light and not context.is_cached(scan.reads - own, Assume.SINGLE):
-        # It waits for memory, which gives a few long runs more quickly than many short ones.
-        return ScanConfig(context.lanes("float32"), STEPS[-1])
     if any(map(is_contraction, stages)):
         sequences = max(min(sequences, fitting), _ROWS_FOR_WEIGHTS)
     else:

@@ -9,12 +9,7 @@ from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.costs import (
-    occurrences,
-    outer_reductions,
-    own_cost,
-    reduced_axes,
-)
+from opkiln.schedules.analysis.costs import occurrences, outer_reductions, own_cost, reduced_axes
 from opkiln.schedules.analysis.quantised import unpacks
 from opkiln.schedules.analysis.strides import period, stride
 from opkiln.schedules.cpu.rules.context import LINE, Context
