@@ -172,6 +172,6 @@ def nests_of(statements: Sequence[Statement]) -> Iterator[Nest]:
         if not isinstance(statement, Nest):
             yield from nests_of(statement.body)
         elif statement.shortcut:
-            yield from (statement, statement.shortcut[1])
+            yield from (statement, *nests_of([statement.shortcut[1]]))
         else:
             yield statement

@@ -717,7 +717,7 @@ def test_steps_that_are_left_over_from_an_unrolled_tile(depth):
     rng = np.random.default_rng(depth)
     x, w = (rng.integers(-9, 9, shape).astype("float32") for shape in [(50, depth), (depth, 400)])
     for shapes in ([x.shape, w.shape], [("m", "k"), ("k", 400)]):
-        np.testing.assert_array_equal(opkiln.build(ops.matmul, shapes)(x, w), x @ w)
+        assert_array_equal(opkiln.build(ops.matmul, shapes)(x, w), x @ w)
 
 
 def test_a_shallow_product_writes_a_large_output_row_by_row():
@@ -725,4 +725,11 @@ def test_a_shallow_product_writes_a_large_output_row_by_row():
     x, w = (rng.integers(-9, 9, shape).astype("float32") for shape in [(3001, 9), (9, 3003)])
     kernel = opkiln.build(ops.matmul, [x.shape, w.shape])
     assert re.search(r"write matmul for row .*, panel", kernel.explain())
-    np.testing.assert_array_equal(kernel(x, w), x @ w)
+    assert_array_equal(kernel(x, w), x @ w)
+
+
+def test_short_rows_of_every_run_time_length():
+    kernel = opkiln.build(lambda x: x.sum(1), [(3001, "n")])
+    for length in range(70):
+        x = np.random.default_rng(length).integers(-9, 9, (3001, length)).astype("float32")
+        assert_array_equal(kernel(x), x.sum(1))

@@ -43,11 +43,16 @@ def along_streams(context: Context, nest: Nest) -> Nest:
         for t, offset in reads.items()
         if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
-    if nest.shortcut:  # its rows are too short to be streams
-        each = (Prefetch(t, t, index.integer(_AHEAD), into_l1=True) for t in reads)
-        condition, simpler = nest.shortcut
-        nest = replace(nest, shortcut=(condition, replace(simpler, prefetches=tuple(each))))
+    # The rows of a shortcut are too short to be streams.
+    each = tuple(Prefetch(t, t, index.integer(_AHEAD), into_l1=True) for t in reads)
+    nest = _throughout(nest, each)
     return replace(nest, prefetches=tuple(hints), steps=_steps_in_a_line(nest, hints))
+
+
+def _throughout(nest: Nest, hints: tuple[Prefetch, ...]) -> Nest:
+    """Give `hints` to a nest and to each of its shortcuts."""
+    shortcut = nest.shortcut and (nest.shortcut[0], _throughout(nest.shortcut[1], hints))
+    return replace(nest, prefetches=hints, shortcut=shortcut)
 
 
 def _steps_in_a_line(nest: Nest, hints: Sequence[Prefetch]) -> int:

@@ -37,6 +37,7 @@ _LONG_CHAIN = 14  # the cost of exp, the cheapest operation that expands into a 
 _TINY_WORK = 10_000  # operations
 _LIGHT = 6  # operations in a body that is worth unrolling over rows
 _FEW_VECTORS = 4  # in a row that is quicker with masks than with loops
+_SHORT_ROW = 64  # elements, for which narrow vectors may be twice as many
 
 
 def cycles(context: Context, axes: Sequence[Expr], store: Store) -> float:
@@ -183,6 +184,12 @@ def _for_short_rows(nest: Nest, writes: Sequence[Expr], lane: Expr) -> tuple[Exp
     length = row.axes[0].extent
     if others or len(row.axes) > 1 or length.free or length.reads or row.reducer.arity > 1:
         return None
-    most = _FEW_VECTORS * lane.extent.data
-    short = reductions.rewrite(writes, lambda r: accumulation.in_few_vectors(r, lane, _FEW_VECTORS))
-    return logic.below(length, most + 1), replace(nest, writes=tuple(short), splits_borders=False)
+
+    def in_vectors(count: int, shorter: tuple[Expr, Nest] | None) -> tuple[Expr, Nest]:
+        short = reductions.rewrite(writes, lambda r: accumulation.in_few_vectors(r, lane, count))
+        masked = replace(nest, writes=tuple(short), splits_borders=False, shortcut=shorter)
+        return logic.below(length, count * lane.extent.data + 1), masked
+
+    shortest = in_vectors(_FEW_VECTORS, None)
+    is_narrow = _FEW_VECTORS * lane.extent.data < _SHORT_ROW
+    return in_vectors(2 * _FEW_VECTORS, shortest) if is_narrow else shortest
