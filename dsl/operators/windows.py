@@ -96,15 +96,16 @@ def slide(
             continue
         before, after = pad
         padded = size + (before + after)
+        longest = padded + (step - 1) if ceil_mode else padded  # a partial window may be the first
         requirements.add(
-            padded >= span,
+            longest >= span,
             f"kernel is {show(kernel)}: its window of {show(span)} cells on spatial axis {axis} "
-            f"is larger than the padded input, and may span at most {show(padded)}",
+            f"is larger than the padded input, and may span at most {show(longest)}",
         )
         count = (padded - span) // step + 1
         if ceil_mode:
             # A last, partial window is added only if it starts before the trailing padding.
-            count = smaller(ceil_div(padded - span, step) + 1, ceil_div(size + before, step))
+            count = smaller((longest - span) // step + 1, ceil_div(size + before, step))
         windows.append(Window(size, taps, step, gap, before, after, count, ceil_mode))
     return windows
 

@@ -39,6 +39,8 @@ POOLS = {
         [1 / 3, 2 / 3, 1 / 3, 5 / 6]),
     "nor in the gradient's": (
         ops.avg_pool2d, [1, 2, 3], along_width(2, 2, 0, ceil_mode=True), [1.5, 3], [0.5, 0.5, 1]),
+    "ceil_mode's only window may be longer than the input": (
+        ops.avg_pool2d, [1, 2, 6], along_width(1280, 1280, 0, ceil_mode=True), [3], [1 / 3] * 3),
     "NaN wins a max": (ops.max_pool2d, [1, nan, 2], along_width(3, 1, 0), [nan], [0, 1, 0]),
     "a window of -inf": (ops.max_pool2d, [-inf, -inf], along_width(2, 2, 0), [-inf], [1, 0]),
     "padding takes no gradient": (ops.max_pool2d, [0, -1], along_width(3, 1, 1), [0, 0], [2, 0]),
@@ -64,7 +66,7 @@ def test_ceil_mode_agrees_with_pytorch_on_every_small_geometry():
     for size, kernel, stride in itertools.product(range(1, 7), range(1, 5), range(1, 5)):
         x = np.random.default_rng(size).standard_normal((1, 1, size))
         for padding, (fn, oracle, options) in itertools.product(range(kernel // 2 + 1), pools):
-            if size + 2 * padding >= kernel:
+            if size + 2 * padding + stride > kernel:
                 attrs = {"kernel": kernel, "stride": stride, "padding": padding, **options}
                 expected = oracle(torch.tensor(x), **attrs, ceil_mode=True).numpy()
                 assert_allclose(
