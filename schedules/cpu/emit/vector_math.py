@@ -34,25 +34,17 @@ _LOG = (
 )
 # (tanh(x) / x - 1) / x**2, in x**2, for x <= 0.625
 _TANH = (-0.333332837, 0.133314908, -0.0537434965, 0.0206505861, -0.0057170447)
-# erf(x) / x - 1, in x**2, for x <= 1
-_ERF_NEAR = (
-    0.128379166,
-    -0.37612626,
-    0.112835854,
-    -0.0268538129,
-    0.00518832775,
-    -0.000801019371,
-    7.85386073e-05,
-)
-# log(erfc(x)), in x - 1, for 1 <= x <= 4
-_ERF_FAR = (
-    -1.84960556,
-    -2.6389668,
-    -0.843119621,
-    -0.0414946899,
-    0.00987925567,
-    -0.001816476,
-    0.000182737422,
+# log(erfc(x)) / x + 1, for 0 <= x <= 4
+_ERFC = (
+    -0.128379166,
+    -0.636619568,
+    -0.102776304,
+    0.0191478226,
+    0.000169503095,
+    -0.00167567271,
+    0.000637359335,
+    -0.000118859425,
+    9.38764697e-06,
 )
 # (sin(r) / r - 1) / r**2, in r**2, for |r| <= pi / 2
 _SIN = (-0.166666672, 0.00833333097, -0.000198408656, 2.75252546e-06, -2.38865869e-08)
@@ -106,26 +98,30 @@ def _scaled_exp(r: Expr, biased: Expr) -> Expr:
     return _fma(_small_expm1(r), first, first) * second
 
 
-def _reduced(x: Expr, biases: int) -> tuple[Expr, Expr]:
-    """Reduce `x` to r + n * log(2). Return r, and bits that end in n plus so many `biases`."""
-    fraction, bias = _FORMATS[x.dtype]
-    rounder = 1.5 * 2**fraction + biases * bias  # adding it leaves a whole number in the low bits
+def _nearest_power(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """Return the whole n that is nearest to x / log(2), and bits that end in n + `bias`."""
+    rounder = 1.5 * 2 ** _FORMATS[x.dtype][0] + bias  # adding it rounds to a whole number
     rounded = _fma(x, 1 / _LN2, rounder)
-    n = rounded - rounder
-    return _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)), bits_of(rounded)
+    return rounded - rounder, bits_of(rounded)
+
+
+def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """Reduce `x` to r + n * log(2). Return r, and bits that end in n + `bias`."""
+    n, biased = _nearest_power(x, bias)
+    return _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)), biased
 
 
 def _exp(x: Expr) -> Expr:
     fraction, bias = _FORMATS[x.dtype]
     within = _clamp(x, -(bias + fraction + 1) * _LN2, (bias + 2) * _LN2)
-    return _scaled_exp(*_reduced(within, 2))
+    return _scaled_exp(*_reduced(within, 2 * bias))
 
 
-def _moderate_exp(x: Expr, minus: float = 0) -> Expr:
-    """Return exp(x) - `minus`, where exp(x) is known to be a normal number."""
-    r, biased = _reduced(x, 1)
+def _moderate_exp(x: Expr, plus: float, shift: int = 0) -> Expr:
+    """Return exp(x) * 2**`shift` + `plus`, where that product is known to be a normal number."""
+    r, biased = _reduced(x, _FORMATS[x.dtype][1] + shift)
     scale = _power_of_two(biased, x.dtype)
-    return _fma(_small_expm1(r), scale, scale - minus if minus else scale)
+    return _fma(_small_expm1(r), scale, scale + plus)
 
 
 def _exp2(z: Expr) -> Expr:
@@ -187,18 +183,27 @@ def _log1p(x: Expr) -> Expr:
 def _tanh(x: Expr) -> Expr:
     size, square = Op.FABS(x), x * x
     if x.dtype == "float64":
-        grown = _moderate_exp(Op.LESSER(40, size + size), minus=1)
+        grown = _moderate_exp(Op.LESSER(40, size + size), plus=-1)
         return Op.COPYSIGN(grown / (grown + 2), x)
     near = _fma(size * square, _polynomial(square, _TANH), size)
-    far = 1 - 2 / (_moderate_exp(Op.LESSER(20, size + size)) + 1)
+    far = 1 - 2 / _moderate_exp(Op.LESSER(20, size + size), plus=1)
     return Op.COPYSIGN(select(Op.LE(0.625, size), far, near), x)
 
 
+def _sigmoid(x: Expr) -> Expr:
+    """Return 1 / (1 + exp(-x)), with both sides scaled down so that exp(-x) cannot overflow."""
+    one = 2.0**-32
+    return one / _moderate_exp(_clamp(-x, -20, 105), plus=one, shift=-32)
+
+
 def _erf(x: Expr) -> Expr:
+    """Return erf(x) as -expm1(log(erfc(x))), which keeps its digits near 0 too."""
     size = Op.LESSER(4, Op.FABS(x))
-    near = _fma(size, _polynomial(size * size, _ERF_NEAR), size)
-    far = 1 - _moderate_exp(_polynomial(size - 1, _ERF_FAR))
-    return Op.COPYSIGN(select(Op.LE(1, size), far, near), x)
+    logarithm = _fma(_polynomial(size, _ERFC), size, -size)
+    n, biased = _nearest_power(logarithm, 127)
+    # Where one product with log(2) is too rough, erfc(x) is too small for that to show.
+    r, scale = _fma(n, -_LN2, logarithm), _power_of_two(biased, x.dtype)
+    return Op.COPYSIGN(_fma(_small_expm1(r), scale, scale - 1), x)
 
 
 def _power(x: Expr, y: Expr) -> Expr:
@@ -239,6 +244,7 @@ _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
     Op.SIN: lambda x: select(Op.EQ(x, 0), x, _sine(x, 0)),
     Op.COS: lambda x: _sine(x, 0.25),
     Op.TANH: _tanh,
+    Op.SIGMOID: _sigmoid,
     Op.ERF: _erf,
     Op.POW: _power,
 }

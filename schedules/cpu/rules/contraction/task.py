@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, symbol, tokens, variable
+from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, tokens, variable
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
@@ -281,10 +281,12 @@ class _Task:
         return Reduction(block.reducer, block.axes, tuple(sources), where), fills
 
     def _straight_to_output(self, block: Reduction) -> Store | None:
-        """Return the store from a register tile to the output, if its vectors are contiguous."""
+        """Return the store from a register tile to the output, if that is the quicker way."""
         column = self.axes.block_column
-        stand_ins = [symbol("total", source.dtype) for source in block.sources]
+        stand_ins = [load(Tensor("total", (), source.dtype), ()) for source in block.sources]
         store = self.contraction.finished(stand_ins)
+        if nest.has_long_chain(store.values):  # the totals would leave it no registers
+            return None
         store = store.at(tiling.positions([*self.rows, *self.columns]))
         store = store.at(self.at_row | tiling.unravelled(self.columns, column))
         if index.coefficient(store.offset, self.axes.column) is not ONE or any(
@@ -292,7 +294,8 @@ class _Task:
         ):
             return None
         store = store.only_where(logic.below(column, tiling.points(self.columns)))
-        return store.at(dict(zip(stand_ins, block.results(), strict=True)))
+        totals = dict(zip(stand_ins, block.results(), strict=True))
+        return store.with_values(replace_nodes(store.values, totals))
 
     def _epilogue(self, totals: Sequence[Tensor]) -> Nest:
         place = [tiling.flat_position(self.rows), tiling.flat_position(self.columns)]

@@ -75,10 +75,9 @@ def plan(
         order = (*(axis for axis in axes if axis is not vector), *filter(None, [vector]))
         writes = reductions.rewrite(writes, _as_loops)
         return Nest(order, tuple(writes), lane if vector else None, vector, splits_borders=False)
-    is_chain = any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*writes))
     is_long = ranked[0] is not None and typical(ranked[0].extent) >= 8 * lane.extent.data
     is_even = ranked[0] is not None and ranked[0].extent % (2 * lane.extent) is ZERO
-    is_wide = (is_chain and (is_long or is_even)) or (is_long and sums_far_rows(writes))
+    is_wide = (is_long or is_even) if has_long_chain(writes) else is_long and sums_far_rows(writes)
     config = NestConfig(width=2 if is_wide else 1)
     if choices is not None:
         config = choices.pick(
@@ -104,6 +103,11 @@ def plan(
     }
     unroll = unrolling.copies_by_axis(context, order, writes, required, vector, width, config)
     return Nest(order, tuple(writes), lane, vector, unroll)
+
+
+def has_long_chain(values: Sequence[Expr]) -> bool:
+    """Return whether a math function is applied to data, as a long chain of operations."""
+    return any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*values))
 
 
 def _is_tiny(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:
