@@ -95,7 +95,9 @@ class Frame:
 
     def nest(self, axes: Sequence[Expr], *stores: Store) -> Nest:
         """Return a plain nest. One whose reads need no guards has no borders worth their code."""
-        planned = nest.plan(self.builder.context, axes, *stores)
+        planned = nest.plan(
+            self.builder.context, axes, *stores, tiles=[*self.domain.batch, self.block]
+        )
         is_guarded = any(e.args[1] is not TRUE for e in find(Op.FETCH, *planned.writes))
         return replace(planned, splits_borders=is_guarded)
 
