@@ -20,7 +20,7 @@ from opkiln.schedules.cpu.rules.context import Builder
 from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, footprint
 from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
-from opkiln.schedules.cpu.rules.vectorise import nest
+from opkiln.schedules.cpu.rules.vectorise import nest, siblings
 from opkiln.schedules.cpu.statements import Let, Loop, Nest, Statement, loops
 from opkiln.schedules.lowering import reductions
 
@@ -77,6 +77,7 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
         axes = [spatial[axis].inner if axis in spatial else axis for axis in stage.axes]
         axes = [axis for axis in axes if axis is not ZERO]
         body.append(nest.plan(context, axes, *stores, tiles=outer, choices=builder.choices))
+    body = siblings.merged(context.machine, body)
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:

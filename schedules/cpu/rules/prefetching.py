@@ -49,6 +49,10 @@ def along_streams(context: Context, nest: Nest) -> Nest:
     return replace(nest, prefetches=tuple(hints), steps=_steps_in_a_line(nest, hints))
 
 
+def _reads(nest: Nest) -> set[Tensor]:
+    return {tensor for write in nest.writes for tensor in write.reads}
+
+
 def _throughout(nest: Nest, hints: tuple[Prefetch, ...]) -> Nest:
     """Give `hints` to a nest and to each of its shortcuts."""
     shortcut = nest.shortcut and (nest.shortcut[0], _throughout(nest.shortcut[1], hints))
@@ -110,7 +114,7 @@ def across_tiles(
         # The first nest waits for what has yet to arrive, and has fewer requests to spare.
         (place, tensor): volume(nest.axes) * cost(nest.writes) * (1 if place else 0.5)
         for place, nest in enumerate(nests)
-        for tensor in itertools.islice((t for t in alike if t in nest.writes[0].reads), 1)
+        for tensor in itertools.islice((t for t in alike if t in _reads(nest)), 1)
     }
     plane = index.product(model.shape[step.dims[model] + 1 :])
     next_tile = cuts[step].size * step.scale_in(model) * plane
