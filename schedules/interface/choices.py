@@ -22,6 +22,13 @@ class Space(Settings):
     rules: frozenset[str] = frozenset()
 
 
+class Sizes(tuple[int, ...]):
+    """The sizes that a tuner tries, for a field that may be any positive integer.
+
+    A heuristic may then compute its size, and still change without refusing a stored one.
+    """
+
+
 class Choices:
     """Hands each rule its config: the heuristic's, with whatever `given` says instead.
 
@@ -52,6 +59,8 @@ class Choices:
         self.space[key] = {f: sorted({value, *options.get(f, ())}) for f, value in fields.items()}
         for field, value in self.given.get(key, {}).items():
             legal = self.space[key].get(field)
+            if isinstance(options.get(field), Sizes) and type(value) is int and value > 0:
+                legal = sorted({value, *self.space[key][field]})
             if legal is not None and value in legal:
                 fields[field] = legal[legal.index(value)]
             elif self.strict:

@@ -9,7 +9,6 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
-from opkiln.schedules.cpu.rules.scan import blocking
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.bench import scan_declarations, scan_forms, torch_forms
 
@@ -164,13 +163,11 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
     np.testing.assert_equal(*results)
 
 
-def test_a_scan_that_waits_for_memory_still_takes_the_config_for_the_cache(monkeypatch):
-    x = np.random.default_rng(0).integers(-9, 9, (22, 400_000)).astype("float32")
-    with monkeypatch.context() as patch:
-        patch.setattr(blocking, "heuristic", blocking.for_the_cache)
-        stored = opkiln.build(lambda early: early.cumsum(-1), [x.shape]).config
-    usual = opkiln.build(lambda x: x.cumsum(-1), [x.shape])
-    replayed = opkiln.build(lambda x: x.cumsum(-1), [x.shape], config=stored)
-    assert replayed.config == stored != usual.config
-    for kernel in (usual, replayed):
-        np.testing.assert_array_equal(kernel(x), x.cumsum(-1))
+@pytest.mark.parametrize("sequences", [None, 11])
+def test_a_scan_from_memory_prefetches_and_takes_any_stored_size(sequences):
+    x = np.random.default_rng(0).integers(-9, 9, (70, 125_000)).astype("float32")
+    config = sequences and dump({"0.scan.0": {"sequences": sequences}})
+    kernel = opkiln.build(lambda x: x.cumsum(-1), [x.shape], config=config)
+    assert f"sequences={sequences or 16}," in kernel.explain()
+    assert "llvm.prefetch" in kernel.source("ll")
+    np.testing.assert_array_equal(kernel(x), x.cumsum(-1))

@@ -21,7 +21,7 @@ def apply(builder: Builder, scan: Scan, read_later: Set[Tensor]) -> None:
     config = builder.choices.pick(
         "scan",
         blocking.heuristic(context, scan),
-        sequences=(*blocking.SEQUENCES, blocking.for_the_cache(context, scan).sequences),
+        sequences=blocking.SEQUENCES,
         steps=blocking.STEPS,
     )
     cuts = blocking.cuts_of(scan, config)

@@ -13,8 +13,9 @@ from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Context
 from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES
 from opkiln.schedules.cpu.rules.scan.steps import crosswise_reads
+from opkiln.schedules.interface.choices import Sizes
 
-SEQUENCES = tuple(1 << n for n in range(2, 14))
+SEQUENCES = Sizes(1 << n for n in range(2, 14))
 STEPS = (4, 8, 16, 32, 64, 128, 256)
 # These figures are rough estimates.
 _ROWS_FOR_WEIGHTS = 16  # that share each pass over the weights of a step's product
@@ -31,17 +32,6 @@ class ScanConfig:
 
 
 def heuristic(context: Context, scan: Scan) -> ScanConfig:
-    own = set(scan.outputs)
-    is_crosswise = any(crosswise_reads(stage, own) for stage in scan.recurrence.stages)
-    is_light = cost(scan.values) <= _LIGHT
-    if is_crosswise and is_light and not context.is_cached(scan.reads - own, Assume.SINGLE):
-        # It waits for memory, which gives a few long runs more quickly than many short ones.
-        return ScanConfig(context.lanes("float32"), STEPS[-1])
-    return for_the_cache(context, scan)
-
-
-def for_the_cache(context: Context, scan: Scan) -> ScanConfig:
-    """Return the config for a scan that does not wait for memory."""
     stages, own = scan.recurrence.stages, set(scan.outputs)
     count = max(volume((axis.variable for axis in scan.sequences), Assume.TILED), 1)
     # The boxes decide the order of any sum. With none, fewer tasks make longer runs in memory.
@@ -52,7 +42,7 @@ def for_the_cache(context: Context, scan: Scan) -> ScanConfig:
     if any(map(is_contraction, stages)):
         sequences = max(min(sequences, fitting), _ROWS_FOR_WEIGHTS)
     else:
-        sequences = min(sequences, _TRANSPOSED if is_crosswise else fitting)
+        sequences = min(sequences, _streams(context, scan) if is_crosswise else fitting)
         sequences = max(sequences, LINE * 4 // each, 1)
     steps = max(n for n in STEPS if n <= max(_NEAR_BYTES // (sequences * each), _LEAST_STEPS))
     return ScanConfig(sequences, max(steps, LINE * 4) if is_crosswise else steps)
@@ -67,6 +57,12 @@ def cuts_of(scan: Scan, config: ScanConfig) -> list[tiling.Cut]:
     ]
     sizes = tiling.box_sizes(axes, config.sequences, multiples, Assume.TILED)
     return [tiling.Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
+
+
+def _streams(context: Context, scan: Scan) -> int:
+    """Return how many sequences to transpose at once: fewer, if the scan waits for memory."""
+    is_near = context.is_cached(scan.reads - set(scan.outputs), Assume.SINGLE)
+    return _TRANSPOSED if is_near or cost(scan.values) > _LIGHT else _TRANSPOSED // 2
 
 
 def _bytes_of_a_step(scan: Scan) -> int:

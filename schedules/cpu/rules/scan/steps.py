@@ -13,10 +13,11 @@ from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.scans.sequences import is_pointwise
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
+from opkiln.schedules.cpu.rules.scan import streams
 from opkiln.schedules.cpu.rules.scan.frame import Frame
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.rules.vectorise.lanes import TRANSPOSED_SIDE
-from opkiln.schedules.cpu.statements import Statement, loops
+from opkiln.schedules.cpu.statements import Prefetch, Statement, loops
 
 
 def crosswise_reads(stage: Stage, own: Set[Tensor]) -> list[Expr]:
@@ -35,6 +36,7 @@ class Steps:
     def __init__(self, frame: Frame, recurrence: Recurrence) -> None:
         self.frame, self.builder, self.recurrence = frame, frame.builder, recurrence
         self._transposing: list[Statement] = []
+        self._copies: dict[Expr, Tensor] = {}  # by the read that was transposed
 
     def loops(self) -> list[Statement]:
         stages, step, context = self.recurrence.stages, self.frame.step, self.builder.context
@@ -44,7 +46,8 @@ class Steps:
             axes = placed[0][0]
             stores = [s.at(dict(zip(own, axes, strict=True))) for own, each in placed for s in each]
             inner = nest.plan(context, axes, *stores, tiles=[self.frame.block, step])
-            return [*self._transposing, replace(inner, axes=(step, *inner.axes))]
+            inner = replace(inner, axes=(step, *inner.axes), prefetches=self._prefetches())
+            return [*self._transposing, inner]
         body = list[Statement]()
         for axes, stores in placed:
             if len(stores) == 1:
@@ -85,4 +88,11 @@ class Steps:
         self._transposing.append(
             nest.plan(self.builder.context, order, store, tiles=[self.frame.block])
         )
+        self._copies[read] = copy
         return node(Op.LOAD, read.dtype, tuple(place), copy)
+
+    def _prefetches(self) -> tuple[Prefetch, ...]:
+        if not self._copies:
+            return ()
+        reads, (beside, *_) = list(self._copies), self._copies.values()
+        return tuple(streams.prefetches(self.frame, reads, beside, self.recurrence.is_reverse))
