@@ -22,6 +22,7 @@ from opkiln.schedules.interface.program import ALIGNMENT
 LARGE_BYTES = 128 << 10
 IDLE_BYTES = 512 << 20
 IDLE_BLOCKS = 2048
+DENSE = 0x101  # NumPy's flags NPY_ARRAY_C_CONTIGUOUS and NPY_ARRAY_ALIGNED
 
 _HUGE_PAGE = 2 << 20
 _DATA_OFFSET = object.__basicsize__

@@ -31,6 +31,19 @@ def test_a_group_norm_trains_in_one_pass(batch):
     assert "group 1" not in kernel.explain()
 
 
+def test_stages_with_the_same_loops_share_a_nest_unless_one_needs_the_other():
+    def moments(x):
+        mean, squares = x.mean(1), (x * x).sum(1)
+        return mean, squares, (x - mean[:, None]).abs().sum(1)
+
+    x = torch.randn(300, 1000)
+    kernel = opkiln.build(moments, [x.shape])
+    nests = [line for line in kernel.explain().splitlines() if line.lstrip().startswith("write")]
+    assert [line.partition(" for ")[0].count(",") for line in nests] == [1, 0]
+    for actual, wanted in zip(kernel(x.numpy()), moments(x.double()), strict=True):
+        assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6)
+
+
 def test_a_config_with_no_word_of_scales_is_for_a_plan_with_none():
     kernel = norm_step(config=dump({"0.tiles.0": {}}))
     assert parse(kernel.config.to_json())["0.scales.0"] == {"shared": False}

@@ -14,7 +14,6 @@ from opkiln.dsl.dtypes import FLOATS, HALVES, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError
 from opkiln.targets import memory
 
-_CONTIGUOUS_AND_ALIGNED = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 _DLPACK_CUDA = (2, 13)  # kDLCUDA, kDLCUDAManaged
 # How long NumPy may search for an element that two strided arrays share.
 _OVERLAP_WORK = 100_000
@@ -159,7 +158,7 @@ def check_distinct_elements(
 
 
 def _is_dense(array: np.ndarray) -> bool:
-    return array.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+    return array.flags.num & memory.DENSE == memory.DENSE
 
 
 def _scalar(number: Any, name: str, dtype: str) -> np.ndarray:

@@ -51,8 +51,6 @@ class Pool:
     def __init__(self) -> None:
         names = ("pool_run", "pool_run_watched", "pool_reset", "float_mode")
         run, run_watched, reset, float_mode = _loaded(native, names)
-        (on_arrays,) = _loaded(arrays, ["call_on_arrays"])
-        self._on_arrays = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(on_arrays)
         self._run_address = run
         signature = (ctypes.c_int64, *[ctypes.c_void_p] * 4)
         self._run = ctypes.CFUNCTYPE(*signature)(run)
@@ -84,6 +82,11 @@ class Pool:
         pointed_at = call, words, [array.dtype for array in inputs]
         state = ctypes.addressof(call), tuple(allocators), pointed_at
         return functools.partial(self._on_arrays, state)
+
+    @functools.cached_property
+    def _on_arrays(self) -> Callable[[Any, Any], Any]:
+        (address,) = _loaded(arrays, ["call_on_arrays"])
+        return ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(address)
 
     def _run_long(self, plan: int, buffers: bytes, arena: int | None, openmp: int | None) -> int:
         handles_signals = threading.get_ident() == threading.main_thread().ident

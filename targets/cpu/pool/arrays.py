@@ -5,7 +5,8 @@ turns these functions into machine code. They are entered with the GIL.
 """
 
 from opkiln.schedules.interface.program import ALIGNMENT
-from opkiln.targets.cpu.pool.translator import C, Word, record, stack
+from opkiln.targets.cpu.pool.translator import C_INT, C, Word, record, stack
+from opkiln.targets.memory import DENSE
 
 # `forms` has the count of inputs, and then each one's type, dtype, rank and extents.
 # `table` has a pair for each pointer of the plan's table: its origin, and an offset from that. The
@@ -14,8 +15,6 @@ Call = record("plan run forms table table_length has_arena")
 # NumPy's ABI fixes these. They follow the object's header, which ends with its type.
 Array = record("kind data rank shape strides owner dtype flags")
 HEADER = object.__basicsize__ - 8
-C_INT = 0xFFFFFFFF  # the bits of a word that hold an int
-DENSE = 0x101  # NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
 
 
 def call_on_arrays(state: Word, arrays: Word) -> Word:

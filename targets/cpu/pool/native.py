@@ -9,6 +9,7 @@ import ctypes
 from opkiln.schedules.interface.program import NO_FAULT
 from opkiln.targets.cpu.cores import MAX_THREADS
 from opkiln.targets.cpu.pool.translator import (
+    C_INT,
     C,
     Static,
     Word,
@@ -34,7 +35,6 @@ News = record("closing job epoch")  # the epoch advances whenever there is news 
 
 STEP_BYTES = ctypes.sizeof(Step)
 LINE_WORDS, LINE_BYTES = 8, 64  # a cache line, which holds any one record
-C_INT = 0xFFFFFFFF  # the bits of a word that a C function returning int has set
 CLOCK_MONOTONIC = 1
 
 # Only the caller that has set `leader.taken` writes these three.

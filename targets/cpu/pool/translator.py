@@ -17,6 +17,7 @@ from typing import Any
 
 Word = Any
 C: Any = object()
+C_INT = 0xFFFFFFFF  # the bits of a word that hold an int of C
 
 
 @dataclass(frozen=True)

@@ -125,12 +125,18 @@ class TileAxes:
         return self.panel * self.tile.columns + self.column
 
     def nest(
-        self, store: Store, outer: Sequence[Expr] = (), prefetches: Sequence[Prefetch] = ()
+        self,
+        store: Store,
+        outer: Sequence[Expr] = (),
+        prefetches: Sequence[Prefetch] = (),
+        *,
+        by_rows: bool = False,
     ) -> Nest:
-        """Return the micro-kernel's nest. One panel stays in L1 while all rows pass by it."""
+        """Return the micro-kernel's nest. Unless `by_rows`, all rows pass by one panel in L1."""
         writes = reductions.rewrite(flatten(store), accumulation.in_register_tile)
         unroll = {self.row: self.tile.rows, self.column: self.tile.vectors}
-        axes = (*outer, self.panel, self.row, self.column)
+        blocks = (self.row, self.panel) if by_rows else (self.panel, self.row)
+        axes = (*outer, *blocks, self.column)
         lane = variable("lane", self.tile.lanes)
         nest = Nest(axes, tuple(writes), lane, self.column, unroll, tuple(prefetches))
         return replace(nest, steps=self.tile.steps, is_register_tile=True)

@@ -183,9 +183,8 @@ class _Task:
         longer over its padding than the matrix takes to arrive.
         """
         axes, contraction, hints = self.axes, self.contraction, self.panels.prefetches
-        tile, whole = axes.tile, axes.nest(store, (), hints(axes))
-        if self._waits_for_writes(store):
-            whole = replace(axes.nest(store), axes=(axes.row, axes.panel, axes.column))
+        tile, by_rows = axes.tile, self._waits_for_writes(store)
+        whole = axes.nest(store, (), () if by_rows else hints(axes), by_rows=by_rows)
         if tile.rows > 1 and self._may_be_single(contraction.rows, contraction.columns):
             narrow = replace(axes, tile=replace(tile, rows=1), row=variable("row", 1))
             fits, store = logic.is_zero(tiling.points(self.rows) - 1), store.at({axes.row: 0})
