@@ -25,6 +25,11 @@ def by_lane(scope: Scope, e: Expr) -> np.ndarray | None:
     lane = scope.shared.lane
     if lane is None or not e.free <= {lane.data} or e.reads:
         return None
+    return _evaluated(e, lane)
+
+
+@functools.lru_cache(256)
+def _evaluated(e: Expr, lane: Expr) -> np.ndarray | None:
     if find(Op.DIM, e) or not is_evaluable(e):
         return None
     positions = np.arange(lane.extent.data)

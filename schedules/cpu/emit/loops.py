@@ -244,7 +244,7 @@ class _Loops:
         loops = list(_loops_in(scope, effects))
         prefetch(outside, find(Op.FETCH, *effects, skip=(Op.REDUCE,) if loops else ()))
         for total, slot in self.accumulators.items():
-            scope.bound[total.data] = scope.bind(slot.read())
+            scope.bound[total.data] = scope.bind(slot.value)
         groups: dict[tuple[Scope, tuple[Expr, ...]], list[Expr]] = defaultdict(list)
         for e in loops:
             if (e, Op.RESULT, 0) not in scope.home(e).known:
@@ -300,7 +300,7 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
     )
     for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
         for i, total in enumerate(effect.data):
-            scope.known[e, Op.RESULT, i] = scope.bind(accumulators[total].read())
+            scope.known[e, Op.RESULT, i] = scope.bind(accumulators[total].value)
 
 
 def _across_lanes(outside: Scope, e: Expr) -> None:

@@ -1,5 +1,6 @@
 """A block of statements being written. Each value is computed once, as far out as it can be."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from opkiln.schedules.lowering.tir import Value
 
 # Bytes before and after the scratch tensors, so that a vector may hang over either end.
 SLACK = 2 * ALIGNMENT
+_ATOMS = (tirx.Var, tirx.IntImm, tirx.FloatImm)
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Environment:
     vectors: set[Token] = field(default_factory=set)  # the lane, and accumulators that vary with it
     definitions: dict[str, str] = field(default_factory=dict)  # LLVM IR that it calls, by name
     named: dict[int, Value] = field(default_factory=dict)  # what `bind` has given out, by id
+    slots: Counter[str] = field(default_factory=Counter)  # of the whole function, by dtype
 
 
 class Scope:
@@ -103,17 +106,18 @@ class Scope:
         It goes through a stack slot, which LLVM turns into a register. A `Bind` would hand it to
         TVM's simplifier, which takes exponential time and crashes on vector comparisons.
         """
-        is_atom = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
-        if is_atom or id(value) in self.shared.named:
+        if type(value) in _ATOMS or id(value) in self.shared.named:
             return value
-        name = self.slot(value).read()
+        name = self.slot(value).value
         self.shared.named[id(name)] = name
         return name
 
     def slot(self, initial: Value) -> "tir.Slot":
         """Return a new stack slot that holds `initial`."""
-        slot = tir.Slot(initial)
-        self.statements += [tirx.AllocBuffer(slot.buffer), slot.write(initial)]
+        dtype, counts = tir.dtype_of(initial), self.shared.slots
+        counts[dtype] += 1
+        slot = tir.slot(dtype, counts[dtype])
+        self.statements += [slot.allocation, slot.write(initial)]
         return slot
 
     def forget(self, tensors: tuple[Tensor, ...]) -> None:

@@ -143,11 +143,11 @@ class _Vectors:
 
     def multiply(self, scope: Scope, row: Instruction, place: int, i: int, j: int) -> None:
         slot, left, right = self.totals[place], self.operands[_LEFT, i], self.operands[_RIGHT, j]
-        scope.statements.append(slot.write(dots.call(scope, row, left, right, slot.read())))
+        scope.statements.append(slot.write(dots.call(scope, row, left, right, slot.value)))
 
     def store(self, scope: Scope, place: int, tile: _Tile) -> None:
         for row in (0, 1):
-            half = tir.shuffle([self.totals[place].read()], (2 * row, 2 * row + 1))
+            half = tir.shuffle([self.totals[place].value], (2 * row, 2 * row + 1))
             cells = tir.ramp(scope.value(tile.offset(row, 0)), 2)
             buffer = scope.shared.buffers[tile.tensor]
             scope.statements.append(tirx.BufferStore(buffer, half, [cells]))
@@ -164,7 +164,7 @@ def configured(scope: Scope, writes: Sequence[Expr]) -> Iterator[None]:
     is_needed = any(_is_amx(e.data.instruction) for e in find(Op.TILES, *writes))
     if is_needed:
         config = scope.slot(tir.numbers(AMX_CONFIG, "uint8"))
-        _amx(scope, "ldtilecfg", tirx.address_of(config.read()))
+        _amx(scope, "ldtilecfg", tirx.address_of(config.value))
     yield
     if is_needed:
         _amx(scope, "tilerelease")

@@ -11,6 +11,7 @@ from opkiln.schedules.lowering.tir import Value, sequence
 
 # The shape of a buffer of one element, and its index.
 _SINGLE, _FIRST = ([tirx.const(n, "int32")] for n in (1, 0))
+_KEPT_SLOTS = 8192
 _REGISTER_TYPES = {INDEX: "int64", "bfloat16": "uint16"}
 
 
@@ -23,12 +24,16 @@ def memory_type(dtype: str) -> str:
     return "uint8" if dtype == "bool" else type_name(dtype)
 
 
+def dtype_of(value: Value) -> str:
+    return str(value.ty.dtype)
+
+
 def lanes_of(value: Value) -> int:
-    return value.ty.dtype.lanes
+    return int(dtype_of(value).partition("x")[2] or 1)
 
 
 def element_type(value: Value) -> str:
-    return str(value.ty.dtype).partition("x")[0]
+    return dtype_of(value).partition("x")[0]
 
 
 def number(value: Any, dtype: str = INDEX, lanes: int = 1) -> Value:
@@ -53,8 +58,8 @@ def spread(value: Value, lanes: int) -> Value:
 
 
 def convert(value: Value, dtype: str) -> Value:
-    target = type_name(dtype, lanes_of(value))
-    return value if str(value.ty.dtype) == target else tirx.Cast(target, value)
+    (old, x, lanes), new = dtype_of(value).partition("x"), type_name(dtype)
+    return value if old == new else tirx.Cast(new + x + lanes, value)
 
 
 def shuffle(vectors: Sequence[Value], picks: Iterable[Any]) -> Value:
@@ -77,17 +82,23 @@ def branch(condition: Value, body: Sequence[Any], otherwise: Sequence[Any] = ())
 class Slot:
     """A variable on the stack."""
 
-    def __init__(self, like: Value) -> None:
+    def __init__(self, dtype: str) -> None:
+        scalar, _, lanes = dtype.partition("x")
         # TVM stores a vector of booleans wrongly, so they are kept as numbers.
-        self.lanes, self.is_boolean = lanes_of(like), element_type(like) == "bool"
-        dtype = type_name("int32", self.lanes) if self.is_boolean else like.ty.dtype
-        self.buffer = tirx.decl_buffer(_SINGLE, dtype, "v", layout=None)
-
-    def read(self) -> Value:
-        held = tirx.BufferLoad(self.buffer, _FIRST)
-        return tirx.NE(held, number(0, "int32", self.lanes)) if self.is_boolean else held
+        self._zero = number(0, "int32", int(lanes or 1)) if scalar == "bool" else None
+        held = dtype if self._zero is None else self._zero.ty.dtype
+        self._buffer = tirx.decl_buffer(_SINGLE, held, "v", layout=None)
+        self.allocation = tirx.AllocBuffer(self._buffer)
+        self.value = tirx.BufferLoad(self._buffer, _FIRST)
+        if self._zero is not None:
+            self.value = tirx.NE(self.value, self._zero)
 
     def write(self, value: Value) -> Any:
-        return tirx.BufferStore(
-            self.buffer, convert(value, "int32") if self.is_boolean else value, _FIRST
-        )
+        held = value if self._zero is None else convert(value, "int32")
+        return tirx.BufferStore(self._buffer, held, _FIRST)
+
+
+@functools.lru_cache(_KEPT_SLOTS)
+def slot(dtype: str, count: int) -> Slot:
+    """Return a function's slot number `count` of a dtype. One is slow to make, so all share it."""
+    return Slot(dtype)
