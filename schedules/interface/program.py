@@ -1,7 +1,6 @@
 """The result of scheduling: functions to compile, and plain data on how to call them."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,6 +18,9 @@ NO_FAULT = -(2**63)
 CODE_SIZE = "opkiln.code_size"
 
 Role = Literal["input", "output", "status", "packed", "workspace"]
+# It hands over each TVM function with its name as soon as that is written, so that compiling can
+# begin. The functions are already low-level: flat buffers and explicit vectors.
+Emit = Callable[[Callable[[str, Any], None]], None]
 
 
 @dataclass(frozen=True)
@@ -90,19 +92,29 @@ class Interface:
     groups: tuple[Group, ...] = ()  # together they have all of `steps`, if the target tells
 
 
+def emitting(functions: Mapping[str, Any]) -> Emit:
+    """Return the `Emit` of functions that are written already."""
+
+    def emit(take: Callable[[str, Any], None]) -> None:
+        for name, function in functions.items():
+            take(name, function)
+
+    return emit
+
+
 @dataclass(frozen=True)
 class Program:
-    emit: Callable[[], Any]  # takes longer than all the rest, and a tuner rejects many plans
+    emit: Emit  # takes longer than all the rest, and a tuner rejects many plans
     interface: Interface
     config: str  # JSON
     explanation: str
     space: Settings  # the legal values of each setting in `config`, while the others stay
     reproducible: bool  # the same bits on every run, with any number of threads
 
-    @functools.cached_property
-    def module(self) -> Any:
-        """A tvm.IRModule, already low-level: flat buffers and explicit vectors."""
-        return self.emit()
+    def functions(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        self.emit(found.__setitem__)
+        return found
 
     @property
     def rules(self) -> frozenset[str]:

@@ -3,8 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.interface.program import CODE_SIZE
+from opkiln.schedules.interface.program import CODE_SIZE, Emit
 from opkiln.targets.cpu.cores import thread_count, usable_cores
 from opkiln.targets.cpu.processor import Processor
 
@@ -24,57 +24,55 @@ _DEBUG_SECTIONS = re.compile(
 )
 _LABELS = re.compile(r"^([\w.]+):", re.MULTILINE)
 _SYMBOLS = re.compile(r"(?:\.L|\b__)[\w.]+")  # LLVM's labels, and the helpers that TVM adds
-_PART_SIZE = 200
+_PART_SIZE = 200  # values, for which it is worth starting LLVM
 
 
-def generate(module: tvm.IRModule, processor: Processor) -> tvm_ffi.Module:
-    """Return `module` as optimised LLVM IR.
+def generate(functions: Mapping[str, Any], processor: Processor) -> tvm_ffi.Module:
+    """Return `functions` as optimised LLVM IR.
 
-    TVM's usual pipeline is left out: the module needs no lowering, and the simplifier in that
+    TVM's usual pipeline is left out: they need no lowering, and the simplifier in that
     pipeline is slow and not IEEE-safe.
     """
     target = processor.tvm_target()
     try:
-        lowered = tirx.transform.BindTarget(target)(module)
+        lowered = tirx.transform.BindTarget(target)(tvm.IRModule(dict(functions)))
         return tvm_ffi.get_global_func("target.build.llvm")(lowered, target)
     except (RuntimeError, ValueError, TypeError) as error:
         raise ExecutionError(f"LLVM could not compile the kernel: {error}") from error
 
 
-def assemble(module: tvm.IRModule, processor: Processor) -> str:
-    """Return `module` as assembly with only local symbols, so that any two can be linked.
+def assemble(emit: Emit, processor: Processor) -> str:
+    """Return the functions as assembly with only local symbols, so that any two can be linked.
 
-    Its parts are compiled at the same time, as LLVM works outside the GIL.
+    LLVM works outside the GIL, so parts are compiled at the same time, and while the next are
+    being written.
     """
-    parts = _parts(module)
+    part: dict[str, Any] = {}
+    texts: list[Future[str]] = []
 
-    def assemble_part(number: int) -> str:
-        text = generate(tvm.IRModule(parts[number]), processor).inspect_source("asm")
-        text = _UNWANTED_LINES.sub("", _DEBUG_SECTIONS.sub("", text))
-        own = set(_LABELS.findall(text)) - {
-            str(f.attrs["global_symbol"]) for f in parts[number].values()
-        }
-        return _SYMBOLS.sub(lambda m: f"{m[0]}_part{number}" if m[0] in own else m[0], text)
+    def take(name: str, function: Any) -> None:
+        part[name] = function
+        if sum(int(f.attrs.get(CODE_SIZE, 0)) for f in part.values()) >= _PART_SIZE:
+            texts.append(threads.submit(_assemble_part, dict(part), len(texts), processor))
+            part.clear()
 
-    if len(parts) == 1:
-        return assemble_part(0)
     # OpenMP may have bound this thread to one core, and new threads inherit that.
-    with ThreadPoolExecutor(
+    threads = ThreadPoolExecutor(
         thread_count(), initializer=os.sched_setaffinity, initargs=(0, usable_cores())
-    ) as threads:
-        return "".join(threads.map(assemble_part, range(len(parts))))
+    )
+    try:
+        emit(take)
+        last = _assemble_part(part, len(texts), processor) if part or not texts else ""
+        return "".join(text.result() for text in texts) + last
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _parts(module: tvm.IRModule) -> list[dict[Any, Any]]:
-    """Return the functions, largest first, in parts that are each worth starting LLVM for."""
-    functions = dict(module.functions.items())
-    sizes = {name: int(f.attrs.get(CODE_SIZE, 0)) for name, f in functions.items()}
-    parts: list[dict[Any, Any]] = [{}]
-    for name in sorted(sizes, key=lambda name: (-sizes[name], name.name_hint)):
-        if sum(map(sizes.__getitem__, parts[-1])) >= _PART_SIZE:
-            parts.append({})
-        parts[-1][name] = functions[name]
-    return parts
+def _assemble_part(functions: Mapping[str, Any], number: int, processor: Processor) -> str:
+    text = generate(functions, processor).inspect_source("asm")
+    text = _UNWANTED_LINES.sub("", _DEBUG_SECTIONS.sub("", text))
+    own = set(_LABELS.findall(text)).difference(functions)
+    return _SYMBOLS.sub(lambda m: f"{m[0]}_part{number}" if m[0] in own else m[0], text)
 
 
 def wrap_assembly(assembly: str, functions: Sequence[str]) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tvm
+
 from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.ir.graph import Graph
 from opkiln.schedules.interface.limits import Limits
@@ -31,7 +33,7 @@ class CpuTarget:
         )
 
     def compile(self, program: Program) -> Image:
-        return Image.of(program, codegen.assemble(program.module, self.processor))
+        return Image.of(program, codegen.assemble(program.emit, self.processor))
 
     def load(self, compiled: Compiled) -> Executable:
         return Executable(
@@ -40,11 +42,13 @@ class CpuTarget:
 
     def source(self, compiled: Compiled, kind: str | None) -> str:
         if kind in (None, "ll"):
-            return codegen.generate(compiled.program().module, self.processor).inspect_source("ll")
+            return codegen.generate(compiled.program().functions(), self.processor).inspect_source(
+                "ll"
+            )
         if kind == "asm":
             return compiled.image.code
         if kind == "tir":
-            return compiled.program().module.script()
+            return tvm.IRModule(compiled.program().functions()).script()
         raise ArgumentError(f"kind is {kind!r}; a CPU kernel has 'll' (the default), 'asm', 'tir'")
 
     def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:

@@ -1,9 +1,15 @@
 """Small programs written by hand, so that targets are tested apart from the rules."""
 
-import tvm
 from tvm.script import tirx as T
 
-from opkiln.schedules.interface.program import Buffer, Interface, Program, Requirement, Step
+from opkiln.schedules.interface.program import (
+    Buffer,
+    Interface,
+    Program,
+    Requirement,
+    Step,
+    emitting,
+)
 from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
 from opkiln.tools.runtime.kernel import kernel_of
@@ -85,10 +91,10 @@ def double(b: T.handle, d: T.handle, scratch: T.handle, begin: T.int64, end: T.i
 
 
 def program(functions, buffers, steps, *, setup=(), requirements=(), workspace=0, unused=()):
-    module = tvm.IRModule({function.attrs["global_symbol"]: function for function in functions})
+    emit = emitting({str(function.attrs["global_symbol"]): function for function in functions})
     used = tuple(i for i in range(len(buffers)) if i not in unused)
     interface = Interface(("n",), buffers, requirements, setup, steps, workspace, used)
-    return Program(lambda: module, interface, "{}", "by hand", {}, reproducible=True)
+    return Program(emit, interface, "{}", "by hand", {}, reproducible=True)
 
 
 def lookup_program(name="indices"):

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm.script import tirx as T
 
-from opkiln.schedules.interface.program import Buffer, Interface, Program, Step
+from opkiln.schedules.interface.program import Buffer, Interface, Program, Step, emitting
 from opkiln.targets.cpu.processor import this_processor
 from opkiln.targets.interface.target import Compiled
 from opkiln.targets.registry import resolve
@@ -55,8 +54,8 @@ def _probe(kind: str, lanes: int) -> Kernel:
     shape = ("n", _TASK_FLOATS)
     buffers = (Buffer("x", "input", "float32", shape), Buffer("y", "output", "float32", shape))
     interface = Interface(("n",), buffers, (), (), (Step("probe", "n", 2**40, 0),), 0, (0, 1))
-    module = tvm.IRModule({"probe": _function(kind, lanes)})
-    program = Program(lambda: module, interface, "{}", kind, {}, reproducible=True)
+    emit = emitting({"probe": _function(kind, lanes)})
+    program = Program(emit, interface, "{}", kind, {}, reproducible=True)
     target = resolve("llvm")
     return kernel_of(target, Compiled(target.compile(program), {}, True, lambda: program))
 

@@ -4,7 +4,8 @@ Where a task has several nests, each is a function of its own. In one function L
 constants of all out of the loop over tasks, and spill a register tile's totals to keep them.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
@@ -77,10 +78,10 @@ class StepEmitter:
             for dimension in find(Op.DIM, self.tasks)
             if replace([self.tasks], {dimension: ZERO})[0] is ZERO
         )
-        self._functions: dict[str, Any] = {}
 
-    def emit(self) -> dict[str, Any]:
-        """Return the step's function and those that it calls, whose names begin with its own."""
+    def emit(self, take: Callable[[str, Any], None]) -> None:
+        """Write the step's function and those that it calls, whose names begin with its own."""
+        self._take, self._numbers = take, itertools.count()
         begin, end, task = (tirx.Var(label, "int64") for label in ("begin", "end", "task"))
         pointers, scope = self._enter(tensors_of(self._task))
         # A condition between nests may read what one of them has written.
@@ -93,7 +94,6 @@ class StepEmitter:
         self._emit_all(inside, self._task, pointers, counters)
         scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
         self._define(self._name, [*pointers, begin, end], scope)
-        return self._functions
 
     def _enter(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Scope]:
         """Start a function. Return its first parameters, and a scope that has `tensors`."""
@@ -127,7 +127,7 @@ class StepEmitter:
             body = tirx.AttrStmt(0, "pragma_import_llvm", definition, body)
         function = tirx.PrimFunc(list(parameters), body)
         attributes = {"global_symbol": name, CODE_SIZE: len(scope.shared.named)}
-        self._functions[name] = function.with_attr(attributes)
+        self._take(name, function.with_attr(attributes))
 
     def _emit_all(
         self,
@@ -164,7 +164,7 @@ class StepEmitter:
             scope.forget(tuple(self._offsets))
 
     def _outline(self, nest: Nest, around: Sequence[Token]) -> str:
-        name = f"{self._name}_nest{len(self._functions)}"
+        name = f"{self._name}_nest{next(self._numbers)}"
         pointers, scope = self._enter(tensors_of([nest]))
         counters = {token: tirx.Var(token.name, "int64") for token in around}
         scope.bound.update(counters)

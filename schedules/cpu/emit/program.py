@@ -1,10 +1,9 @@
 """Turning a plan's steps into a program: functions, buffers and the formulas for their sizes."""
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-
-import tvm
+from typing import Any
 
 from opkiln.dsl.ir.expr import ZERO, Expr, integer, walk
 from opkiln.dsl.ir.graph import Graph
@@ -51,7 +50,7 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
     interface = placement.interface(emit("setup", setup), emit("step", steps))
     interface = replace(interface, groups=tuple(summary_of(g, plan) for g in plan.groups))
     return Program(
-        functools.partial(_module, emitters),
+        functools.partial(_emit, emitters),
         interface,
         choices.to_json(),
         f"{explain(graph, plan, machine, choices, interface)}\n{placement.explain()}",
@@ -61,8 +60,9 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
 
 
 @room_to_recurse()
-def _module(steps: Sequence[StepEmitter]) -> tvm.IRModule:
-    return tvm.IRModule({name: f for step in steps for name, f in step.emit().items()})
+def _emit(steps: Sequence[StepEmitter], take: Callable[[str, Any], None]) -> None:
+    for step in steps:
+        step.emit(take)
 
 
 def _operations(roots: Sequence[Expr]) -> Expr:

@@ -1,9 +1,6 @@
 """From a plan's kernels to a program, and to the text that explains it."""
 
-import functools
 from collections.abc import Iterator, Sequence
-
-import tvm
 
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr, find
@@ -14,7 +11,7 @@ from opkiln.schedules.cuda.emit.function import emit_kernel
 from opkiln.schedules.cuda.kernels import Group, Kernel, When, expressions_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.grid import Launch
-from opkiln.schedules.interface.program import NO_FAULT, Program, Step
+from opkiln.schedules.interface.program import NO_FAULT, Program, Step, emitting
 from opkiln.schedules.lowering.memory import fetch
 from opkiln.schedules.lowering.placement import Placement
 from opkiln.schedules.lowering.sizes import to_formula
@@ -36,7 +33,7 @@ def emit_program(
         functions[name] = launch.attach(emit_kernel(name, kernel, tensors, graph.dimensions))
         steps.append(Step(name, to_formula(kernel.block.extent), cycles=0, scratch_bytes=0))
     return Program(
-        functools.partial(tvm.IRModule, functions),
+        emitting(functions),
         placement.interface((), steps),
         choices.to_json(),
         "\n".join([*_explain(groups, choices), *remarks, placement.explain()]),

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import tvm
 
+from opkiln.schedules.interface.program import emitting
 from opkiln.targets.cpu import codegen, executable
 from opkiln.targets.cpu.export import source
 from opkiln.targets.cpu.pool import native
@@ -57,8 +57,8 @@ def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.
     interface, assembly, here = compiled.image.interface, compiled.image.code, this_processor()
     if lacking_here(processor.machine.architecture, processor.extensions):
         setup = executable.functions_of(interface.setup)
-        functions = compiled.program().module.functions.items()
-        kept = {name: f for name, f in functions if name.name_hint.startswith(setup)}
-        assembly = codegen.assemble(tvm.IRModule(kept), here)
+        functions = compiled.program().functions().items()
+        kept = {name: f for name, f in functions if name.startswith(setup)}
+        assembly = codegen.assemble(emitting(kept), here)
     code = executable.load(assembly, interface.setup)
     return executable.fixed_buffers(interface, code, compiled.constants, here.machine.threads)
