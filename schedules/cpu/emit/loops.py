@@ -137,6 +137,8 @@ class _Loops:
         main = at(whole * (width * copies), copies, is_tail=False)
         with _prefetching_at(scope, axis, whole * (width * copies)):
             self._loop(scope, whole, inner, main, budget, is_split=True)
+        if axis.extent % (width * copies) is ZERO:
+            return
         left = index.ceildiv(extent - done, width)
         with _prefetching_at(scope, axis, done):
             if left.op is Op.CONST:
@@ -185,8 +187,9 @@ class _Loops:
             with _prefetching_at(scope, axis, position):
                 self._if(scope, happens, parts[: len(inner)], parts[len(inner) :], allowance)
 
-        def version(body: Sequence[Expr], allowance: int) -> list[Any]:
-            inside = scope.child({axis.data: counter})
+        def version(body: Sequence[Expr], allowance: int, *, is_border: bool = False) -> list[Any]:
+            # A border's sums may be free of the counter, but must not run where it is not met.
+            inside = scope.child({axis.data: counter}, is_conditional=is_border)
             self.emit(inside, inner, body, allowance)
             return inside.statements
 
@@ -212,7 +215,7 @@ class _Loops:
             if logic.all_of(tests) is not TRUE:
                 first, last = scope.value(core.start), scope.value(core.stop)
                 is_inside = tirx.And(tirx.GE(counter, first), tirx.LT(counter, last))
-                body = [tir.branch(is_inside, body, version(effects, budget // 3))]
+                body = [tir.branch(is_inside, body, version(effects, budget // 3, is_border=True))]
         count = scope.value(index.maximum(stop - start, 0))
         scope.statements.append(tir.loop(counter, scope.value(start), count, body))
         for position in after:
