@@ -1,5 +1,8 @@
 """Reads. A vector comes from whole-vector loads and shuffles wherever its lanes have a pattern."""
 
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -134,7 +137,7 @@ def _vector(scope: Scope, e: Expr, access: Access) -> Value:
         is_plain = access.masked is TRUE and (access.uniform is TRUE or _holds(scope, e.data, span))
         if span <= _MOST_LOADS * lanes and is_plain:
             return _shuffled(scope, e.data, access, span)
-        if span <= _MOST_LOADS * lanes and len(set(used)) == len(used):
+        if span <= _MOST_LOADS * lanes:
             return _shuffled_under_mask(scope, e.data, access, span)
     is_unguarded = access.masked is TRUE and access.uniform is TRUE
     if is_unguarded and (column := _transposed(scope, e, access)) is not None:
@@ -194,14 +197,17 @@ def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int
     mask, base = scope.bind(access.mask(scope)), select(access.uniform, access.base, 0)
     if np.array_equal(access.pattern - access.pattern[0], np.arange(lanes)):
         return _masked_run(scope, tensor, base + int(access.pattern[0]), mask)
-    readers = {
-        int(access.pattern[lane]) - first: int(lane) for lane in np.flatnonzero(access.valid)
-    }
+    readers: dict[int, list[int]] = defaultdict(list)  # the lanes that want each element
+    for lane in np.flatnonzero(access.valid):
+        readers[int(access.pattern[lane]) - first].append(int(lane))
     ones, zeros = (tir.number(n, "int32", lanes) for n in (-1, 0))
     flags = [scope.bind(tirx.Select(mask, ones, zeros)), zeros]
     runs = []
     for origin in range(0, span, lanes):
-        moved = tir.shuffle(flags, [readers.get(origin + i, lanes) for i in range(lanes)])
+        turns = itertools.zip_longest(
+            *(readers[origin + i] or [lanes] for i in range(lanes)), fillvalue=lanes
+        )
+        moved = functools.reduce(tirx.BitwiseOr, [tir.shuffle(flags, picks) for picks in turns])
         runs.append(_masked_run(scope, tensor, base + first + origin, tirx.LT(moved, zeros)))
     return tir.shuffle(runs, np.where(access.valid, access.pattern - first, 0))
 
