@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir.numeric import Assume, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.cpu.rules.contraction import registers
+from opkiln.schedules.cpu.rules.contraction.registers import RegisterTile
 from opkiln.schedules.cpu.rules.winograd.filters import are_transformed_in_tasks
 from opkiln.schedules.cpu.rules.winograd.matching import Convolution
 from opkiln.schedules.cpu.rules.winograd.transforms import outputs_of
@@ -24,6 +26,7 @@ _FILTER_SHARE = 0.7  # of those cycles, for a filter: it has fewer cells
 _COPY_CYCLES, _GATHER_CYCLES = 0.55, 1.5  # for an element
 _STREAM_CYCLES = 0.12  # for an element from beyond the second cache
 _SPILL_CYCLES = 0.5  # for an element that goes out to memory and back
+_LATE_CHANNELS = 256
 _MOST_WORKSPACE = 2  # times the operands and the result
 _MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
 
@@ -52,8 +55,7 @@ def best(
     ends = (*convolution.image.reads, *convolution.filters.reads, *convolution.store.tensors)
     room = _MOST_WORKSPACE * max(sum(map(size_in_bytes, ends)), 1)
     candidates, options = registers.fitting_tiles(context.machine, lanes), []
-    # A run-time batch may well be 1, but not a run-time image's side.
-    one_sample = max(volume(convolution.rows, Assume.SINGLE), 1) / max(volume(convolution.rows), 1)
+    share = _least_share(convolution)
     # For an element of the filters: to bring its points, or to bring its taps and transform them.
     bringing = _STREAM_CYCLES * points
     if are_transformed_in_tasks(context, convolution):
@@ -65,13 +67,14 @@ def best(
         tiling.distinct_boxes(convolution.channels, depths).items(),
     ):
         m, (n, blocks, _) = box.points, column_box
-        box = box._replace(fewest=math.ceil(box.number * one_sample))
-        tile = min(candidates, key=lambda t: t.cycles(m, n, k))
+        box = box._replace(fewest=math.ceil(box.number * share))
+        tile = min(candidates, key=lambda t: _product_cycles(t, convolution, m, n, k))
+        cycles = _product_cycles(tile, convolution, m, n, k)
         held = 4 * m * (points + outputs) * (k + n)
         padded = held * lanes * (math.ceil(k / lanes) + math.ceil(n / lanes)) / (k + n)
         spilled = max(1 - cache / held, 0) * held / 8
         entering = steps * m * (math.ceil(k / lanes) * transform + k * copying)
-        products = steps * (points * tile.cycles(m, n, k) + bringing * k * n + spilled)
+        products = steps * (points * cycles + bringing * k * n + spilled)
         leaving = m * (math.ceil(n / lanes) * back + n * outputs * _COPY_CYCLES)
         for divides in (False, True) if steps == 1 else (True,):
             task = entering + (1 if divides else blocks) * (products + leaving)
@@ -81,6 +84,26 @@ def best(
             config = WinogradConfig(tile.rows, tile.vectors, patches, columns, depth, divides)
             options.append((task * rounds + preparing / threads, config))
     return min(options, key=lambda option: option[0])
+
+
+def _least_share(convolution: Convolution) -> float:
+    """Return how few of the typical patches there may well be.
+
+    A run-time batch is often 1. A run-time image is small only in a late layer of a network.
+    """
+    is_late = volume(convolution.columns) >= _LATE_CHANNELS
+    plane = volume(
+        [s.patch for s in convolution.slides], Assume.SMALL if is_late else Assume.TYPICAL
+    )
+    least = volume(convolution.rows, Assume.SINGLE) * plane
+    return max(least, 1) / max(volume(convolution.patch_axes), 1)
+
+
+def _product_cycles(tile: RegisterTile, convolution: Convolution, m: int, n: int, k: int) -> float:
+    """Estimate one point's product. Rows of a run-time length leave the last tile half empty."""
+    if convolution.patch_axes[-1].extent.op is Op.CONST:
+        return tile.cycles(m, n, k)
+    return tile.cycles(tile.rows, n, k) * (m / tile.rows + 0.5)
 
 
 def _copy_cycles(convolution: Convolution) -> float:
