@@ -1,10 +1,12 @@
 """The values of expressions that read no tensor, at given points."""
 
+import contextlib
 import enum
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from opkiln.dsl.ir.expr import INDEX, Expr, Token, find, walk
 from opkiln.dsl.ir.ops import Op
 
 _ENUMERATED_POINTS = 4096
+_least_sizes = ContextVar("least_sizes", default=frozenset[tuple[str, int]]())
 
 
 class Assume(enum.IntEnum):
@@ -31,6 +34,16 @@ class Assume(enum.IntEnum):
     STORED = 2048  # to judge whether a tensor is too large to store
     LONG = 4096  # to block a sum, split off a border or prefetch: cheap, and missed if needed
     LONGEST = 1 << 14  # to give a sum a second pass on a GPU, or a scatter float64 totals
+
+
+@contextlib.contextmanager
+def assuming_at_least(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Within a block, let no estimate take these dimensions to be smaller."""
+    token = _least_sizes.set(frozenset(sizes.items()))
+    try:
+        yield
+    finally:
+        _least_sizes.reset(token)
 
 
 def is_evaluable(e: Expr) -> bool:
@@ -62,17 +75,21 @@ def evaluate(e: Expr, point: Mapping[Token | str, Any]) -> Any:
 
 def typical_point(e: Expr, dimension: Assume = Assume.TYPICAL) -> dict[Token | str, int]:
     """Return the point with each variable in mid-range, and each dimension at `dimension`."""
-    point: dict[Token | str, int] = {d.data: int(dimension) for d in find(Op.DIM, e)}
+    least = dict(_least_sizes.get())
+    point = {d.data: max(int(dimension), least.get(d.data, 0)) for d in find(Op.DIM, e)}
     for v in find(Op.VAR, e):
         point[v.data] = typical(v.extent, dimension) // 2
     return point
 
 
-@functools.lru_cache(1024)
 def typical(e: Expr, dimension: Assume = Assume.TYPICAL) -> int:
     """Estimate the value of an index expression."""
-    if e.op is Op.CONST:
-        return e.data
+    return e.data if e.op is Op.CONST else _typical(e, dimension, _least_sizes.get())
+
+
+@functools.lru_cache(1024)
+def _typical(e: Expr, dimension: Assume, least_sizes: object) -> int:
+    """Estimate a value that is no constant. `least_sizes` only keeps the cached ones apart."""
     if e.reads or not is_evaluable(e):
         return int(Assume.TYPICAL)
     point = typical_point(e, dimension)

@@ -4,8 +4,10 @@ import functools
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.numeric import assuming_at_least
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
+from opkiln.schedules.analysis import downsampling
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.chains.sweeps import with_sweeps
 from opkiln.schedules.analysis.contractions import is_contraction
@@ -68,6 +70,11 @@ class HalvesConfig:
     rounded: bool  # the factors of contractions, to the half type that they are declared as
 
 
+@dataclass(frozen=True)
+class DownsamplingConfig:
+    is_large: bool  # a run-time dimension that the graph shrinks many times over, in estimates
+
+
 @room_to_recurse()
 def schedule(
     graph: Graph,
@@ -82,7 +89,12 @@ def schedule(
     allowed = limits or Limits()
 
     def attempt(frugal: bool) -> Program:
-        choices, plan = Choices(config, strict=strict), Plan({graph.inputs[i] for i in constants})
+        choices = Choices(config, strict=strict)
+        with assuming_at_least(_least_sizes(graph, choices)):
+            return planned(choices, frugal)
+
+    def planned(choices: Choices, frugal: bool) -> Program:
+        plan = Plan({graph.inputs[i] for i in constants})
         preview = functools.partial(Decision.preview, choices=choices)
         context = Context(
             machine, allowed, frugal, plan.constants, plan.scratch, preview, choices.is_given
@@ -100,6 +112,15 @@ def schedule(
         return emit_program(graph, plan, machine, choices)
 
     return within_limits(attempt, allowed, machine.threads)
+
+
+def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
+    """Decide on them. A whole config with no word of downsampling is for the usual estimates."""
+    if not (sizes := downsampling.least_sizes(graph)):
+        return {}
+    usual = DownsamplingConfig(not choices.omits("downsampling"))
+    is_large = choices.pick("downsampling", usual, is_large=(False, True)).is_large
+    return sizes if is_large else {}
 
 
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:

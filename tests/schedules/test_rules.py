@@ -1,6 +1,7 @@
 """Each CPU rule takes what it should by structure alone, and gives PyTorch's values."""
 
 import dataclasses
+import functools
 import math
 import re
 import warnings
@@ -15,6 +16,10 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.dsl.dtypes import numpy_dtype
+from opkiln.dsl.ir.numeric import Assume, assuming_at_least, typical
+from opkiln.dsl.te.reader import read_graph
+from opkiln.dsl.te.trace import trace
+from opkiln.schedules.analysis import downsampling
 from opkiln.schedules.cpu.rules import dispatch
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.interface import choices
@@ -733,3 +738,27 @@ def test_short_rows_of_every_run_time_length():
     for length in range(70):
         x = np.random.default_rng(length).integers(-9, 9, (3001, length)).astype("float32")
         assert_array_equal(kernel(x), x.sum(1))
+
+
+def test_a_dimension_that_is_shrunk_many_times_over_is_planned_for_as_large():
+    def late_layer(x, w):
+        return functional.conv2d(x[..., ::32, ::32], w, padding=1)
+
+    x, w = gaussian((1, 64, 100, 70), (64, 64, 3, 3))
+    wanted = late_layer(torch.tensor(x).double(), torch.tensor(w).double())
+    build = functools.partial(opkiln.build, late_layer, [(1, 64, "h", "w"), w.shape])
+    usual, stored = build(), build(config=dump({"0.layout.0": {}}))
+    assert "is_large=True" in usual.explain() and "is_large=False" in stored.explain()
+    for kernel in (usual, stored):
+        assert_allclose(kernel(x, w), wanted, rtol=0, atol=1e-5 * float(wanted.abs().max()))
+
+
+def test_estimates_take_a_shrunk_dimension_to_leave_some_cells():
+    def stages(x, y):
+        return x[::32], x[::16], y[::4], y[:1], y.sum()
+
+    graph = read_graph(trace(stages, [("h",), ("n",)], ["float32"] * 2, {}))
+    h, n = (tensor.shape[0] for tensor in graph.inputs)
+    with assuming_at_least(downsampling.least_sizes(graph)):
+        assert (typical(h), typical(h, Assume.LONG), typical(n)) == (224, 4096, 64)
+    assert typical(h) == 64
