@@ -58,6 +58,22 @@ def test_a_branch_on_a_size_holds_only_for_such_sizes():
         kernel(x[:4])
 
 
+def test_layers_of_image_models_import_and_train():
+    def layers(y):
+        image = F.instance_norm(y.view(2, 4, 8, 16))
+        moved = F.grid_sample(image, image[..., :2].tanh(), "bilinear", "border", False)
+        pooled = F.adaptive_max_pool2d(moved, (2, 4)) + F.adaptive_max_pool2d(moved, 1)
+        runs = y.unfold(1, 3, 2).sum(-1).logcumsumexp(1).cummax(0)[0]
+        return torch.cat([pooled.flatten(), runs.flatten(), torch.cdist(y[:3], y[3:9]).flatten()])
+
+    torch.manual_seed(0)
+    module, x = Calling(layers), torch.randn(64, 16, requires_grad=True)
+    assert_same(opkiln.from_torch(module, (x.detach(),))(x.detach()), modules.outputs(module, [x]))
+    results = [forward(x) for forward in (torch.compile(module, backend="opkiln"), module)]
+    gradients = (torch.autograd.grad(y.square().sum(), x) for y in results)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+
+
 def test_what_cannot_be_imported_is_named():
     x = torch.randn(8, 16)
     with pytest.raises(opkiln.Error, match=r"(?s)2 nodes.*aten\.sort.*aten\.topk"):

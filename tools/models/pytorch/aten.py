@@ -16,14 +16,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {}
 
 # Notation has these under the same name, and takes the same arguments.
 _ALIKE = """abs acos acosh add addmm amax amin any argmax argmin asin asinh atan atan2 atanh
-avg_pool2d avg_pool3d baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil clamp
-clamp_max clamp_min clone copy cos cosh cumprod cumsum diagonal div eq erf exp exp2 expm1 flip floor
-floor_divide fmod gather ge gelu gt hardsigmoid hardswish hardtanh index_select isinf isnan le
-leaky_relu linear log log10 log1p log2 logical_and logical_not logical_or logical_xor lt masked_fill
-matmul max maximum mean min minimum mm mul ne neg permute pow prod reciprocal relu remainder repeat
-round rsqrt scaled_dot_product_attention scatter scatter_add select sigmoid sign silu sin sinh
-split split_with_sizes sqrt squeeze sub sum t tan tanh transpose tril triu trunc unbind unsqueeze
-var var_mean view where"""
+avg_pool2d avg_pool3d baddbmm bilinear bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat cdist
+ceil clamp clamp_max clamp_min clone copy cos cosh cummax cummin cumprod cumsum diagonal div eq erf
+exp exp2 expm1 flip floor floor_divide fmod gather ge gelu gt hardsigmoid hardswish hardtanh
+index_select isinf isnan le leaky_relu linear log log10 log1p log2 logcumsumexp logical_and
+logical_not logical_or logical_xor lt masked_fill matmul max maximum mean min minimum mm mul ne neg
+one_hot permute pow prod reciprocal relu remainder repeat round rsqrt scaled_dot_product_attention
+scatter scatter_add select sigmoid sign silu sin sinh split split_with_sizes sqrt squeeze sub sum t
+tan tanh transpose tril triu trunc unbind unfold unsqueeze var var_mean view where"""
 _RENAMED = {
     **{"_unsafe_view": "reshape", "_to_copy": "Tensor.to", "alias": "Tensor.contiguous"},
     **dict.fromkeys(("detach", "lift_fresh_copy"), "clone"),
@@ -45,7 +45,7 @@ def define(names: str) -> Callable[[Function], Function]:
 
 
 for _name in _ALIKE.split():
-    _key = next(k for home in ("", "torch.", "F.", "Tensor.") if (k := home + _name) in FUNCTIONS)
+    _key = next(k for home in ("", "torch.", "Tensor.", "F.") if (k := home + _name) in FUNCTIONS)
     define(_name)(functools.partial(call, _key))
 for _name, _key in _RENAMED.items():
     define(_name)(functools.partial(call, _key))
@@ -104,6 +104,12 @@ def embedding_gradient(head: Any, indices: Any, rows: Any, padding: int, by_coun
 @define("elu")
 def elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     return x.where(x.gt(0), x.mul(input_scale).expm1().mul(alpha)).mul(scale)
+
+
+@define("grid_sampler_2d")
+def grid_sample(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
+    names = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[padding]
+    return call("F.grid_sample", x, grid, *names, align_corners)
 
 
 def _interpolation(name: str, mode: str) -> None:

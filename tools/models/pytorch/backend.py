@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.node import map_arg
 
@@ -22,18 +22,14 @@ from opkiln.tools.models.pytorch.graph import (
     Spec,
     describe,
     function_of,
+    into_the_table,
     is_size,
     kind_of,
     spec_of,
-    without_own,
 )
 from opkiln.tools.models.pytorch.segments import Segment, is_view
 
 _log = logging.getLogger("opkiln")
-_ALSO_DECOMPOSED = (
-    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit", "native_batch_norm"),
-    *("native_batch_norm_backward", "native_layer_norm_backward", "native_group_norm_backward"),
-)
 
 
 def backend(module: Any, examples: Sequence[Any]) -> Any:
@@ -46,8 +42,7 @@ def backend(module: Any, examples: Sequence[Any]) -> Any:
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    return without_own({**core_aten_decompositions(), **more})
+    return into_the_table(core_aten_decompositions())
 
 
 def _compile(module: Any, examples: Sequence[Any]) -> Any:

@@ -14,7 +14,14 @@ from opkiln.dsl.notation.operands import as_numpy, dtype_name
 from opkiln.dsl.operators.sizes import shape_of
 from opkiln.tools.compile.request import Request
 from opkiln.tools.models.declaring import Input, constant, request_for, with_batch_norm
-from opkiln.tools.models.pytorch.graph import Reader, Spec, describe, is_size, spec_of, without_own
+from opkiln.tools.models.pytorch.graph import (
+    Reader,
+    Spec,
+    describe,
+    into_the_table,
+    is_size,
+    spec_of,
+)
 from opkiln.tools.runtime.shapes import match
 
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
@@ -105,7 +112,7 @@ def _exported(module: Any, examples: Sequence[Any], patterns: Sequence[Any]) -> 
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.export.export(module, tuple(traced), dynamic_shapes=shapes)
-            return program.run_decompositions(without_own(torch.export.default_decompositions()))
+            return program.run_decompositions(into_the_table(torch.export.default_decompositions()))
     except (Error, MemoryError):
         raise
     except Exception as error:

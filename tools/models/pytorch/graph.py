@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._decomp import get_decompositions
 from torch.fx.node import map_arg
 from tvm import te, tirx
 
@@ -23,6 +24,10 @@ from opkiln.tools.models.declaring import Nodes
 from opkiln.tools.models.pytorch import aten, layers  # noqa: F401
 
 _SPEC = "opkiln_spec"  # in a node's `meta`
+_ALSO_DECOMPOSED = (
+    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit", "native_batch_norm"),
+    *("native_batch_norm_backward", "native_layer_norm_backward", "native_group_norm_backward"),
+)
 _OF_SIZES = {
     **{"Add": index.add, "Mul": index.multiply, "Max": index.maximum, "Min": index.minimum},
     **dict.fromkeys(("FloorDiv", "CleanDiv"), index.floordiv),
@@ -93,9 +98,10 @@ def function_of(node: Any) -> Any:
     return aten.OPERATORS.get(node.target._schema.name.removeprefix("aten::"))
 
 
-def without_own(decompositions: Any) -> dict[Any, Any]:
-    """Return those of PyTorch's decompositions that the table does not take the place of."""
-    pairs = decompositions.items()
+def into_the_table(decompositions: Any) -> dict[Any, Any]:
+    """Return PyTorch's decompositions and some more, less those of the table's own operators."""
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
+    pairs = [*decompositions.items(), *more.items()]
     return {op: how for op, how in pairs if op.name()[6:].partition(".")[0] not in aten.OPERATORS}
 
 

@@ -64,6 +64,15 @@ def _pools(rank: int) -> None:
         arguments = f"F.max_pool{rank}d", x, kernel, stride, pad, gap, ceil_mode
         return call(*arguments), call(*arguments, True)[1]
 
+    @define(f"adaptive_max_pool{rank}d")
+    def adaptive_max_pool(x: Any, counts: Any) -> Any:
+        if all(is_same(count, 1) for count in counts):  # the plane may be a run-time one
+            return [y[(..., *[None] * rank)] for y in x.flatten(-rank).max(-1)]
+        pairs = [(fixed(n), fixed(k)) for n, k in zip(shape_of(x)[-rank:], counts, strict=True)]
+        if any(n % k for n, k in pairs):
+            refuse("an output size that does not divide the input's", f"use max_pool{rank}d")
+        return max_pool(x, [n // k for n, k in pairs])
+
     def gradient(name: str, key: str, count: int) -> None:
         @define(name)
         def form(head: Any, x: Any, *options: Any) -> Any:

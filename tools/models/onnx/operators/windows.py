@@ -3,18 +3,22 @@
 import math
 from typing import Any
 
+from tvm import te
+
 from opkiln.dsl.notation import call, sizes
+from opkiln.dsl.notation.stages import stage
 from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators import convolution, pooling
-from opkiln.dsl.operators.sizes import ceil_div, shape_of
+from opkiln.dsl.operators.sizes import Requirements, ceil_div, shape_of
+from opkiln.dsl.operators.windows import slide
 from opkiln.tools.models.onnx import values
 from opkiln.tools.models.onnx.operators import quantised
-from opkiln.tools.models.onnx.table import Tensor, Value, define
+from opkiln.tools.models.onnx.table import Fixed, Tensor, Value, define
 from opkiln.tools.models.onnx.values import along, centred, tensor
 
 
 def _geometry(
-    x: Any,
+    plane: Any,
     kernel_shape: Any,
     strides: Any = None,
     dilations: Any = None,
@@ -22,11 +26,11 @@ def _geometry(
     auto_pad: str = "NOTSET",
 ) -> dict[str, Any]:
     """Return the stride, dilation and padding of a window, as `operators` takes them."""
-    rank = x.ndim - 2
+    rank = len(plane)
     strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
     padding: Any = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else 0
     if auto_pad == "SAME_LOWER":
-        axes = zip(map(sizes.fixed, shape_of(x)[2:]), kernel_shape, strides, dilations, strict=True)
+        axes = zip(map(sizes.fixed, plane), kernel_shape, strides, dilations, strict=True)
         totals = [max((ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes]
         padding = [(total - total // 2, total // 2) for total in totals]
     elif auto_pad not in ("NOTSET", ""):
@@ -35,7 +39,7 @@ def _geometry(
 
 
 def _correlate(x: Any, w: Any, kernel_shape: Any = None, group: int = 1, **window: Any) -> Any:
-    geometry = _geometry(x, shape_of(w)[2:], **window)
+    geometry = _geometry(shape_of(x)[2:], shape_of(w)[2:], **window)
     return convolution.conv(x.ndim - 2, x, w, groups=group, **geometry)
 
 
@@ -115,7 +119,7 @@ def transposed(
 def _pool(x: Any, kernel_shape: Any, ceil_mode: int = 0, **window: Any) -> dict[str, Any]:
     # Automatic padding gives as many windows whichever way it rounds.
     rounds_up = bool(ceil_mode) and window.get("auto_pad", "NOTSET") in ("NOTSET", "")
-    geometry = _geometry(x, kernel_shape, **window)
+    geometry = _geometry(shape_of(x)[2:], kernel_shape, **window)
     return {"kernel": kernel_shape, "ceil_mode": rounds_up, **geometry}
 
 
@@ -142,6 +146,23 @@ def average_pool(x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Any
         if any(max(pair) > (k - 1) * gap for pair, k, gap in spans) and not options["ceil_mode"]:
             x, options["padding"] = call("F.pad", x, sum(sides[::-1], ())), 0
     return pooling.avg_pool(x.ndim - 2, x, count_include_pad=bool(count_include_pad), **options)
+
+
+@define("Col2Im")
+def fold(columns: Tensor, image_shape: Fixed, block_shape: Fixed, **window: Any) -> Any:
+    """Return an image in which each cell is the sum of the taps that fell on it."""
+    geometry, checks = _geometry(image_shape, block_shape, **window), Requirements()
+    windows = slide(image_shape, block_shape, **geometry, requirements=checks)
+    blocks = columns.unflatten(2, [w.count for w in windows]).unflatten(1, (-1, *block_shape))
+    taps = [te.reduce_axis((0, size)) for size in block_shape]
+
+    def cell(n: Any, c: Any, *place: Any) -> Any:
+        starts = [(i - w.cell(0, k), w) for i, k, w in zip(place, taps, windows, strict=True)]
+        tests = (te.all(s >= 0, s % w.stride == 0, s // w.stride < w.count) for s, w in starts)
+        term = blocks(n, c, *taps, *(s // w.stride for s, w in starts))
+        return te.sum(term, taps, where=te.all(*tests))
+
+    return checks.guard(stage("fold", (*shape_of(blocks)[:2], *image_shape), cell))
 
 
 @define("LpPool")
