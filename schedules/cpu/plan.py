@@ -115,7 +115,7 @@ def schedule(
 
 
 def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
-    """Decide on them. A whole config with no word of downsampling is for the usual estimates."""
+    """Return the least sizes to assume. A whole config with no word of them is for none."""
     if not (sizes := downsampling.least_sizes(graph)):
         return {}
     usual = DownsamplingConfig(not choices.omits("downsampling"))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from opkiln.dsl.errors import ArgumentError
 
 FORMAT_VERSION = 1
+_MOST = 1_000_000  # for one of `Sizes`
 
 Config = TypeVar("Config")
 # By decision and then by field: a value, or all the legal values.
@@ -23,7 +24,7 @@ class Space(Settings):
 
 
 class Sizes(tuple[int, ...]):
-    """The sizes that a tuner tries, for a field that may be any positive integer.
+    """The sizes that a tuner tries, for a field that may be any from 1 to a million.
 
     A heuristic may then compute its size, and still change without refusing a stored one.
     """
@@ -59,7 +60,7 @@ class Choices:
         self.space[key] = {f: sorted({value, *options.get(f, ())}) for f, value in fields.items()}
         for field, value in self.given.get(key, {}).items():
             legal = self.space[key].get(field)
-            if isinstance(options.get(field), Sizes) and type(value) is int and value > 0:
+            if isinstance(options.get(field), Sizes) and type(value) is int and 0 < value <= _MOST:
                 legal = sorted({value, *self.space[key][field]})
             if legal is not None and value in legal:
                 fields[field] = legal[legal.index(value)]

@@ -18,8 +18,8 @@ NO_FAULT = -(2**63)
 CODE_SIZE = "opkiln.code_size"
 
 Role = Literal["input", "output", "status", "packed", "workspace"]
-# It hands over each TVM function with its name as soon as that is written, so that compiling can
-# begin. The functions are already low-level: flat buffers and explicit vectors.
+# Writes a program's TVM functions, and passes each with its name to a callback at once, so that
+# compiling can begin. They are already low-level: flat buffers and explicit vectors.
 Emit = Callable[[Callable[[str, Any], None]], None]
 
 

@@ -762,3 +762,14 @@ def test_estimates_take_a_shrunk_dimension_to_leave_some_cells():
     with assuming_at_least(downsampling.least_sizes(graph)):
         assert (typical(h), typical(h, Assume.LONG), typical(n)) == (224, 4096, 64)
     assert typical(h) == 64
+
+
+def test_a_math_epilogue_takes_no_workspace_under_a_limit_or_a_config_without_it():
+    x, w = gaussian((512, 64), (64, 512))
+    wanted = (torch.tensor(x).double() @ torch.tensor(w).double()).sigmoid()
+    build = functools.partial(opkiln.build, lambda x, w: (x @ w).sigmoid(), [x.shape, w.shape])
+    limit = opkiln.Policy(workspace_limit=1 << 18)
+    kernels = build(), build(policy=limit), build(config=dump({"0.layout.0": {}}))
+    for kernel, in_registers in zip(kernels, (False, True, True), strict=True):
+        assert f"epilogue.0: in_registers={in_registers}" in kernel.explain()
+        assert_allclose(kernel(x, w), wanted, rtol=0, atol=1e-5)

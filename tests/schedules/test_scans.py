@@ -163,6 +163,13 @@ def test_the_bits_do_not_depend_on_the_threads(monkeypatch):
     np.testing.assert_equal(*results)
 
 
+@pytest.mark.parametrize("sequences", [0, 2**62, 1.5])
+def test_an_absurd_number_of_sequences_is_refused(sequences):
+    config = dump({"0.scan.0": {"sequences": sequences}})
+    with pytest.raises(opkiln.Error, match="it sets sequences"):
+        opkiln.build(lambda x: x.cumsum(-1), [(70, 500)], config=config)
+
+
 @pytest.mark.parametrize("sequences", [None, 11])
 def test_a_scan_from_memory_prefetches_and_takes_any_stored_size(sequences):
     x = np.random.default_rng(0).integers(-9, 9, (70, 125_000)).astype("float32")

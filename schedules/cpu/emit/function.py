@@ -5,7 +5,7 @@ constants of all out of the loop over tasks, and spill a register tile's totals 
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
@@ -54,6 +54,10 @@ class _Buffers(dict[Tensor, Any]):
 
 
 class StepEmitter:
+    # These last for one call of `emit`.
+    _take: Callable[[str, Any], None]
+    _numbers: Iterator[int]
+
     def __init__(
         self,
         name: str,

@@ -23,7 +23,7 @@ index_select isinf isnan le leaky_relu linear log log10 log1p log2 logcumsumexp 
 logical_not logical_or logical_xor lt masked_fill matmul max maximum mean min minimum mm mul ne neg
 one_hot permute pow prod reciprocal relu remainder repeat round rsqrt scaled_dot_product_attention
 scatter scatter_add select sigmoid sign silu sin sinh split split_with_sizes sqrt squeeze sub sum t
-tan tanh transpose tril triu trunc unbind unfold unsqueeze var var_mean view where"""
+tan tanh transpose tril triu trunc unbind unsqueeze var var_mean view where"""
 _RENAMED = {
     **{"_unsafe_view": "reshape", "_to_copy": "Tensor.to", "alias": "Tensor.contiguous"},
     **dict.fromkeys(("detach", "lift_fresh_copy"), "clone"),
@@ -31,6 +31,7 @@ _RENAMED = {
     **{name: f"torch.{name}" for name in ("arange", "full", "full_like", "scalar_tensor")},
     **{"linalg_vector_norm": "linalg.vector_norm", "empty": "torch.empty"},
     "true_divide": "div",
+    "unfold": "Tensor.unfold",
     "prims::convert_element_type": "Tensor.to",
 }
 
@@ -45,7 +46,7 @@ def define(names: str) -> Callable[[Function], Function]:
 
 
 for _name in _ALIKE.split():
-    _key = next(k for home in ("", "torch.", "Tensor.", "F.") if (k := home + _name) in FUNCTIONS)
+    _key = next(k for home in ("", "torch.", "F.", "Tensor.") if (k := home + _name) in FUNCTIONS)
     define(_name)(functools.partial(call, _key))
 for _name, _key in _RENAMED.items():
     define(_name)(functools.partial(call, _key))

@@ -20,9 +20,9 @@ from torch.fx.node import map_arg
 from opkiln.dsl.errors import Error
 from opkiln.tools.models.pytorch.graph import (
     Spec,
+    decompositions_from,
     describe,
     function_of,
-    into_the_table,
     is_size,
     kind_of,
     spec_of,
@@ -42,7 +42,7 @@ def backend(module: Any, examples: Sequence[Any]) -> Any:
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    return into_the_table(core_aten_decompositions())
+    return decompositions_from(core_aten_decompositions())
 
 
 def _compile(module: Any, examples: Sequence[Any]) -> Any:

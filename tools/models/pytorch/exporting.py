@@ -17,8 +17,8 @@ from opkiln.tools.models.declaring import Input, constant, request_for, with_bat
 from opkiln.tools.models.pytorch.graph import (
     Reader,
     Spec,
+    decompositions_from,
     describe,
-    into_the_table,
     is_size,
     spec_of,
 )
@@ -112,7 +112,9 @@ def _exported(module: Any, examples: Sequence[Any], patterns: Sequence[Any]) -> 
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.export.export(module, tuple(traced), dynamic_shapes=shapes)
-            return program.run_decompositions(into_the_table(torch.export.default_decompositions()))
+            return program.run_decompositions(
+                decompositions_from(torch.export.default_decompositions())
+            )
     except (Error, MemoryError):
         raise
     except Exception as error:

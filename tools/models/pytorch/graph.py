@@ -98,10 +98,10 @@ def function_of(node: Any) -> Any:
     return aten.OPERATORS.get(node.target._schema.name.removeprefix("aten::"))
 
 
-def into_the_table(decompositions: Any) -> dict[Any, Any]:
-    """Return PyTorch's decompositions and some more, less those of the table's own operators."""
+def decompositions_from(usual: Any) -> dict[Any, Any]:
+    """Return the `usual` decompositions and some more, less those of the table's operators."""
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    pairs = [*decompositions.items(), *more.items()]
+    pairs = [*usual.items(), *more.items()]
     return {op: how for op, how in pairs if op.name()[6:].partition(".")[0] not in aten.OPERATORS}
 
 

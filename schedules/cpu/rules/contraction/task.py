@@ -40,6 +40,11 @@ class SliversConfig:
     is_used: bool
 
 
+@dataclass(frozen=True)
+class EpilogueConfig:
+    in_registers: bool
+
+
 def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Statement]]:
     """Return the cuts that divide the output into tasks, and the body of one task."""
     most = registers.MOST_ROWS, registers.MOST_VECTORS
@@ -284,17 +289,26 @@ class _Task:
         column = self.axes.block_column
         stand_ins = [load(Tensor("total", (), source.dtype), ()) for source in block.sources]
         store = self.contraction.finished(stand_ins)
-        if nest.has_long_chain(store.values):  # the totals would leave it no registers
-            return None
         store = store.at(tiling.positions([*self.rows, *self.columns]))
         store = store.at(self.at_row | tiling.unravelled(self.columns, column))
         if index.coefficient(store.offset, self.axes.column) is not ONE or any(
             e.uses(self.axes.column) for e in find(Op.FLOORDIV, *flatten(store))
         ):
             return None
+        if nest.has_long_chain(store.values) and not self._finishes_in_registers():
+            return None
         store = store.only_where(logic.below(column, tiling.points(self.columns)))
         totals = dict(zip(stand_ins, block.results(), strict=True))
         return store.with_values(replace_nodes(store.values, totals))
+
+    def _finishes_in_registers(self) -> bool:
+        """Decide where math functions run. A tile's totals leave them too few registers.
+
+        A loop of their own takes workspace, and a whole config with no word of it is for none.
+        """
+        choices, is_limited = self.builder.choices, self.context.limits.workspace_bytes is not None
+        usual = EpilogueConfig(is_limited or choices.group_omits("epilogue"))
+        return choices.pick("epilogue", usual, in_registers=(False, True)).in_registers
 
     def _epilogue(self, totals: Sequence[Tensor]) -> Nest:
         place = [tiling.flat_position(self.rows), tiling.flat_position(self.columns)]

@@ -42,7 +42,7 @@ def heuristic(context: Context, scan: Scan) -> ScanConfig:
     if any(map(is_contraction, stages)):
         sequences = max(min(sequences, fitting), _ROWS_FOR_WEIGHTS)
     else:
-        sequences = min(sequences, _streams(context, scan) if is_crosswise else fitting)
+        sequences = min(sequences, _most_transposed(context, scan) if is_crosswise else fitting)
         sequences = max(sequences, LINE * 4 // each, 1)
     steps = max(n for n in STEPS if n <= max(_NEAR_BYTES // (sequences * each), _LEAST_STEPS))
     return ScanConfig(sequences, max(steps, LINE * 4) if is_crosswise else steps)
@@ -59,7 +59,7 @@ def cuts_of(scan: Scan, config: ScanConfig) -> list[tiling.Cut]:
     return [tiling.Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
 
 
-def _streams(context: Context, scan: Scan) -> int:
+def _most_transposed(context: Context, scan: Scan) -> int:
     """Return how many sequences to transpose at once: fewer, if the scan waits for memory."""
     is_near = context.is_cached(scan.reads - set(scan.outputs), Assume.SINGLE)
     return _TRANSPOSED if is_near or cost(scan.values) > _LIGHT else _TRANSPOSED // 2

@@ -30,7 +30,7 @@ def prefetches(
     if is_near or len(sequences) != 1 or count is None:
         return
     for tensor, offset in runs:
-        # As many steps as a line has elements ask for one line of as many sequences.
+        # Each step asks for a line of one sequence in every `line`, and they take turns.
         line = ALIGNMENT // itemsize(tensor.dtype)
         for first in range(0, count, line):
             place = {frame.step: frame.step // line * line, sequences[0]: first + frame.step % line}
