@@ -1,5 +1,6 @@
 """The result of scheduling: functions to compile, and plain data on how to call them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -111,7 +112,9 @@ class Program:
     space: Settings  # the legal values of each setting in `config`, while the others stay
     reproducible: bool  # the same bits on every run, with any number of threads
 
+    @functools.cached_property
     def functions(self) -> dict[str, Any]:
+        """All the functions. They are kept, as their LLVM IR holds their objects' addresses."""
         found: dict[str, Any] = {}
         self.emit(found.__setitem__)
         return found

@@ -42,13 +42,13 @@ class CpuTarget:
 
     def source(self, compiled: Compiled, kind: str | None) -> str:
         if kind in (None, "ll"):
-            return codegen.generate(compiled.program().functions(), self.processor).inspect_source(
+            return codegen.generate(compiled.program().functions, self.processor).inspect_source(
                 "ll"
             )
         if kind == "asm":
             return compiled.image.code
         if kind == "tir":
-            return tvm.IRModule(compiled.program().functions()).script()
+            return tvm.IRModule(compiled.program().functions).script()
         raise ArgumentError(f"kind is {kind!r}; a CPU kernel has 'll' (the default), 'asm', 'tir'")
 
     def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:

@@ -42,7 +42,7 @@ class CudaTarget:
         return schedule(graph, self.gpu, limits, config, strict)
 
     def compile(self, program: Program) -> Image:
-        code = codegen.generate(tvm.IRModule(program.functions()))
+        code = codegen.generate(tvm.IRModule(program.functions))
         lines = [f"CUDA, {self.gpu.multiprocessors} multiprocessors", program.explanation]
         for architecture in self.architectures if self.compiler else ():
             binary = compilers.compile_for(code.source, architecture)
@@ -72,7 +72,7 @@ class CudaTarget:
                 text, compilers.virtual(self.architectures[0])
             ).data.decode()
         if kind == "tir":
-            return tvm.IRModule(compiled.program().functions()).script()
+            return tvm.IRModule(compiled.program().functions).script()
         raise ArgumentError(f"kind is {kind!r}; a CUDA kernel has 'cu' (the default), 'ptx', 'tir'")
 
     def export(self, path: Path, kernels: Sequence[tuple[str, Compiled]]) -> None:

@@ -57,7 +57,7 @@ def _fixed_buffers(compiled: Compiled, processor: Processor) -> Mapping[int, np.
     interface, assembly, here = compiled.image.interface, compiled.image.code, this_processor()
     if lacking_here(processor.machine.architecture, processor.extensions):
         setup = executable.functions_of(interface.setup)
-        functions = compiled.program().functions().items()
+        functions = compiled.program().functions.items()
         kept = {name: f for name, f in functions if name.startswith(setup)}
         assembly = codegen.assemble(emitting(kept), here)
     code = executable.load(assembly, interface.setup)
