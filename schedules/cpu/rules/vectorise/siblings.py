@@ -49,14 +49,13 @@ def _together(first: Nest, second: Nest) -> Nest | None:
 
     if transform(other, rename) != own:
         return None
-    renamed = dict(zip(other, own, strict=True))
     alike = replace(
         second,
-        axes=tuple(renamed[axis] for axis in second.axes),
+        axes=tuple(names[axis.data] for axis in second.axes),
         writes=first.writes,
-        lane=second.lane and renamed[second.lane],
-        vector=second.vector and renamed[second.vector],
-        unroll={renamed[axis]: copies for axis, copies in second.unroll.items()},
+        lane=second.lane and names[second.lane.data],
+        vector=second.vector and names[second.vector.data],
+        unroll={names[axis.data]: copies for axis, copies in second.unroll.items()},
     )
     writes = transform(second.writes, rename)
     shared = set(find(Op.FETCH, *first.writes)).intersection(find(Op.FETCH, *writes))

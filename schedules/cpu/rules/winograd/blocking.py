@@ -26,7 +26,7 @@ _FILTER_SHARE = 0.7  # of those cycles, for a filter: it has fewer cells
 _COPY_CYCLES, _GATHER_CYCLES = 0.55, 1.5  # for an element
 _STREAM_CYCLES = 0.12  # for an element from beyond the second cache
 _SPILL_CYCLES = 0.5  # for an element that goes out to memory and back
-_LATE_CHANNELS = 256
+_LATE_CHANNELS = 256  # filters, from which a layer is taken to be late in its network
 _MOST_WORKSPACE = 2  # times the operands and the result
 _MOST_HELD = 5  # times the second cache; beyond that the transforms wait for memory
 
