@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te
 
 from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.te.copies import Aliases
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,3 +19,4 @@ class Declaration:
     guards: tuple[Expr, ...]  # the conditions on the dimensions under which it declares this
     # The placeholders that stand for captured arrays, with their values. They are not `inputs`.
     constants: dict[te.Tensor, np.ndarray] = field(default_factory=dict)
+    aliases: Aliases = field(default_factory=dict)

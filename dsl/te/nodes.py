@@ -10,10 +10,12 @@ from tvm import ir, sym, te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from opkiln.dsl.te.copies import Aliases, Copy
 
 MAX_DEPTH = 1000  # of one stage's expression
 MAX_OPERATIONS = 50_000  # in one stage's expression
 MAX_STAGES = 10_000
+MAX_COPIES = 100_000  # stages of an imported model, which TVM never holds in one chain
 
 _COMPUTE_OP, _SCAN_OP = te._ffi_api.ComputeOp, te._ffi_api.ScanOp
 (_BODY,) = te.ComputeOp.__tvm_ffi_type_info__.fields
@@ -82,14 +84,18 @@ def tensors_read(stage: str, roots: list[Any]) -> list[te.Tensor]:
     return found
 
 
-def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterator[Any]:
+def operations_in_order(
+    tensors: Sequence[te.Tensor], done: Any = (), aliases: Aliases | None = None
+) -> Iterator[Any]:
     """Yield the operations that `tensors` need, producers first, skipping those in `done`.
 
     A scan stands for the stages of its step too.
     """
-    known = functools.cache(_predecessors)
+    known = functools.cache(predecessors)
 
-    def outside(operation: Any) -> list[te.Tensor]:
+    def outside(operation: Any) -> list[Any]:
+        if aliases and operation in aliases:
+            return [aliases[operation]]
         if not isinstance(operation, te.ScanOp):
             return known(operation)
         step = step_of(operation, done, known)
@@ -100,15 +106,15 @@ def operations_in_order(tensors: Sequence[te.Tensor], done: Any = ()) -> Iterato
 
 
 def step_of(
-    scan: Any, done: Any = (), predecessors: Callable[[Any], list[te.Tensor]] | None = None
+    scan: Any, done: Any = (), known: Callable[[Any], list[te.Tensor]] | None = None
 ) -> list[Any]:
     """Return the operations that `scan` runs at each step, in order. None of them is in `done`."""
-    predecessors = predecessors or functools.cache(_predecessors)
+    known = known or functools.cache(predecessors)
     states = {state.op for state in scan.state_placeholder}
-    behind = [each for each in _in_order(scan.update, done, predecessors) if each not in states]
+    behind = [each for each in _in_order(scan.update, done, known) if each not in states]
     step = set(states)
     for operation in behind:
-        if any(tensor.op in step for tensor in predecessors(operation)):
+        if any(tensor.op in step for tensor in known(operation)):
             step.add(operation)
     if getattr(scan.init[0].shape[0], "value", None) != 0:
         step |= _looking_back(scan, behind, step)
@@ -160,9 +166,9 @@ def _starts_early(operation: Any) -> bool:
 
 
 def _in_order(
-    tensors: Sequence[te.Tensor], done: Any, predecessors: Callable[[Any], list[te.Tensor]]
+    tensors: Sequence[te.Tensor], done: Any, before: Callable[[Any], list[te.Tensor]]
 ) -> Iterator[Any]:
-    seen, earlier = set(), len(done)
+    seen, earlier, copies = set(), len(done), 0
     stack = [(tensor.op, False) for tensor in reversed(tensors)]
     while stack:
         operation, is_ready = stack.pop()
@@ -170,17 +176,20 @@ def _in_order(
             yield operation
         elif operation not in seen and operation not in done:
             seen.add(operation)
-            if earlier + len(seen) > MAX_STAGES:
+            copies += isinstance(operation, Copy)
+            if copies > MAX_COPIES:
+                refuse_stages(tensors, MAX_COPIES)
+            if earlier + len(seen) - copies > MAX_STAGES:
                 refuse_stages(tensors)
             stack.append((operation, True))
-            stack += [(tensor.op, False) for tensor in reversed(predecessors(operation))]
+            stack += [(tensor.op, False) for tensor in reversed(before(operation))]
 
 
 def follow_dependence(tensors: Sequence[te.Tensor], depends: dict[Any, bool]) -> None:
     """Add to `depends` each operation behind `tensors`: whether it needs one that has True."""
-    predecessors = functools.cache(_predecessors)
-    for operation in _in_order(tensors, depends, predecessors):
-        depends[operation] = any(depends[tensor.op] for tensor in predecessors(operation))
+    known = functools.cache(predecessors)
+    for operation in _in_order(tensors, depends, known):
+        depends[operation] = any(depends[tensor.op] for tensor in known(operation))
 
 
 def reaches(tensors: Sequence[te.Tensor], wanted: Any, avoided: Any) -> bool:
@@ -268,11 +277,10 @@ def comm_reducer(left: Any, right: Any, results: Any, identity: Any) -> Any:
     return reducer
 
 
-def refuse_stages(chain: Any) -> NoReturn:
+def refuse_stages(chain: Any, most: int = MAX_STAGES) -> NoReturn:
     _never_free(chain)
     raise UnsupportedError(
-        f"the declaration has over {MAX_STAGES} stages, the most allowed; "
-        "build it as several kernels"
+        f"the declaration has over {most} stages, the most allowed; build it as several kernels"
     )
 
 
@@ -311,7 +319,9 @@ def is_one_reduction(body: Sequence[Any]) -> bool:
     )
 
 
-def _predecessors(operation: Any) -> list[te.Tensor]:
+def predecessors(operation: Any) -> list[te.Tensor]:
+    if isinstance(operation, Copy):
+        return list(operation.inputs.values())
     if isinstance(operation, te.PlaceholderOp):
         return []
     if isinstance(operation, te.ScanOp):

@@ -16,6 +16,7 @@ from tvm import ir, te, tirx
 from opkiln.dsl import marks
 from opkiln.dsl.dtypes import SUPPORTED
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
+from opkiln.dsl.te.copies import Copy
 from opkiln.dsl.te.declaration import Declaration
 from opkiln.dsl.te.nodes import operations_in_order, reaches
 from opkiln.dsl.te.tracing.guards import Guards
@@ -61,13 +62,15 @@ def trace(
     assert state.guards is not None
     # This also refuses what is too large, before it can be freed.
     constants = {}
-    for operation in operations_in_order(outputs):
+    for operation in operations_in_order(outputs, aliases=state.aliases):
+        if isinstance(operation, Copy):
+            continue
         state.guards.guard_broadcast(operation)
-        if constant := marks.constant_of(operation.output(0)):
+        if constant := state.arrays.get(operation) or marks.constant_of(operation.output(0)):
             constants[constant.placeholder] = constant.values
     state.widenings.warn(name_of(fn), outputs)
     single, guards = isinstance(result, te.Tensor), tuple(state.guards.conditions)
-    return Declaration(inputs, outputs, dimensions, single, guards, constants)
+    return Declaration(inputs, outputs, dimensions, single, guards, constants, state.aliases)
 
 
 def _call_guarded(

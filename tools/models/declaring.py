@@ -16,9 +16,12 @@ from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.errors import UnsupportedError
 from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.operands import dtype_name
+from opkiln.dsl.notation.stages import stage
+from opkiln.dsl.operators.sizes import shape_of, wide
 from opkiln.dsl.process import room_to_recurse
 from opkiln.dsl.te.trace import Shape
 from opkiln.dsl.te.tracing.state import current
+from opkiln.dsl.te.tracing.templates import traced_once
 from opkiln.tools.compile.request import BUILDING, Request
 
 _LONGEST_NAME = 200
@@ -44,14 +47,21 @@ def constant(values: np.ndarray) -> te.Tensor:
     """
     dtype = dtype_name(values.dtype.name)
     if not values.flags.c_contiguous and values.T.flags.c_contiguous:
-        return constant(values.T).permute(list(range(values.ndim))[::-1])
+        order = list(range(values.ndim))[::-1]
+        return traced_once(call, ["permute", constant(values.T), order], {})
     if values.size > 1 or dtype == "uint64":
         known, key = current().constants, (values.shape, dtype, values.strides, values.ctypes.data)
         if key not in known:
-            known[key] = marks.constant(values)
+            given = te.placeholder(list(map(wide, values.shape)), dtype, "constant")
+            current().arrays[given.op] = marks.Constant(given, values)
+            known[key] = traced_once(_held, [given], {})
         return known[key]
     number = values.astype(float if dtype in FLOATS else dtype).item() if values.size else 0
-    return call("torch.full", values.shape, number, dtype=dtype)
+    return traced_once(call, ["torch.full", values.shape, number], {"dtype": dtype})
+
+
+def _held(given: te.Tensor) -> te.Tensor:
+    return stage("constant", shape_of(given), given, marks.IN_RANGE)
 
 
 class Nodes:

@@ -7,8 +7,8 @@ from typing import Any
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, dimension, integer
-from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, dimension, integer
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.verify import verified
 from opkiln.dsl.process import room_to_recurse
@@ -47,7 +47,7 @@ def read_pieces(
         return dimension(names[var]) if sizes is None else integer(sizes[names[var]])
 
     has_float64 = any(str(tensor.dtype) == "float64" for tensor in declaration.inputs)
-    reader = StageReader(dimension_of, has_float64=has_float64)
+    reader = StageReader(dimension_of, has_float64=has_float64, aliases=declaration.aliases)
     inputs = tuple(reader.read([*declaration.inputs, *declaration.constants]))
     copies = [
         copy_of(source, str(declared.dtype))
@@ -77,7 +77,7 @@ def read_pieces(
         tuple(copy.outputs[0] for copy in copies),
         tuple(declaration.dimensions if sizes is None else ()),
         (
-            *(_noted(stage, reader) for stage in reader.stages),
+            *map(reader.noted, reader.stages),
             *(stage for stage, _ in checks),
             *feeds,
             *copies,
@@ -86,8 +86,8 @@ def read_pieces(
         {stage.outputs[0]: message for stage, message in checks},
     )
     stages, used = needed(graph, externs)
-    for tensor in reader.placeholders:
-        if tensor not in inputs and any(tensor in stage.reads for stage in stages):
+    for tensor in sorted(set(reader.placeholders).difference(inputs), key=lambda t: t.serial):
+        if any(tensor in stage.reads for stage in stages):
             raise ArgumentError(
                 f"the declaration reads the placeholder {tensor.name}, which is not one of its "
                 "inputs; take it as an argument"
@@ -95,11 +95,6 @@ def read_pieces(
     graph = replace(graph, stages=stages)
     pieces = cut(graph, used) if used else [graph]
     return graph, [verified(p, "reading") if isinstance(p, Graph) else p for p in pieces]
-
-
-def _noted(stage: Stage, reader: StageReader) -> Stage:
-    note = reader.mark(stage, marks.NOTE)
-    return replace(stage, notes=(str(note),)) if note else stage
 
 
 def _requirements(reader: StageReader, guards: Sequence[Expr]) -> tuple[tuple[Expr, str], ...]:
@@ -113,10 +108,13 @@ def _requirements(reader: StageReader, guards: Sequence[Expr]) -> tuple[tuple[Ex
         messages.setdefault(
             reader.expression_reader("a requirement").value(condition), str(message)
         )
+    firsts: dict[Expr, Tensor] = {}
     for tensor in (tensor for stage in reader.stages for tensor in stage.outputs):
-        message = f"{tensor.name} has shape {show_shape(tensor.shape)}; no size may be negative"
         for size in tensor.shape:
-            messages.setdefault(logic.not_negative(size), message)
+            firsts.setdefault(size, tensor)
+    for size, tensor in firsts.items():
+        message = f"{tensor.name} has shape {show_shape(tensor.shape)}; no size may be negative"
+        messages.setdefault(logic.not_negative(size), message)
     if FALSE in messages:
         raise ArgumentError(messages[FALSE])
     return tuple((condition, text) for condition, text in messages.items() if condition is not TRUE)

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.copying import Copier
+from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
 from opkiln.dsl.ir.values import cast, load, select, working_dtype
+from opkiln.dsl.te.copies import Aliases, Copy
 from opkiln.dsl.te.nodes import dtype_of, operations_in_order, step_of, tensors_read
 from opkiln.dsl.te.reader.expressions import ExpressionReader
 from opkiln.dsl.te.reader.externs import Extern
@@ -42,11 +44,29 @@ class Scan:
     tensors: dict[Any, Sequence[Tensor]]  # of each operation of the step, a row for each step
 
 
+class _Original(NamedTuple):
+    """An operation that has been read for its copies."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    copier: Copier
+
+
 class StageReader:
     """Reads tensors and all that they depend on. Intermediates get their working dtype."""
 
-    def __init__(self, dimension_of: Callable[[Any], Expr], *, has_float64: bool) -> None:
-        self.dimension_of, self.has_float64 = dimension_of, has_float64
+    def __init__(
+        self,
+        dimension_of: Callable[[Any], Expr],
+        *,
+        has_float64: bool,
+        aliases: Aliases | None = None,
+    ) -> None:
+        self.dimension_of, self.has_float64, self._aliases = (
+            dimension_of,
+            has_float64,
+            aliases or {},
+        )
         self.stages: list[Stage] = []
         self.placeholders: list[Tensor] = []
         self.origins: dict[Tensor, te.Tensor] = {}
@@ -54,9 +74,13 @@ class StageReader:
         # Each te.extern, as yet with the inputs that it has before they are stored.
         self.externs: dict[Any, Extern] = {}
         self.scans: dict[Stage, Scan] = {}  # for each stage of a step
-        self._tensors: dict[Any, Sequence[Tensor]] = {}
+        self._tensors: dict[Any, Any] = {}  # by operation and output
         self._scans: dict[Any, Scan] = {}
         self._is_in_step = False
+        self._originals: dict[
+            Hashable, _Original
+        ] = {}  # by operation, and the dtypes that it reads
+        self._marks = functools.cache(lambda operation: dict(operation.attrs or {}))
 
     def tensor_of(self, tensor: te.Tensor) -> Tensor:
         """Return our tensor for one of te's that has been read."""
@@ -64,7 +88,11 @@ class StageReader:
 
     def mark(self, stage: Stage, key: str) -> Any:
         operation = self.operations.get(stage)
-        return None if operation is None else marks.mark_of(operation.output(0), key)
+        return None if operation is None else self._marks(operation).get(key)
+
+    def noted(self, stage: Stage) -> Stage:
+        note = not stage.notes and self.mark(stage, marks.NOTE)
+        return replace(stage, notes=(str(note),)) if note else stage
 
     def extern_of(self, stage: Stage) -> Extern | None:
         """Return the extern that wrote what `stage` copies."""
@@ -72,7 +100,13 @@ class StageReader:
 
     def read(self, tensors: Iterable[te.Tensor]) -> list[Tensor]:
         tensors = list(tensors)
-        for operation in operations_in_order(tensors, self._tensors):
+        for operation in operations_in_order(tensors, self._tensors, self._aliases):
+            if isinstance(operation, Copy):
+                self._tensors[operation] = self._read_copy(operation)
+                continue
+            if operation in self._aliases:
+                self._tensors[operation] = [self.tensor_of(self._aliases[operation])]
+                continue
             self._tensors[operation] = made = self._read_operation(operation)
             is_input = isinstance(operation, te.PlaceholderOp)
             if not self._is_in_step or is_input or marks.constant_of(operation.output(0)):
@@ -165,6 +199,24 @@ class StageReader:
             totals = add_stage(reduction.results())
             results += add_stage(finish([load(t, here) for t in totals])) if finish else totals
         return [results[body.value_index] for body in operation.body]
+
+    def _read_copy(self, copy: Copy) -> Sequence[Tensor]:
+        inputs = list(map(self.tensor_of, copy.inputs.values()))
+        key = copy.original, *(tensor.dtype for tensor in inputs)
+        if (original := self._originals.get(key)) is None:
+            inner = StageReader(self.dimension_of, has_float64=self.has_float64)
+            for (operation, position), tensor in zip(copy.inputs, inputs, strict=True):
+                inner._tensors.setdefault(operation, {})[position] = tensor
+            outputs = inner._read_operation(copy.original)
+            original = _Original(inputs, outputs, Copier(list(map(inner.noted, inner.stages))))
+            # A fingerprint counts the symbols of each reducer that is not built in.
+            values = (value for stage in inner.stages for value in stage.values)
+            if all(e.data.kind for e in find(Op.REDUCE, *values)):
+                self._originals[key] = original
+        made = original.copier.copy(dict(zip(original.inputs, inputs, strict=True)), copy.texts)
+        self.stages += made.stages
+        self.operations |= dict.fromkeys(made.stages, copy.original)
+        return [made.tensors[tensor] for tensor in original.outputs]
 
     def _read_scan(self, scan: Any, reader: ExpressionReader) -> Sequence[Tensor]:
         """Read the step as if the states were given, and then close the loop."""

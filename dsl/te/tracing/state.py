@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
+from opkiln.dsl.te.copies import Aliases
 from opkiln.dsl.te.tracing.guards import Guards
 from opkiln.dsl.te.tracing.widening import Widenings
 
@@ -38,6 +39,11 @@ class Trace:
     # By handle, each tensor such as `x[0]`, with the slice of `te` that it stands for.
     rows: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     constants: dict[Any, Any] = field(default_factory=dict)  # by their contents
+    arrays: dict[Any, Any] = field(default_factory=dict)  # by the placeholder's operation
+    templates: dict[Any, Any] = field(default_factory=dict)  # by function and arguments
+    is_in_template: bool = False
+    aliases: Aliases = field(default_factory=dict)
+    types: dict[Any, Any] = field(default_factory=dict)  # of the aliases
     # By id, each torch tensor that the declaration has made: a weak reference, and how.
     recipes: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     overwrites: list[Overwrite] = field(default_factory=list)

@@ -121,7 +121,7 @@ class _Reader:
         if result is None and is_known and node.op_type in table.FOLDS:
             result = _folded(table.FOLDS[node.op_type], given, attributes, context)
         if result is None or result is NotImplemented:
-            result = table.apply(table.OPERATORS[node.op_type], given, attributes, context)
+            result = table.apply(node.op_type, given, attributes, context)
         scope.steps[node.output[0]] = step
         return result
 
@@ -205,8 +205,9 @@ def _type_of(value: Any) -> Any:
 def _folded(function: Any, given: list[Any], attributes: Any, context: Any) -> Any:
     """Compute a node with NumPy. Sizes are arrays of objects meanwhile."""
     arrays = [x.values if isinstance(x, Sizes) else x for x in given]
+    inputs, options = table.arguments(function, arrays, attributes, context)
     with np.errstate(all="ignore"):
-        result = table.apply(function, arrays, attributes, context)
+        result = function(*inputs, **options)
     if result is NotImplemented or isinstance(result, Sizes):
         return result
     dtype = next((x.dtype for x in given if isinstance(x, Sizes)), None)

@@ -9,6 +9,7 @@ import numpy as np
 from opkiln.dsl.notation import call
 from opkiln.dsl.notation.reductions import shifted_total
 from opkiln.dsl.te.tracing.state import current
+from opkiln.dsl.te.tracing.templates import traced_once
 from opkiln.tools.models.declaring import shown, with_batch_norm
 from opkiln.tools.models.onnx import table, values
 
@@ -49,7 +50,7 @@ def _normalised_convolution(step: Step) -> Any:
     epsilon = step.attributes.get("epsilon", 1e-5)
     merged = with_batch_norm(weight, bias[0] if bias else None, statistics, epsilon)
     current().node = shown(conv.name)
-    return table.apply(table.OPERATORS["Conv"], [x, *merged], conv.attributes, conv.context)
+    return table.apply("Conv", [x, *merged], conv.attributes, conv.context)
 
 
 def _mixed_by_safe_softmax(step: Step) -> Any:
@@ -69,5 +70,9 @@ def _mixed_by_safe_softmax(step: Step) -> Any:
         return None
     if axis not in (-1, scores.ndim - 1):
         return None
+    return traced_once(_mixed, [scores, mixed], {})
+
+
+def _mixed(scores: Any, mixed: Any) -> Any:
     _, weights, total = shifted_total(scores, [scores.ndim - 1])
     return call("matmul", weights, mixed).div(total).masked_fill(total.isnan(), 0)

@@ -118,6 +118,10 @@ def tensor(value: Any) -> Any:
     return value.real if isinstance(value, Quantised) else value
 
 
+def operand(value: Any) -> Any:
+    return value if isinstance(value, Quantised) else tensor(value)
+
+
 def fixed(value: Any) -> Any:
     """Return an attribute, or an input that is known at import, as a number or a tuple of them."""
     if isinstance(value, te.Tensor | Quantised | Codes):

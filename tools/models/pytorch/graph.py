@@ -19,6 +19,7 @@ from opkiln.dsl.notation.operands import dtype_name
 from opkiln.dsl.notation.stages import cast, view
 from opkiln.dsl.operators.sizes import Size, shape_of, show, wide
 from opkiln.dsl.te.trace import as_outputs, call_declaring
+from opkiln.dsl.te.tracing.templates import traced_once
 from opkiln.tools.jit.pytorch.keys import lookup
 from opkiln.tools.models.declaring import Nodes
 from opkiln.tools.models.pytorch import aten, layers  # noqa: F401
@@ -122,7 +123,11 @@ class Reader:
                 raise UnsupportedError("this operator is not supported")
             if all(x in self.values or is_size(x) for x in node.all_input_nodes):
                 args, options = map_arg((node.args, node.kwargs), self._argument)
-                self.values[node] = self._fitted(function(*args, **options), spec)
+                is_plain = function not in (operator.getitem, _own_op)
+                result = (
+                    traced_once(function, args, options) if is_plain else function(*args, **options)
+                )
+                self.values[node] = self._fitted(result, spec)
         if node not in self.values:
             with Nodes().declaring("", kind):  # whatever fails here has been reported
                 self.values[node] = self._stand_in(spec)

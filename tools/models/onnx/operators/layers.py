@@ -9,11 +9,11 @@ from opkiln.dsl.notation.table import refuse
 from opkiln.dsl.operators.sizes import shape_of
 from opkiln.tools.models.onnx import values
 from opkiln.tools.models.onnx.operators import quantised
-from opkiln.tools.models.onnx.table import Tensor, Value, define
+from opkiln.tools.models.onnx.table import Operand, Tensor, define
 from opkiln.tools.models.onnx.values import along, tensor
 
 
-def _product(a: Value, b: Value, flips_a: int = 0, flips_b: int = 0) -> Any:
+def _product(a: Operand, b: Operand, flips_a: int = 0, flips_b: int = 0) -> Any:
     def multiply(left: Any, right: Any) -> Any:
         return call("matmul", left.mT if flips_a else left, right.mT if flips_b else right)
 
@@ -25,14 +25,14 @@ def _product(a: Value, b: Value, flips_a: int = 0, flips_b: int = 0) -> Any:
 
 
 @define("MatMul")
-def matmul(a: Value, b: Value) -> Any:
+def matmul(a: Operand, b: Operand) -> Any:
     return _product(a, b)
 
 
 @define("Gemm")
 def gemm(
-    a: Value,
-    b: Value,
+    a: Operand,
+    b: Operand,
     c: Tensor = None,
     *,
     alpha: float = 1.0,

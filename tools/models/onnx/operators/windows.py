@@ -13,7 +13,7 @@ from opkiln.dsl.operators.sizes import Requirements, ceil_div, shape_of
 from opkiln.dsl.operators.windows import slide
 from opkiln.tools.models.onnx import values
 from opkiln.tools.models.onnx.operators import quantised
-from opkiln.tools.models.onnx.table import Fixed, Tensor, Value, define
+from opkiln.tools.models.onnx.table import Fixed, Operand, Tensor, Value, define
 from opkiln.tools.models.onnx.values import along, centred, tensor
 
 
@@ -50,7 +50,7 @@ def _sums(a: values.Quantised, b: values.Quantised, **options: Any) -> Any:
 
 
 @define("Conv")
-def conv(x: Value, w: Value, bias: Tensor = None, **options: Any) -> Any:
+def conv(x: Operand, w: Operand, bias: Tensor = None, **options: Any) -> Any:
     if quantised.are_integers(x, w, 0, math.prod(values.shape(w)[1:])):
         y = quantised.rescaled(_sums(x, w, **options), x, w, 1)
     else:
