@@ -1,5 +1,6 @@
 """Copies of stages that read and write other tensors, as one layer of a model is of another."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,12 @@ from opkiln.dsl.ir.rewrite import rebuild
 
 _VAR, _LOAD = Op.VAR, Op.LOAD
 _BINDERS = (Op.REDUCE, Op.RESULT)
+_originals = weakref.WeakKeyDictionary[Stage, Stage]()
+
+
+def original_of(stage: Stage) -> Stage:
+    """Return what `stage` is a copy of, or itself. One analysis of their form serves both."""
+    return _originals.get(stage, stage)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Copier:
     def copy(self, tensors: Mapping[Tensor, Tensor], texts: Mapping[str, str]) -> Copied:
         """Return the stages with `tensors` replaced. Variables and the other outputs are new.
 
-        `texts` replaces names and notes.
+        No two may be replaced by one. `texts` replaces names and notes.
         """
         renamed = dict(tensors)
         for old in (t for stage in self.stages for t in stage.outputs if t not in renamed):
@@ -58,4 +65,5 @@ class Copier:
             )
             for stage in self.stages
         ]
+        _originals.update(zip(stages, self.stages, strict=True))
         return Copied(stages, renamed, nodes)

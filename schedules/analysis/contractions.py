@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.copying import original_of
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, terms, tokens, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
@@ -184,10 +185,14 @@ def _split_by_period(
     return parts, store.with_values(values), node
 
 
-_ARE_CONTRACTIONS = weakref.WeakKeyDictionary[Stage, bool]()  # several passes ask
+_MATCHES = weakref.WeakKeyDictionary[Stage, Contraction | Declined]()  # several passes ask
+
+
+def match_stage(stage: Stage) -> Contraction | Declined:
+    if (found := _MATCHES.get(stage)) is None:
+        found = _MATCHES[stage] = match(stage.axes, Store.of(stage))
+    return found
 
 
 def is_contraction(stage: Stage) -> bool:
-    if stage not in _ARE_CONTRACTIONS:
-        _ARE_CONTRACTIONS[stage] = isinstance(match(stage.axes, Store.of(stage)), Contraction)
-    return _ARE_CONTRACTIONS[stage]
+    return isinstance(match_stage(original_of(stage)), Contraction)

@@ -1,10 +1,14 @@
 """Finding what is the same work on other tensors, so that it is planned and compiled once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
+from opkiln.dsl.ir.ops import Op
+
+_SUM = Op.SUM
 
 
 class Form:
@@ -23,15 +27,16 @@ class Form:
         self.key: Hashable = (self._of(root), tuple(self._entries))
 
     def _of(self, thing: Any) -> Hashable:
-        kind = type(thing)
-        if kind is Expr or hasattr(kind, "__dataclass_fields__"):
-            if (number := self._numbers.get(id(thing))) is None:
-                entry = self._entry(thing)
-                number = self._numbers[id(thing)] = len(self._entries)
-                self._entries.append(entry)
+        if (number := self._numbers.get(id(thing))) is not None:
             return number
+        kind: Any = type(thing)
         if kind is tuple or kind is list:
-            return tuple(map(self._of, thing))
+            return tuple([self._of(part) for part in thing])
+        if kind is Expr or hasattr(kind, "__dataclass_fields__"):
+            entry = self._node(thing) if kind is Expr else self._entry(thing)
+            number = self._numbers[id(thing)] = len(self._entries)
+            self._entries.append(entry)
+            return number
         if kind is dict:
             return tuple(map(self._of, thing.items()))
         if isinstance(thing, set | frozenset):
@@ -39,10 +44,14 @@ class Form:
         # A plain number must not be taken for an entry's, nor 0.0 for -0.0.
         return repr(thing) if isinstance(thing, int | float | str) else thing
 
+    def _node(self, e: Expr) -> Hashable:
+        known = self._numbers.get
+        args = [known(id(arg)) or self._of(arg) for arg in e.args]
+        is_plain = e.data is None or e.op is _SUM
+        return e.op, e.dtype, *args, e.data if is_plain else self._of(e.data)
+
     def _entry(self, thing: Any) -> Any:
-        kind = type(thing)
-        if kind is Expr:
-            return thing.op, thing.dtype, self._of(thing.args), self._of(thing.data)
+        kind: Any = type(thing)
         if kind is Tensor and thing.base is not None:  # it has no memory of its own
             return kind, thing.dtype, self._of(thing.shape), self._of(thing.base)
         if kind is Tensor:
@@ -50,5 +59,9 @@ class Form:
             return kind, thing.dtype, self._of(thing.shape), self._role(thing)
         if kind is Token:
             return kind
-        names = (field.name for field in dataclasses.fields(thing) if field.name != "notes")
-        return kind, *(self._of(getattr(thing, name)) for name in names)
+        return kind, *[self._of(getattr(thing, name)) for name in _fields(kind)]
+
+
+@functools.cache
+def _fields(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name != "notes"]

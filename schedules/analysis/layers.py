@@ -7,7 +7,7 @@ from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.schedules.analysis.contractions import is_contraction
-from opkiln.schedules.analysis.costs import elements, reduced_axes, size_in_bytes
+from opkiln.schedules.analysis.costs import bytes_at_ends, elements, reduced_axes, size_in_bytes
 
 _LARGE = 1 << 16  # elements; a rough figure
 
@@ -17,6 +17,7 @@ class Layers(NamedTuple):
     # The bytes of the largest intermediate that a layer takes. With a large or run-time batch
     # every activation looks too large to store, yet some of this size are stored in any case.
     widest: int
+    ends: int  # the bytes of the graph's inputs and outputs
 
 
 def layers_of(graph: Graph, constants: Set[Tensor]) -> Layers:
@@ -28,7 +29,7 @@ def layers_of(graph: Graph, constants: Set[Tensor]) -> Layers:
             outputs.update(stage.outputs)
             taken |= stage.reads - known
     sizes = [size_in_bytes(tensor, Assume.STORED) for tensor in taken.difference(graph.inputs)]
-    return Layers(outputs, max(sizes, default=0))
+    return Layers(outputs, max(sizes, default=0), bytes_at_ends(graph))
 
 
 def streams_weights(stage: Stage, constants: Set[Tensor]) -> bool:

@@ -11,7 +11,7 @@ from opkiln.schedules.analysis import downsampling
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.chains.sweeps import with_sweeps
 from opkiln.schedules.analysis.contractions import is_contraction
-from opkiln.schedules.analysis.layers import streams_weights
+from opkiln.schedules.analysis.layers import Layers, layers_of, streams_weights
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.scans.regions import with_scans
 from opkiln.schedules.analysis.scatters import has_scatter
@@ -44,6 +44,7 @@ from opkiln.schedules.rewrites.scans import outside_scans
 from opkiln.schedules.rewrites.scans.chunks import cut_into_chunks
 from opkiln.schedules.rewrites.scans.directions import align_recurrences
 from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
+from opkiln.schedules.rewrites.sections import Rewritten, by_sections, sections_of
 from opkiln.schedules.rewrites.separable import separate_windows
 from opkiln.schedules.rewrites.widening import widen_long_scatters
 
@@ -63,6 +64,11 @@ _CHUNK = 1040  # steps. Rows a power of two apart would evict each other
 @dataclass(frozen=True)
 class ChainsConfig:
     fused: bool  # else their products are stored, or computed again by each reader
+
+
+@dataclass(frozen=True)
+class SectionsConfig:
+    apart: bool  # each is rewritten alone, and equal ones once
 
 
 @dataclass(frozen=True)
@@ -125,31 +131,20 @@ def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
 
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
-    if not context.is_frugal:
-        graph = outside_scans(graph, widen_long_scatters)
-    graph = outside_scans(graph, share_extremes, recognise_extremes)
-    if not context.is_frugal:
-        graph = verified(scan_prefixes(graph, choices), "scan_prefixes")
-    graph = outside_scans(graph, pad_short_ranges)
-    domains: list[Domain] = []
-    has_halves = _has_instruction_for_halves(graph, context)
-    if not context.is_frugal:
-        chains = fuse_chains(graph, context.constants, choices=choices, has_instruction=has_halves)
-        plan.remarks += chains.remarks
-        if chains.domains and _fuses(chains, choices, plan):
-            graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
-    is_rounded = False
-    if has_halves:
-        rounded = outside_scans(graph, lambda each: round_operands(each, _HALF, domains))
-        if is_rounded := set(rounded.stages) != set(graph.stages) and _rounds(choices, plan):
-            graph = rounded
-    graph = inline(
-        graph, context.constants, frugal=context.is_frugal, domains=domains, choices=choices
-    )
-    graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
-    if is_rounded:
-        graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
-    graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
+    layers = layers_of(graph, context.constants)
+    sections = [] if context.is_frugal else sections_of(graph, context.constants, layers)
+    # A whole config with no word of sections is for a plan with none.
+    if (
+        sections
+        and not choices.omits("sections")
+        and choices.pick("sections", SectionsConfig(True)).apart
+    ):
+        graph, domains = by_sections(
+            graph, sections, lambda section: _fuse(section, context, choices, plan, layers)
+        )
+        graph, plan.remarks = verified(graph, "by_sections"), list(dict.fromkeys(plan.remarks))
+    else:
+        graph, domains = _fuse(graph, context, choices, plan, None)
     if context.is_frugal:
         return with_scans(graph, gathers=False)
     graph = verified(cut_into_chunks(graph, _ENOUGH_SEQUENCES, _CHUNK), "cut_into_chunks")
@@ -159,6 +154,44 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     )
     graph = outside_scans(graph, weights_along_sums(context.constants))
     return with_sweeps(graph, domains)
+
+
+def _fuse(
+    graph: Graph, context: Context, choices: Choices, plan: Plan, layers: Layers | None
+) -> Rewritten:
+    """Run the rewrites that decide what is stored, on a graph or a section of one with `layers`."""
+    if not context.is_frugal:
+        graph = outside_scans(graph, widen_long_scatters)
+    graph = outside_scans(graph, share_extremes, recognise_extremes)
+    if not context.is_frugal:
+        graph = verified(scan_prefixes(graph, choices), "scan_prefixes")
+    graph = outside_scans(graph, pad_short_ranges)
+    domains: list[Domain] = []
+    has_halves = _has_instruction_for_halves(graph, context)
+    if not context.is_frugal:
+        chains = fuse_chains(
+            graph, context.constants, choices=choices, has_instruction=has_halves, layers=layers
+        )
+        plan.remarks += chains.remarks
+        if chains.domains and _fuses(chains, choices, plan):
+            graph, domains = verified(chains.graph, "fuse_chains"), chains.domains
+    is_rounded = False
+    if has_halves:
+        rounded = outside_scans(graph, lambda each: round_operands(each, _HALF, domains))
+        if is_rounded := set(rounded.stages) != set(graph.stages) and _rounds(choices, plan):
+            graph = rounded
+    graph = inline(
+        graph,
+        context.constants,
+        frugal=context.is_frugal,
+        domains=domains,
+        choices=choices,
+        layers=layers,
+    )
+    graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
+    if is_rounded:
+        graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
+    return outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains)), domains
 
 
 def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:

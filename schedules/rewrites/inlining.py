@@ -19,14 +19,13 @@ from opkiln.schedules.analysis import scatters
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import (
-    bytes_at_ends,
     cost,
     elements,
     occurrences,
     outer_reductions,
     size_in_bytes,
 )
-from opkiln.schedules.analysis.layers import layers_of
+from opkiln.schedules.analysis.layers import Layers, layers_of
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.interface.choices import Choices
@@ -69,15 +68,20 @@ def inline(
     domains: Sequence[Domain] = (),
     small_bytes: int = _SMALL_BYTES,
     choices: Choices | None = None,
+    layers: Layers | None = None,
 ) -> Graph:
     """Move cheap stages and huge ones into their readers. If `frugal`, move all that can be.
 
     The sinks of `domains` keep their form, and so do the states and reductions of recurrences.
     A wider copy of a narrow operand may be stored if it has at most `small_bytes`.
+    `layers` are those of the whole graph, if this is a section of one.
     """
     usual = StoringConfig(_STORE_COST)
     storing = (choices or Choices()).when_needed("storing", usual, cost=_STORE_COSTS)
-    inliner = _Inliner(graph, constants, frugal, domains, small_bytes, lambda: storing().cost)
+    layers = layers or layers_of(graph, constants)
+    inliner = _Inliner(
+        graph, constants, layers, frugal, domains, small_bytes, lambda: storing().cost
+    )
     return replace(graph, stages=inliner.run())
 
 
@@ -86,6 +90,7 @@ class _Inliner:
         self,
         graph: Graph,
         constants: Set[Tensor],
+        layers: Layers,
         frugal: bool,
         domains: Sequence[Domain],
         small_bytes: int,
@@ -93,8 +98,11 @@ class _Inliner:
     ) -> None:
         self.small_bytes, self.store_cost = small_bytes, store_cost
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
-        self.constants, self.ends, self.domains = set(constants), bytes_at_ends(graph), domains
-        self.ends = max(self.ends, layers_of(graph, constants).widest)
+        self.constants, self.ends, self.domains = (
+            set(constants),
+            max(layers.ends, layers.widest),
+            domains,
+        )
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )

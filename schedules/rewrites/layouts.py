@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TypeVar
 
+from opkiln.dsl.ir.copying import original_of
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, node, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
@@ -16,7 +17,6 @@ from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import elements, occurrences
 from opkiln.schedules.analysis.layers import streams_weights
 from opkiln.schedules.analysis.matching import Declined
-from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
 
 # These thresholds are rough estimates.
@@ -58,7 +58,8 @@ def transpose_small_operands(graph: Graph) -> Graph:
 
     So it is with a depthwise filter, whose channels lie outermost while the image's lie innermost.
     """
-    return _with_transposes(graph, _crosswise)
+    crosswise = functools.cache(_crosswise)
+    return _with_transposes(graph, lambda stage: crosswise(original_of(stage)) and crosswise(stage))
 
 
 def weights_along_sums(constants: Set[Tensor]) -> Callable[[Graph], Graph]:
@@ -91,8 +92,8 @@ def _with_transposes(graph: Graph, chosen: Callable[[Stage], list[tuple[Expr, in
     """Have each stage but a contraction read copies, with one dimension of each moved last."""
     stages: list[Stage] = []
     for stage in graph.stages:
-        moves = {e.data: _reordered(e.data, dim, "_transposed") for e, dim in chosen(stage)}
-        if moves and not is_contraction(stage):
+        loads = [] if is_contraction(stage) else chosen(stage)
+        if moves := {e.data: _reordered(e.data, dim, "_transposed") for e, dim in loads}:
             for source, (copy, dim) in moves.items():
                 axes = tuple(variable(f"i{i}", size) for i, size in enumerate(source.shape))
                 element = node(Op.LOAD, source.dtype, axes, source)
@@ -145,8 +146,8 @@ def keep_channels_innermost(graph: Graph) -> Graph:
 
     places: dict[Stage, int] = {}
     for stage in graph.stages:
-        if (channel := _channel_axis(stage)) is not None:
-            places = (followers(stage, stage.axes.index(channel)) or {}) | places
+        if (place := _channel_place(original_of(stage))) is not None:
+            places = (followers(stage, place) or {}) | places
     moves = {t: _reordered(t, place) for stage, place in places.items() for t in stage.outputs}
 
     def rewritten(stage: Stage) -> Stage:
@@ -158,11 +159,11 @@ def keep_channels_innermost(graph: Graph) -> Graph:
     return replace(graph, stages=tuple(map(rewritten, graph.stages)))
 
 
-def _channel_axis(stage: Stage) -> Expr | None:
-    """Return the single axis on one side of a contraction that has several on its other side."""
-    found = contractions.match(stage.axes, Store.of(stage))
+def _channel_place(stage: Stage) -> int | None:
+    """Return where the single axis on one side of a contraction is, if its other has several."""
+    found = contractions.match_stage(stage)
     if isinstance(found, Declined):
         return None
     fewer, more = sorted((found.rows, found.columns), key=len)
     is_clear = len(fewer) == 1 < len(more) and volume(fewer) >= _LEAST_CHANNELS
-    return fewer[0] if is_clear and fewer[0] in stage.axes else None
+    return stage.axes.index(fewer[0]) if is_clear and fewer[0] in stage.axes else None

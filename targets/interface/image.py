@@ -30,7 +30,7 @@ class Image:
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)})
+        return json.dumps({"format": FORMAT, **_fields(self)}, default=_fields)
 
     @staticmethod
     def from_json(text: str) -> "Image":
@@ -58,6 +58,10 @@ def size_of(buffer: Buffer, dimensions: Mapping[str, int]) -> int:
     """Return the size of `buffer` in bytes."""
     extents = (max(evaluate(extent, dimensions), 0) for extent in buffer.shape)
     return math.prod(extents) * itemsize(buffer.dtype)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def _interface(fields: dict[str, Any]) -> Interface:

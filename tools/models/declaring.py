@@ -1,6 +1,7 @@
 """What the importers share: a model's nodes as one declaration, and one error for all that fail."""
 
 import contextlib
+import functools
 import inspect
 import keyword
 import re
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import tvm_ffi
 from tvm import te
 
 from opkiln.dsl import marks
@@ -52,12 +54,17 @@ def constant(values: np.ndarray) -> te.Tensor:
     if values.size > 1 or dtype == "uint64":
         known, key = current().constants, (values.shape, dtype, values.strides, values.ctypes.data)
         if key not in known:
-            given = te.placeholder(list(map(wide, values.shape)), dtype, "constant")
+            given = te.placeholder(_extents(values.shape), dtype, "constant")
             current().arrays[given.op] = marks.Constant(given, values)
             known[key] = traced_once(_held, [given], {})
         return known[key]
     number = values.astype(float if dtype in FLOATS else dtype).item() if values.size else 0
     return traced_once(call, ["torch.full", values.shape, number], {"dtype": dtype})
+
+
+@functools.lru_cache(256)
+def _extents(shape: tuple[int, ...]) -> Any:
+    return tvm_ffi.Array(map(wide, shape))
 
 
 def _held(given: te.Tensor) -> te.Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.copying import original_of
 from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor, dimension, integer
-from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.show import show, show_shape
 from opkiln.dsl.ir.verify import verified
 from opkiln.dsl.process import room_to_recurse
@@ -62,16 +63,7 @@ def read_pieces(
         stored = tuple(store.outputs[0] for store in stores)
         externs.append(replace(extern, inputs=stored, variables=declaration.dimensions))
         feeds += stores
-    checks = [
-        check
-        for stage in reader.stages
-        if reader.mark(stage, marks.DERIVED_FROM) is None  # right by construction
-        if not reader.mark(stage, marks.IN_RANGE)
-        for check in checks_of(
-            stage, scattered=reader.mark(stage, marks.SCATTER), given=reader.fact(stage)
-        )
-    ]
-    checks = list({stage.values: (stage, message) for stage, message in checks}.values())
+    checks = _checks(reader)
     graph = Graph(
         inputs,
         tuple(copy.outputs[0] for copy in copies),
@@ -95,6 +87,21 @@ def read_pieces(
     graph = replace(graph, stages=stages)
     pieces = cut(graph, used) if used else [graph]
     return graph, [verified(p, "reading") if isinstance(p, Graph) else p for p in pieces]
+
+
+def _checks(reader: StageReader) -> list[tuple[Stage, str]]:
+    """Return the stages that check indices at run time, each with its message."""
+    checks, proven = dict[Any, tuple[Stage, str]](), set[Stage]()
+    for stage in reader.stages:
+        is_derived = reader.mark(stage, marks.DERIVED_FROM) is not None  # right by construction
+        if is_derived or reader.mark(stage, marks.IN_RANGE) or original_of(stage) in proven:
+            continue
+        scattered = reader.mark(stage, marks.SCATTER)
+        own = list(checks_of(stage, scattered=scattered, given=reader.fact(stage)))
+        checks |= {check.values: (check, message) for check, message in own}
+        if not own:
+            proven.add(original_of(stage))
+    return list(checks.values())
 
 
 def _requirements(reader: StageReader, guards: Sequence[Expr]) -> tuple[tuple[Expr, str], ...]:

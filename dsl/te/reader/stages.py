@@ -164,12 +164,13 @@ class StageReader:
         reader = self.expression_reader(
             operation.name, rounds=not marks.mark_of(first, marks.EXACT)
         )
-        if any(tensors_read(operation.name, [size]) for size in first.shape):
+        sizes = list(first.shape)
+        if tensors_read(operation.name, [n for n in sizes if not isinstance(n, tirx.IntImm)]):
             raise UnsupportedError(
                 f"the shape of {operation.name} depends on data; give it a bound that follows "
                 "from the inputs' shapes, and mask what lies beyond"
             )
-        shape = tuple(reader.position(size) for size in first.shape)
+        shape = tuple(map(reader.position, sizes))
         if isinstance(operation, te.PlaceholderOp):
             self.placeholders.append(Tensor(operation.name, shape, str(first.dtype)))
             return self.placeholders[-1:]

@@ -1,6 +1,6 @@
 """The points of a chain's product, and the stages that consume a value at each of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index
@@ -21,6 +21,11 @@ class Domain:
 
     def transposed(self) -> "Domain":
         return Domain(self.batch, self.columns, self.rows)
+
+    def renamed(self, variables: Mapping[Expr, Expr]) -> "Domain":
+        old = (*self.batch, self.rows, self.columns)
+        *batch, rows, columns = (variables.get(axis, axis) for axis in old)
+        return Domain(tuple(batch), rows, columns)
 
     def spans(self, e: Expr) -> bool:
         """Return whether `e` varies along both sides."""

@@ -14,7 +14,7 @@ from opkiln.schedules.analysis.costs import outer_reductions, own_cost
 from opkiln.schedules.analysis.forms import Form
 from opkiln.schedules.cpu.emit.explain import explain
 from opkiln.schedules.cpu.emit.function import StepEmitter
-from opkiln.schedules.cpu.emit.summary import summary_of, trips
+from opkiln.schedules.cpu.emit.summary import summaries, trips
 from opkiln.schedules.cpu.statements import GroupPlan, Let, Loop, Nest, Plan, Statement
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.machine import Machine
@@ -48,7 +48,7 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
             yield replace(step, buffers=tuple(placement.slots[t] for t in group.own(shared)))
 
     interface = placement.interface(emit("setup", setup), emit("step", steps))
-    interface = replace(interface, groups=tuple(summary_of(g, plan) for g in plan.groups))
+    interface = replace(interface, groups=tuple(summaries(plan)))
     return Program(
         functools.partial(_emit, emitters),
         interface,

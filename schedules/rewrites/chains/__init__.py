@@ -21,10 +21,9 @@ from opkiln.schedules.analysis import contractions, scatters
 from opkiln.schedules.analysis.chains.masks import mask_of
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink, members_of
 from opkiln.schedules.analysis.chains.sweeps import can_be_ordered
-from opkiln.schedules.analysis.costs import bytes_at_ends, outer_reductions, size_in_bytes
-from opkiln.schedules.analysis.layers import layers_of
+from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.layers import Layers, layers_of
 from opkiln.schedules.analysis.matching import Declined
-from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.rewrites.chains.conditions import without_zero_terms
 from opkiln.schedules.rewrites.chains.domains import place_readers
@@ -59,15 +58,18 @@ def fuse_chains(
     *,
     choices: Choices | None = None,
     has_instruction: bool = False,
+    layers: Layers | None = None,
 ) -> Chains:
     """Fuse the chains of `graph`. `has_instruction` says that a stored product would be faster.
 
-    With `choices`, it leaves out those that would lose on a CPU.
+    With `choices`, it leaves out those that would lose on a CPU. `layers` are those of the whole
+    graph, if this is a section of one.
     """
     # A whole config with no word of this is for a plan that fuses them.
     usual = SlowChainsConfig(choices is None or choices.omits("slow_chains"))
     slow_chains = (choices or Choices()).when_needed("slow_chains", usual, fused=(False, True))
-    large, layers = _HUGE_BYTES if has_instruction else _LARGE_BYTES, layers_of(graph, constants)
+    large = _HUGE_BYTES if has_instruction else _LARGE_BYTES
+    layers = layers or layers_of(graph, constants)
     steps = {t for r in recurrences_of(graph.stages) for t in r.tensors}
     chains, merged = Chains(graph, [], []), functools.lru_cache(1)(merge_scatters)
     kept = {tensor for tensor in layers.outputs if _bytes(tensor) <= layers.widest}
@@ -85,7 +87,7 @@ def fuse_chains(
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
-            found = _fused(chains, merged(chains.graph), product, steps, slow_chains)
+            found = _fused(chains, merged(chains.graph), product, steps, layers.ends, slow_chains)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
@@ -124,11 +126,12 @@ def _fused(
     merged: Graph,
     product: Stage,
     steps: Set[Tensor],
+    ends: int,
     slow_chains: Callable[[], SlowChainsConfig],
 ) -> tuple[Graph, list[Domain]] | Declined:
     """Add the chain of `product` to `chains`, whose graph is `merged` by `merge_scatters`.
 
-    `steps` are the tensors of recurrences.
+    `steps` are the tensors of recurrences, and `ends` the bytes of the inputs and outputs.
     """
     graph, earlier, (tensor,) = chains.graph, chains.domains, product.outputs
     stages, readers = _with_maps_inlined(merged, product)
@@ -159,7 +162,7 @@ def _fused(
     stores = sum(sink.kept is None for sink in sinks)
     if stores and stores >= sum(sink.operand is not None for sink in sinks):
         return Declined("a tensor of its size is stored in any case")
-    is_cheap = depth_of(product) <= _SHALLOW or _bytes(tensor) >= bytes_at_ends(graph)
+    is_cheap = depth_of(product) <= _SHALLOW or _bytes(tensor) >= ends
     if len(domains) > (_MOST_SWEEPS if is_cheap else 1):
         return Declined(f"it would be computed {len(domains)} times")
     if not can_be_ordered(kept, domains, earlier, has_recurrences=bool(steps)):
@@ -171,7 +174,7 @@ def _fused(
 
 def _why_slower(product: Stage, domains: Sequence[Domain], sinks: Sequence[Sink]) -> str | None:
     """Return why sweeps would lose to storing `product`, as in the gradient of a residual block."""
-    found, depth = contractions.match(product.axes, Store.of(product)), depth_of(product)
+    found, depth = contractions.match_stage(product), depth_of(product)
     assert not isinstance(found, Declined)
     if depth >= _THIN * min(volume(side, Assume.STORED) for side in (found.rows, found.columns)):
         return "an operand is much the larger"

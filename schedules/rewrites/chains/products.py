@@ -12,7 +12,6 @@ from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import uses_any
 from opkiln.schedules.analysis.costs import is_ragged
 from opkiln.schedules.analysis.matching import Declined
-from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.lowering.reductions import in_fixed_order
 
 LEAST_SIDE = 16  # rows, and columns; a rough estimate
@@ -34,7 +33,7 @@ def as_product(stage: Stage) -> Stage | None:
     is_product = source.op in (Op.MUL, Op.DIV) and source.dtype.startswith("float")
     if not (is_sum and is_plain and is_product):
         return None
-    found = contractions.match(stage.axes, Store.of(stage))
+    found = contractions.match_stage(stage)
     if isinstance(found, Declined) or found.with_gaps or depth_of(stage) > _DEEPEST:
         return None
     if min(volume(side, Assume.STORED) for side in (found.rows, found.columns)) < LEAST_SIDE:

@@ -48,6 +48,11 @@ def _line(name: str, row: dict[str, float]) -> str:
     return f"{name}: {row['speed-up']:.2f}x; {', '.join(parts)}"
 
 
+def _first_build(layers: int) -> float:
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        return _in_new_process(folder, "depth", layers)["build"]
+
+
 def main(
     names: Annotated[
         list[str] | None, Argument(help=f"{', '.join(NAMES)}, or depth. The default is all.")
@@ -67,7 +72,8 @@ def main(
     for name in chosen:
         with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
             if name == "depth":
-                few, many = (_in_new_process(folder, "depth", n)["build"] for n in _DEPTHS)
+                turns = [[_first_build(n) for n in _DEPTHS] for _ in range(rounds)]
+                few, many = map(statistics.median, zip(*turns, strict=True))
                 rows[name] = dict(zip(map(str, _DEPTHS), (few, many), strict=True))
                 line = f"depth: 4 layers build in {few:.1f} s and 48 in {many:.1f} s"
             else:

@@ -11,7 +11,6 @@ from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.matching import Declined
-from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda.kernels import Kernel
 from opkiln.schedules.cuda.rules import maps, two_pass
@@ -32,7 +31,7 @@ class DepthConfig:
 
 def match(context: Context, stage: Stage) -> Contraction | Declined:
     """Match with the columns along the output's memory, and the terms in an operand's order."""
-    found = contractions.match(stage.axes, Store.of(stage))
+    found = contractions.match_stage(stage)
     if isinstance(found, Declined):
         return found
     if found.with_gaps is not None:  # leaving out terms of 0 would lose a NaN
