@@ -21,6 +21,8 @@ HOLDS = "holds a reduction of "  # a note, which ends with the name of a model's
 EXACT = "opkiln.exact"
 # The half type that the stage stands for, as the gradient of a tensor declared as that.
 DECLARED = "opkiln.declared"
+# The stage is a sum that a gradient needs, and a factor may move out of it.
+FACTORABLE = "opkiln.factorable"
 # What Python's `bool` gives for the comparison of two tensors.
 TRUTH = "opkiln.truth"
 # Every read of the stage is inside its tensor by construction, and needs no check.

@@ -10,7 +10,7 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, terms, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import reduce
+from opkiln.dsl.ir.reductions import Reduction, gradient_sum
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.show import show
 from opkiln.dsl.ir.values import load, select
@@ -60,7 +60,8 @@ class Adjoint:
             own_axes = [placement.axis for placement in piece.placements]
             positions, is_placed = self._positions(piece)
             if piece.summed:
-                total = reduce(Op.ADD, piece.value, piece.summed, piece.where)
+                reducer, summed = gradient_sum(piece.value.dtype), tuple(piece.summed)
+                (total,) = Reduction(reducer, summed, (piece.value,), piece.where).results()
                 (stored,) = add_stage(self.name, own_axes, [total], _notes(piece))
                 where, value = TRUE, load(stored, positions)
             else:

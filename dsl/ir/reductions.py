@@ -29,6 +29,7 @@ class Reducer:
     reorderable: bool  # else elements are folded one by one in row-major order
     # The same in fewer operations, if the last value is known to grow from `left` to `right`.
     when_rising: "Reducer | None" = None
+    is_factorable: bool = False  # no user wrote this sum, so a factor may move out of it
 
     @property
     def arity(self) -> int:
@@ -63,6 +64,15 @@ def builtin(kind: Op, dtype: str) -> Reducer:
     else:
         result = apply(kind, a, b)
     return Reducer(kind, (a,), (b,), (result,), (identity,), reorderable=True)
+
+
+@functools.cache
+def gradient_sum(dtype: str) -> Reducer:
+    return replace(builtin(Op.ADD, dtype), is_factorable=True)
+
+
+def is_factorable(e: Expr) -> bool:
+    return e.op in (Op.RESULT, Op.REDUCE) and Reduction.of(e).reducer.is_factorable
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from opkiln.dsl.ir.expr import INDEX, ZERO, Expr, Tensor, Token, dimension, find
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import Recurrence, lag_of, redirected, reversed_in_time
-from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.reductions import Reduction, is_factorable
 from opkiln.dsl.ir.rewrite import transform
 from opkiln.dsl.ir.values import working_dtype
 from opkiln.dsl.te.nodes import comm_reducer, compute_op, scan_op
@@ -86,7 +86,8 @@ class Writer:
         if isinstance(unit, Stage):
             attrs = {marks.DERIVED_FROM: self.sources, marks.NOTE: "; ".join(unit.notes)}
             stops = {marks.STOP_GRADIENT: True} if unit.outputs[0] in self.stopped else {}
-            self._write(unit, attrs | stops)
+            free = {marks.FACTORABLE: True} if is_factorable(unit.values[0]) else {}
+            self._write(unit, attrs | stops | free)
             return
         forward, views = reversed_in_time(unit) if unit.is_reverse else (unit, [])
         self.stopped.update(

@@ -31,6 +31,7 @@ from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
+from opkiln.schedules.rewrites.gradient_sums import factor_gradient_sums
 from opkiln.schedules.rewrites.halves import round_operands, store_rounded
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.layouts import (
@@ -69,6 +70,11 @@ class ChainsConfig:
 @dataclass(frozen=True)
 class SectionsConfig:
     apart: bool  # each is rewritten alone, and equal ones once
+
+
+@dataclass(frozen=True)
+class GradientSumsConfig:
+    factored: bool  # else they are computed as the chain rule gives them
 
 
 @dataclass(frozen=True)
@@ -191,7 +197,17 @@ def _fuse(
     graph = verified(align_recurrences(verified(graph, "inline")), "align_recurrences")
     if is_rounded:
         graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
-    return outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains)), domains
+    graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
+    if not context.is_frugal:
+        factored = outside_scans(graph, lambda inlined: factor_gradient_sums(inlined, domains))
+        if set(factored.stages) != set(graph.stages) and _factors(choices):
+            graph = factored
+    return graph, domains
+
+
+def _factors(choices: Choices) -> bool:
+    usual = GradientSumsConfig(not choices.omits("gradient_sums"))
+    return choices.pick("gradient_sums", usual, factored=(False, True)).factored
 
 
 def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:

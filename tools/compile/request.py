@@ -11,6 +11,7 @@ import numpy as np
 from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
 from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.reductions import is_factorable
 from opkiln.dsl.te.reader import Extern, read_pieces
 from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
 from opkiln.schedules.interface.limits import Limits
@@ -148,4 +149,5 @@ class Request:
             *graph.statuses.values(),
         )
         ranges = [graph.ranges.get(tensor) for tensor in graph.inputs]
-        return digest(self.key, wording, ranges, config, compiler_digest())
+        factorable = [i for i, stage in enumerate(graph.stages) if is_factorable(stage.values[0])]
+        return digest(self.key, wording, ranges, factorable, config, compiler_digest())

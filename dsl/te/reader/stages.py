@@ -15,7 +15,7 @@ from opkiln.dsl.ir.copying import Copier
 from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin
+from opkiln.dsl.ir.reductions import Reducer, Reduction, builtin, gradient_sum
 from opkiln.dsl.ir.values import cast, load, select, working_dtype
 from opkiln.dsl.te.copies import Aliases, Copy
 from opkiln.dsl.te.nodes import dtype_of, operations_in_order, step_of, tensors_read
@@ -197,6 +197,8 @@ class StageReader:
             return add_stage([reader.stored(body) for body in operation.body])
         results: list[Tensor] = []
         for reduction, finish in _read_reductions(operation.body[0], reader):
+            if marks.mark_of(first, marks.FACTORABLE):
+                reduction = replace(reduction, reducer=gradient_sum(reduction.sources[0].dtype))
             totals = add_stage(reduction.results())
             results += add_stage(finish([load(t, here) for t in totals])) if finish else totals
         return [results[body.value_index] for body in operation.body]

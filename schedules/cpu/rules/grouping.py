@@ -8,7 +8,7 @@ from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reduction
+from opkiln.dsl.ir.reductions import Reduction, is_factorable
 from opkiln.schedules.analysis.costs import (
     cost,
     elements,
@@ -36,6 +36,11 @@ class ScalesConfig:
     shared: bool  # stages share a loop with those that take several steps for each of theirs
 
 
+@dataclass(frozen=True)
+class JoinsConfig:
+    by_reuse: bool  # a gradient's sum waits for others on its operands; none is split for less
+
+
 @dataclass(eq=False)
 class Group:
     stages: list[Stage]
@@ -54,20 +59,28 @@ def touched(stages: Sequence[Stage]) -> set[Tensor]:
     return {tensor for stage in stages for tensor in (*stage.outputs, *stage.reads)}
 
 
-def _in_running_order(graph: Graph) -> list[Stage]:
+def _in_running_order(graph: Graph, may_wait: Callable[[Stage], bool]) -> list[Stage]:
     """Order the stages as early as they can run, with a check before the stages that it protects.
 
-    What nothing reads goes last, where it can join whichever group reads the same inputs.
+    What nothing reads goes last, where it can join whichever group reads the same inputs. For
+    that reason too, a stage that `may_wait` goes as late as its readers allow.
     """
-    read = {tensor for stage in graph.stages for tensor in stage.reads}
     depth: dict[Tensor, int] = {}
     for stage in graph.stages:
         own = 1 + max((depth.get(tensor, 0) for tensor in stage.reads), default=0)
         depth.update(dict.fromkeys(stage.outputs, own))
+    needed: dict[Tensor, int] = {}  # the least depth of a reader
+    last = max(depth.values(), default=0)
+    for stage in reversed(graph.stages):
+        own, latest = depth[stage.outputs[0]], min(needed.get(t, last + 1) for t in stage.outputs)
+        is_read = any(t in needed or t in graph.statuses for t in stage.outputs)
+        if is_read and own < latest - 1 and may_wait(stage):
+            depth.update(dict.fromkeys(stage.outputs, own := latest - 1))
+        needed.update({t: min(needed.get(t, last), own if is_read else last) for t in stage.reads})
 
     def rank(stage: Stage) -> tuple[bool, int, bool]:
         is_work = stage.outputs[0] not in graph.statuses
-        return is_work and read.isdisjoint(stage.outputs), depth[stage.outputs[0]], is_work
+        return is_work and needed.keys().isdisjoint(stage.outputs), depth[stage.outputs[0]], is_work
 
     return sorted(graph.stages, key=rank)
 
@@ -83,13 +96,22 @@ def group_stages(
     def may_scale() -> bool:
         return scales().shared
 
+    careful = JoinsConfig(not choices.omits("joins"))
+    joins = choices.when_needed("joins", careful, by_reuse=(False, True))
+
+    def by_reuse() -> bool:
+        return joins().by_reuse
+
+    def may_wait(stage: Stage) -> bool:
+        return not stands_alone(stage) and is_factorable(stage.values[0]) and by_reuse()
+
     groups: list[Group] = []
     made_in: dict[Tensor, int] = {}
-    for stage in _in_running_order(graph):
+    for stage in _in_running_order(graph, may_wait):
         earliest = max((made_in.get(tensor, 0) for tensor in stage.reads), default=0)
         places = range(max(earliest, len(groups) - _MOST_MEMBERS), len(groups))
         is_alone = stands_alone(stage)
-        joined = (i for i in places if _join(groups[i], stage, may_scale))
+        joined = (i for i in places if _join(groups[i], stage, may_scale, by_reuse))
         place = None if is_alone else next(joined, None)
         if place is None:
             place = len(groups)
@@ -163,7 +185,7 @@ def _own_axis(
     return None
 
 
-def _join(group: Group, stage: Stage, may_scale: MayScale) -> bool:
+def _join(group: Group, stage: Stage, may_scale: MayScale, by_reuse: Callable[[], bool]) -> bool:
     """Add `stage` to `group` if enough of the group's axes are its own too."""
     made = {tensor for member in group.stages for tensor in member.outputs}
     unfinished = {t for member in group.stages if group.is_partial(member) for t in member.outputs}
@@ -186,6 +208,9 @@ def _join(group: Group, stage: Stage, may_scale: MayScale) -> bool:
         fits = count >= ENOUGH_TILES or footprint([*group.stages, stage]) <= _FITS_ANYWHERE * count
         changes_little = kept == group.axes and sizes[1] <= 16 * sizes[0]
         if kept and fits and (is_related or changes_little):
+            # Partial results ask for long tiles, which the whole group would pay for.
+            if not is_related and len(kept) > len(whole) and by_reuse():
+                return False
             for axis in kept:
                 axis.add(stage, own[axis], may_scale)
             group.stages, group.axes = [*group.stages, stage], kept
