@@ -117,3 +117,16 @@ def test_a_convolution_of_an_upsampled_image_is_planned_as_one_of_a_stored_image
     expected = torch.nn.functional.conv2d(large, torch.from_numpy(w).double(), padding=1).numpy()
     assert "Winograd F(4x4, 3x3)" in kernel.explain()
     assert_allclose(kernel(x), expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_weights_that_are_unpacked_at_build_time_export_from_any_cpu(tmp_path):
+    def scaled(x, w):
+        return x * ((w & 15).float() + 0.5).square()
+
+    w = np.arange(256).astype("uint8")
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"}
+    options = {"constants": {1: w}, "target": target}
+    kernel = opkiln.build(scaled, [(8, 256), w.shape], ["float32", "uint8"], **options)
+    assert program_of(kernel).interface.setup and "permvar" not in kernel.source("ll")
+    kernel.export(tmp_path / "libscaled.so")
+    assert ((w % 16 + np.float32(0.5)) ** 2).tobytes() in (tmp_path / "libscaled.so").read_bytes()

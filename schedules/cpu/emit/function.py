@@ -65,9 +65,11 @@ class StepEmitter:
         machine: Machine,
         slots: Mapping[Tensor, int],
         dimensions: Sequence[str],
+        is_portable: bool,
     ) -> None:
         """Lay out the step's scratch, which holds every tensor that has no buffer in `slots`."""
         self._name, self._machine, self._slots, self._dimensions = name, machine, slots, dimensions
+        self._is_portable = is_portable
         self._offsets: dict[Tensor, Expr] = {}
         used = index.integer(SLACK)
         for tensor in (tensor for tensor in tensors_of(step) if tensor not in slots):
@@ -105,7 +107,9 @@ class StepEmitter:
         buffers = _Buffers()
         known: dict[str, Any] = {}
         has_slack = frozenset(self._offsets)
-        scope = Scope(Environment(self._machine, buffers, known, has_slack, compute))
+        scope = Scope(
+            Environment(self._machine, buffers, known, has_slack, compute, self._is_portable)
+        )
         scope.shared.positive = self._positive
         buffers.scope = scope
         addresses = _declare(scope, "buffers", table, "int64")

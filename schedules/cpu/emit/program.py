@@ -42,7 +42,9 @@ def emit_program(graph: Graph, plan: Plan, machine: Machine, choices: Choices) -
             shared = [tensor for tensor in form.tensors if tensor in placement.slots]
             if (step := known.get(form.key)) is None:
                 name, slots = f"{phase}{number}", {tensor: i for i, tensor in enumerate(shared)}
-                emitters.append(own := StepEmitter(name, body, machine, slots, graph.dimensions))
+                # A CPU that exports for another runs the set-up itself.
+                own = StepEmitter(name, body, machine, slots, graph.dimensions, phase == "setup")
+                emitters.append(own)
                 tasks, cost, room = map(to_formula, (own.tasks, _cycles(body), own.scratch_bytes))
                 step = known[form.key] = Step(name, tasks, cost, room)
             yield replace(step, buffers=tuple(placement.slots[t] for t in group.own(shared)))

@@ -29,6 +29,7 @@ class Environment:
     dimensions: Mapping[str, Value]
     has_slack: frozenset[Tensor]  # a vector that starts in one of these may be read whole
     compute: Callable[["Scope", Expr], Value]
+    is_portable: bool = False  # it may be compiled again for another CPU, so calls no intrinsic
     lane: Expr | None = None
     prefetches: tuple[Prefetch, ...] = ()
     steps: int = 1  # of an innermost reduction, in each iteration

@@ -24,7 +24,11 @@ def looked_up(scope: Scope, e: Expr) -> Value | None:
     """Return `e` from a table, if it is such a value."""
     if e.op not in (Op.CAST, Op.FETCH) or e.dtype != "float32":
         return None
-    if not scope.shared.machine.has_avx512 or scope.lanes(e) != _ENTRIES:
+    if (
+        not scope.shared.machine.has_avx512
+        or scope.shared.is_portable
+        or scope.lanes(e) != _ENTRIES
+    ):
         return None
     return _converted(scope, e.args[0]) if e.op is Op.CAST else _gathered(scope, e)
 
