@@ -14,6 +14,7 @@ from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Token, find, from_terms, 
 from opkiln.dsl.ir.ops import Op
 
 Index = Expr | int
+_SUM, _CONST = Op.SUM, Op.CONST
 
 
 def linear(pairs: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
@@ -29,6 +30,8 @@ def linear(pairs: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
 
 def add(a: Index, b: Index) -> Expr:
     a, b = integer(a), integer(b)
+    if a.op is _SUM and b.op is _CONST and (constant := a.data[1] + b.data):
+        return node(_SUM, INDEX, a.args, (a.data[0], constant))  # the commonest case by far
     return a if b is ZERO else b if a is ZERO else linear([(a, 1), (b, 1)])
 
 

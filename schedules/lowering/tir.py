@@ -1,9 +1,10 @@
 """What both emitters take from TVM's low-level IR. Raw constructors fold nothing."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir.expr import Expr, constant_of
@@ -50,4 +51,16 @@ def may_be_fused(e: Expr) -> bool:
 
 def fenced(value: Value) -> Value:
     """Force `value` to be rounded before any use. TVM has no switch to stop LLVM from fusing."""
-    return tirx.call_llvm_pure_intrin(value.ty.dtype, "llvm.arithmetic.fence", value)
+    return pure_intrinsic(value.ty, "llvm.arithmetic.fence", value)
+
+
+def pure_intrinsic(kind: Any, name: str, *args: Value) -> Value:
+    """Return `tirx.call_llvm_pure_intrin`, which is slow as it looks `name` up each time."""
+    operation, number = _intrinsic(name)
+    return ir.Call(operation, [number, *args], ret_ty=kind)
+
+
+@functools.cache
+def _intrinsic(name: str) -> tuple[Any, Value]:
+    call = tirx.call_llvm_pure_intrin("void", name)
+    return call.op, call.args[0]

@@ -11,7 +11,7 @@ from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.lowering import arithmetic
-from opkiln.schedules.lowering.tir import NODES, Value, fenced, may_be_fused
+from opkiln.schedules.lowering.tir import NODES, Value, fenced, may_be_fused, pure_intrinsic
 
 _NODES = {**NODES, Op.GREATER: tirx.Max, Op.LESSER: tirx.Min}
 _INTRINSICS = {
@@ -69,7 +69,7 @@ def operation(scope: Scope, e: Expr) -> Value:
         return args[0] if str(args[0].ty.dtype) == dtype else tirx.reinterpret(dtype, args[0])
     if e.op in _INTRINSICS:
         zero_is_undefined = [tir.number(False, "bool")] if e.op is Op.CLZ else []
-        return tirx.call_llvm_pure_intrin(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
+        return pure_intrinsic(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
     assert e.op in _LIBRARY, f"the CPU emitter has no form for {e.op}"
     return _library_call(scope, e, args, lanes)
 
