@@ -45,7 +45,7 @@ class Form:
         return repr(thing) if isinstance(thing, int | float | str) else thing
 
     def _node(self, e: Expr) -> Hashable:
-        known = self._numbers.get
+        known = self._numbers.get  # a quicker way to all entries but number 0
         args = [known(id(arg)) or self._of(arg) for arg in e.args]
         is_plain = e.data is None or e.op is _SUM
         return e.op, e.dtype, *args, e.data if is_plain else self._of(e.data)

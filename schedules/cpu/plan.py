@@ -139,12 +139,7 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
     layers = layers_of(graph, context.constants)
     sections = [] if context.is_frugal else sections_of(graph, context.constants, layers)
-    # A whole config with no word of sections is for a plan with none.
-    if (
-        sections
-        and not choices.omits("sections")
-        and choices.pick("sections", SectionsConfig(True)).apart
-    ):
+    if sections and _takes_apart(choices):
         graph, domains = by_sections(
             graph, sections, lambda section: _fuse(section, context, choices, plan, layers)
         )
@@ -165,7 +160,10 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
 def _fuse(
     graph: Graph, context: Context, choices: Choices, plan: Plan, layers: Layers | None
 ) -> Rewritten:
-    """Run the rewrites that decide what is stored, on a graph or a section of one with `layers`."""
+    """Run the rewrites that decide what is stored. A section has the `layers` of its graph.
+
+    For a whole graph each rewrite finds them anew, as the released configs' plans depend on that.
+    """
     if not context.is_frugal:
         graph = outside_scans(graph, widen_long_scatters)
     graph = outside_scans(graph, share_extremes, recognise_extremes)
@@ -203,6 +201,11 @@ def _fuse(
         if set(factored.stages) != set(graph.stages) and _factors(choices):
             graph = factored
     return graph, domains
+
+
+def _takes_apart(choices: Choices) -> bool:
+    usual = SectionsConfig(not choices.omits("sections"))
+    return choices.pick("sections", usual, apart=(False, True)).apart
 
 
 def _factors(choices: Choices) -> bool:

@@ -51,12 +51,11 @@ class _Split(NamedTuple):
 
     outer: tuple[Expr, ...]
     scale: Product
-    term: Product  # of `inner`, in the variables that the sum has here
     inner: _Sum
 
 
 def factor_gradient_sums(graph: Graph, domains: Sequence[Domain] = ()) -> Graph:
-    """Take the factors out, and give stages of their own to sums that can share a pass."""
+    """Factor the sums that can then share a pass. A lone one keeps its factors and its range."""
     named = functools.cache(variable)
     options = {
         (stage, e): splits
@@ -64,21 +63,18 @@ def factor_gradient_sums(graph: Graph, domains: Sequence[Domain] = ()) -> Graph:
         for e in outer_reductions(stage.values)
         if _is_free(stage, Reduction.of(e), domains) and (splits := _splits(e, named))
     }
-    shared = _worth_storing([min(splits, key=_inner_factors) for splits in options.values()])
+    shared = _worth_storing(list(options.values()))
     stages, stored = list[Stage](), dict[Hashable, Tensor]()
     for stage in graph.stages:
         changes = {}
         for e in outer_reductions(stage.values) if options else ():
             splits, whole = options.get((stage, e), []), Reduction.of(e)
-            if split := next((each for each in splits[::-1] if each.inner.key in shared), None):
-                if split.inner.key not in stored:
-                    stages.append(_stage_of(split.inner, stage.outputs[0].name))
-                    stored[split.inner.key] = stages[-1].outputs[0]
-                total = load(stored[split.inner.key], split.inner.indices)
-            elif splits and not (split := splits[0]).outer and _is_costly(split.scale):
-                total = reduce(Op.ADD, split.term.value, whole.axes)
-            else:
+            if not (split := next((s for s in splits[::-1] if s.inner.key in shared), None)):
                 continue
+            if split.inner.key not in stored:
+                stages.append(_stage_of(split.inner, stage.outputs[0].name))
+                stored[split.inner.key] = stages[-1].outputs[0]
+            total = load(stored[split.inner.key], split.inner.indices)
             # An empty sum is 0, even if its factor is NaN.
             has_terms = logic.all_of(logic.not_negative(k.extent - 1) for k in split.inner.summed)
             scaled = select(has_terms, split.scale.scaling(total), 0)
@@ -88,25 +84,22 @@ def factor_gradient_sums(graph: Graph, domains: Sequence[Domain] = ()) -> Graph:
     return replace(graph, stages=tuple(stages))
 
 
-def _inner_factors(split: _Split) -> int:
-    return len(split.term.factors)
-
-
 def _is_costly(scale: Product) -> bool:
     return any(factor.value.op is not Op.CONST for factor in scale.factors)
 
 
-def _worth_storing(splits: Sequence[_Split]) -> set[Hashable]:
+def _worth_storing(options: Sequence[Sequence[_Split]]) -> set[Hashable]:
     """Return the keys of the sums that are needed twice, or can join another once factored."""
 
     def streams(inner: _Sum) -> list[Expr]:
         return [e for e in find(Op.LOAD, inner.term.value) if uses_any(e, inner.summed)]
 
-    needs = Counter(split.inner.key for split in splits)
+    needs = Counter(split.inner.key for own in options for split in own)
+    splits = [min(own, key=lambda split: len(split.inner.term.factors)) for own in options]
     readers = Counter(e for split in splits for e in streams(split.inner))
     return {
         inner.key
-        for _, scale, _, inner in splits
+        for _, scale, inner in splits
         if needs[inner.key] > 1
         or (_is_costly(scale) and any(readers[e] > 1 for e in streams(inner)))
     }
@@ -143,7 +136,7 @@ def _split(e: Expr, cut: int, named: _Named) -> _Split | None:
     loads = [each for each in find(Op.LOAD, term.value) if all(map(each.uses, summed))]
     for model in sorted(loads, key=lambda each: len(each.args)) if whole.where is TRUE else ():
         if inner := _indexed_like(model, term, summed, named):
-            return _Split(outer, scale, term, inner)
+            return _Split(outer, scale, inner)
     return None
 
 

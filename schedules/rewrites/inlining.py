@@ -98,11 +98,8 @@ class _Inliner:
     ) -> None:
         self.small_bytes, self.store_cost = small_bytes, store_cost
         self.stages, self.results, self.frugal = list(graph.stages), set(graph.results), frugal
-        self.constants, self.ends, self.domains = (
-            set(constants),
-            max(layers.ends, layers.widest),
-            domains,
-        )
+        self.constants, self.domains = set(constants), domains
+        self.ends = max(layers.ends, layers.widest)
         self.budget = _MOST_RECOMPUTATION * sum(
             volume(s.axes) * cost(s.values) for s in graph.stages
         )

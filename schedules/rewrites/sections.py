@@ -83,8 +83,9 @@ def _forks(graph: Graph, layers: Layers, steps: Set[Tensor]) -> set[Tensor]:
             readers[tensor].append(stage)
     found, results = set(), set(graph.results)
     for tensor in layers.outputs - steps:
-        while len(readers[tensor]) == 1 and not outer_reductions(readers[tensor][0].values):
-            tensor = readers[tensor][0].outputs[0]
+        while len(own := readers[tensor]) == 1 and not outer_reductions(own[0].values):
+            if (tensor := own[0].outputs[0]) in steps:
+                break
         is_view = writers[tensor].values[0].op is Op.LOAD
         is_copied_out = any(not results.isdisjoint(each.outputs) for each in readers[tensor])
         is_fork = len(readers[tensor]) > 1 and len(writers[tensor].outputs) == 1

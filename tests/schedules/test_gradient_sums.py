@@ -74,6 +74,12 @@ def test_a_sum_that_a_user_wrote_keeps_its_factors():
     assert opkiln.build(scaled, [x.shape, scale.shape])(x, scale).tolist() == [64, 64]
 
 
+def test_a_lone_sum_keeps_its_range():
+    tiny, scale = np.full((2, 64), 2.0**-80, "float32"), np.full((2, 1), 2.0**-80, "float32")
+    kernel = opkiln.build(opkiln.grad(lambda x, s: x / s, 1), [(2, 64), (2, 1), (2, 64)])
+    assert kernel(tiny, scale, tiny).tolist() == [[-64], [-64]]
+
+
 def test_a_short_sum_over_the_batch_leaves_the_rest_in_parallel():
     def norm(x, weight, bias):
         return functional.group_norm(x, 32, weight, bias)

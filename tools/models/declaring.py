@@ -54,6 +54,7 @@ def constant(values: np.ndarray) -> te.Tensor:
     if values.size > 1 or dtype == "uint64":
         known, key = current().constants, (values.shape, dtype, values.strides, values.ctypes.data)
         if key not in known:
+            # A mark would tie the stage to these values, and then no other could be a copy of it.
             given = te.placeholder(_extents(values.shape), dtype, "constant")
             current().arrays[given.op] = marks.Constant(given, values)
             known[key] = traced_once(_held, [given], {})

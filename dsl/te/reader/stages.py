@@ -62,11 +62,8 @@ class StageReader:
         has_float64: bool,
         aliases: Aliases | None = None,
     ) -> None:
-        self.dimension_of, self.has_float64, self._aliases = (
-            dimension_of,
-            has_float64,
-            aliases or {},
-        )
+        self.dimension_of, self.has_float64 = dimension_of, has_float64
+        self._aliases = aliases or {}
         self.stages: list[Stage] = []
         self.placeholders: list[Tensor] = []
         self.origins: dict[Tensor, te.Tensor] = {}
@@ -77,9 +74,8 @@ class StageReader:
         self._tensors: dict[Any, Any] = {}  # by operation and output
         self._scans: dict[Any, Scan] = {}
         self._is_in_step = False
-        self._originals: dict[
-            Hashable, _Original
-        ] = {}  # by operation, and the dtypes that it reads
+        # By operation, and the dtypes that it reads.
+        self._originals: dict[Hashable, _Original] = {}
         self._marks = functools.cache(lambda operation: dict(operation.attrs or {}))
 
     def tensor_of(self, tensor: te.Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def _key(value: Any, tensors: dict[_Place, tuple[int, te.Tensor]]) -> Hashable:
         place = _place(value)
         number, _ = tensors.setdefault(place, (len(tensors), value))
         return number, current().types.get(place[0]) or _type_of(value)
-    if type(value) in (list, tuple) or isinstance(value, list):
+    if type(value) is tuple or isinstance(value, list):
         return type(value), *(_key(part, tensors) for part in value)
     if value is None or type(value) in (bool, int, float, str):
         return repr(value)

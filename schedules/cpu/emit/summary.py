@@ -23,9 +23,8 @@ def trips(axes: Sequence[Expr]) -> Expr:
 
 
 def summaries(plan: Plan) -> Iterator[Group]:
-    work: dict[
-        int, tuple[Formula, Formula]
-    ] = {}  # by identity, as a repeated group has the very same steps
+    # By identity, as a repeated group has the very same steps.
+    work: dict[int, tuple[Formula, Formula]] = {}
     for group in plan.groups:
         stages = [part for stage in group.stages for part in stage.parts]
         notes = [note for stage in stages for note in stage.notes if note.startswith(marks.HOLDS)]

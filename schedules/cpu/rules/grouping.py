@@ -38,7 +38,9 @@ class ScalesConfig:
 
 @dataclass(frozen=True)
 class JoinsConfig:
-    by_reuse: bool  # a gradient's sum waits for others on its operands; none is split for less
+    # A gradient's sum waits for others on its operands, and a reduction that shares little with a
+    # group does not join it as partial results.
+    by_reuse: bool
 
 
 @dataclass(eq=False)
@@ -62,27 +64,36 @@ def touched(stages: Sequence[Stage]) -> set[Tensor]:
 def _in_running_order(graph: Graph, may_wait: Callable[[Stage], bool]) -> list[Stage]:
     """Order the stages as early as they can run, with a check before the stages that it protects.
 
-    What nothing reads goes last, where it can join whichever group reads the same inputs. For
-    that reason too, a stage that `may_wait` goes as late as its readers allow.
+    What nothing reads goes last, where it can join whichever group reads the same inputs.
     """
+    read = {tensor for stage in graph.stages for tensor in stage.reads}
     depth: dict[Tensor, int] = {}
     for stage in graph.stages:
         own = 1 + max((depth.get(tensor, 0) for tensor in stage.reads), default=0)
         depth.update(dict.fromkeys(stage.outputs, own))
-    needed: dict[Tensor, int] = {}  # the least depth of a reader
-    last = max(depth.values(), default=0)
-    for stage in reversed(graph.stages):
-        own, latest = depth[stage.outputs[0]], min(needed.get(t, last + 1) for t in stage.outputs)
-        is_read = any(t in needed or t in graph.statuses for t in stage.outputs)
-        if is_read and own < latest - 1 and may_wait(stage):
-            depth.update(dict.fromkeys(stage.outputs, own := latest - 1))
-        needed.update({t: min(needed.get(t, last), own if is_read else last) for t in stage.reads})
+    _postpone(graph, depth, read, may_wait)
 
     def rank(stage: Stage) -> tuple[bool, int, bool]:
         is_work = stage.outputs[0] not in graph.statuses
-        return is_work and needed.keys().isdisjoint(stage.outputs), depth[stage.outputs[0]], is_work
+        return is_work and read.isdisjoint(stage.outputs), depth[stage.outputs[0]], is_work
 
     return sorted(graph.stages, key=rank)
+
+
+def _postpone(
+    graph: Graph, depth: dict[Tensor, int], read: Set[Tensor], may_wait: Callable[[Stage], bool]
+) -> None:
+    """Deepen each stage that `may_wait` as far as its readers allow. It then has more to join."""
+    last, needed = max(depth.values(), default=0), dict[Tensor, int]()  # by a reader of that depth
+    for stage in reversed(graph.stages):
+        own = last
+        if any(tensor in read or tensor in graph.statuses for tensor in stage.outputs):
+            own = depth[stage.outputs[0]]
+            latest = min(needed.get(tensor, last) for tensor in stage.outputs) - 1
+            if own < latest and not read.isdisjoint(stage.outputs) and may_wait(stage):
+                own = latest
+                depth.update(dict.fromkeys(stage.outputs, own))
+        needed.update({tensor: min(needed.get(tensor, last), own) for tensor in stage.reads})
 
 
 def group_stages(

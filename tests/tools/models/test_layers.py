@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from tvm import te
 
 import opkiln
+from opkiln import ops
 from opkiln.dsl.te.nodes import MAX_STAGES
 from opkiln.dsl.te.tracing import templates
 from opkiln.tools.bench.models.encoders import encoder
@@ -53,9 +55,22 @@ def test_a_config_with_no_word_of_sections_is_for_the_whole_graph():
     config = json.loads(request.schedule(None).config)
     assert config["choices"].pop("0.sections.0")
     whole = request.schedule(json.dumps(config), strict=False)
-    assert "sections" in whole.config  # a tuner's partial config does not turn them off
+    assert '"apart": true' in whole.config  # a tuner's partial config does not turn them off
     config["choices"] = {k: v for k, v in config["choices"].items() if not k.startswith("0.")}
-    assert "sections" not in request.schedule(json.dumps(config)).config
+    assert '"apart": false' in request.schedule(json.dumps(config)).config
+
+
+def test_a_layer_may_feed_a_state_that_only_its_scan_reads():
+    def smoothed(x, w):
+        u = ops.matmul(x, w)
+        a, b = (te.placeholder(u.shape) for _ in range(2))
+        starts = [te.compute((1, 16), lambda t, i: 0.0) for _ in range(2)]
+        steps = te.compute(u.shape, lambda t, i: (a[t - 1, i] + u[t, i], b[t - 1, i] + a[t - 1, i]))
+        return te.scan(starts, list(steps), [a, b])[1]
+
+    ones = np.ones((16, 16), "float32")
+    kernel = opkiln.build(smoothed, [ones.shape] * 2, constants={1: ones})
+    assert kernel(ones)[:5, 0].tolist() == [0, 0, 16, 48, 96]
 
 
 def test_copied_nodes_give_the_graph_that_tracing_each_gives(monkeypatch):
