@@ -329,12 +329,22 @@ REPLACEMENTS: dict[tuple[Any, str], Any] = {(custom.BASE, "apply"): classmethod(
 
 
 @contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    """Set the caller's modes aside. That of `torch.export` would record a change of grad mode."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
+@contextlib.contextmanager
 def watching() -> Iterator[None]:
     """Run a declaration on real tensors, with gradients on and autocast off, whatever is set.
 
     So `requires_grad` shows on all that is made from a parameter, and `no_grad` is its own.
     """
     with (
+        _without_function_modes(),
         _disable_current_modes(),
         torch._C._DisableFuncTorch(),
         torch._C._DisableAutocast(),

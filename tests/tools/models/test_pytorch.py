@@ -42,6 +42,11 @@ class Calling(nn.Module):
         return self.function(self.layer(x))
 
 
+def test_a_users_op_leaves_gradients_off_for_the_layers_after_it():
+    model, x = nn.Sequential(Calling(cubed), nn.Linear(16, 4)), torch.randn(3, 16)
+    torch.testing.assert_close(opkiln.from_torch(model, (x,))(x), model(x))
+
+
 def test_a_users_op_fuses_with_its_neighbours():
     module, x = Calling(lambda y: cubed(y) + 1), torch.randn(8, 16)
     kernel = opkiln.from_torch(module, (x,))
