@@ -75,7 +75,7 @@ def main(
                 turns = [[_first_build(n) for n in _DEPTHS] for _ in range(rounds)]
                 few, many = map(statistics.median, zip(*turns, strict=True))
                 rows[name] = dict(zip(map(str, _DEPTHS), (few, many), strict=True))
-                line = f"depth: 4 layers build in {few:.1f} s and 48 in {many:.1f} s"
+                line = f"depth: 4 layers build in {few:.2f} s and 48 in {many:.2f} s"
             else:
                 how = ("training", name, rounds)
                 rows[name] = row = _in_new_process(
