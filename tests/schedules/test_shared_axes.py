@@ -11,6 +11,7 @@ from tvm import te
 import opkiln
 from opkiln.schedules.interface.choices import dump, parse
 from opkiln.tools.bench.declarations import group_norm
+from opkiln.tools.runtime.kernel import program_of
 
 NORM = [(3, 40, 17, 19), (40,), (40,)]
 
@@ -28,7 +29,10 @@ def test_a_group_norm_trains_in_one_pass(batch):
     results = kernel(*(t.detach().float().numpy() for t in (*tensors, head)))
     for actual, wanted in zip(results, [y, *torch.autograd.grad(y, tensors, head)], strict=True):
         assert_allclose(actual, wanted.detach(), rtol=0, atol=2e-4)
-    assert "group 1" not in kernel.explain()
+    # What follows the first step only adds up each channel's sums over the batch.
+    interface = program_of(kernel).interface
+    later = [interface.buffers[i] for step in interface.steps[1:] for i in step.buffers]
+    assert all(len(buffer.shape) <= 2 for buffer in later)
 
 
 def test_stages_with_the_same_loops_share_a_nest_unless_one_needs_the_other():
