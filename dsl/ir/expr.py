@@ -100,7 +100,9 @@ class Expr:
 # Python 3.11 is slow to look up an enum's member, and the functions below run most of all.
 _VAR, _SYMBOL, _CONST, _SUM, _REDUCE = Op.VAR, Op.SYMBOL, Op.CONST, Op.SUM, Op.REDUCE
 _NOTHING: frozenset[Any] = frozenset()
-_nodes: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+# No WeakValueDictionary: its callback is Python, which drops a Ctrl-C that arrives in it.
+_nodes: dict[Hashable, Any] = {}  # weak references
+_dead: list[Any] = []  # those of them whose nodes are gone
 _serial_of = operator.attrgetter("serial")
 _lock = threading.RLock()
 
@@ -110,9 +112,13 @@ def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> E
     # As keys, 0.0 would equal -0.0 and NaN nothing.
     key = (op, dtype, args, repr(data) if type(data) is float else data)
     with _lock:
-        found = _nodes.get(key)
-        if found is None:
-            found = _nodes[key] = _create(op, dtype, args, data)
+        if (known := _nodes.get(key)) is None or (found := known()) is None:
+            while _dead:
+                gone: Any = _dead.pop()
+                if _nodes.get(gone.key, gone) is gone:
+                    _nodes.pop(gone.key, None)
+            found = _create(op, dtype, args, data)
+            _nodes[key] = weakref.KeyedRef(found, _dead.append, key)
         return found
 
 
