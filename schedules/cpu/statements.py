@@ -58,8 +58,9 @@ class Nest:
     # Copies of the body that are jammed together, by axis; in whole vectors for `vector`.
     unroll: dict[Expr, int] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
+    nontemporal: frozenset[Tensor] = frozenset()  # outputs whose stores bypass the caches
     splits_borders: bool = True  # else the code stays small, and tests every condition
-    # A condition on the sizes, and a simpler nest of the same values for where it holds.
+    # A condition on the sizes, and a quicker nest of the same values for where it holds.
     shortcut: tuple[Expr, "Nest"] | None = None
     steps: int = 1  # of an innermost reduction, which one iteration takes one after another
     is_register_tile: bool = False

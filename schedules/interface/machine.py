@@ -15,6 +15,7 @@ class Machine:
     threads: int
     instructions: tuple[Instruction, ...] = ()  # its matrix instructions
     has_avx512: bool = False  # so its intrinsics may be called
+    nontemporal_megabytes: int = 0  # in one step, beyond which such stores gain; 0 if not known to
 
     def lanes(self, element_bytes: int) -> int:
         """Return how many elements of this size fill a vector register."""

@@ -1,6 +1,7 @@
 """Describe a CPU: this one, or the one that a TVM target dict names."""
 
 import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from opkiln.targets.cpu.extensions import EXTENSIONS, arm_extensions_here, is_am
 
 # L1 and L2 of one core, by the width of its vectors, for a CPU that cannot be asked.
 _TYPICAL_CACHES = {16: (32 << 10, 512 << 10), 32: (32 << 10, 512 << 10), 64: (32 << 10, 1 << 20)}
+_ZEN_L3_BYTES, _ZEN_CORES = 32 << 20, 8  # a cache, and the cores that share it
 _X86_TUNING = (
     "+fast-variable-crosslane-shuffle",
     "+fast-variable-perlane-shuffle",
@@ -167,8 +169,16 @@ def _describe(
         threads=threads,
         instructions=instructions.available(features, vector_bytes // 4),
         has_avx512="avx512bw" in features,
+        nontemporal_megabytes=_nontemporal_megabytes(model, caches, threads),
     )
     return Processor(triple, model, attributes, EXTENSIONS[architecture] & features, machine)
+
+
+def _nontemporal_megabytes(model: str, caches: Mapping[int, int], threads: int) -> int:
+    """Return a little more than the threads' L3 on a Zen. One core of a Xeon may be slowed."""
+    if not model.startswith("znver"):
+        return 0
+    return caches.get(3, _ZEN_L3_BYTES) * math.ceil(threads / _ZEN_CORES) * 5 // 4 >> 20
 
 
 def _architecture(triple: str) -> str:

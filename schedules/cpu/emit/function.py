@@ -15,7 +15,7 @@ from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, Token, find, variable
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace
-from opkiln.schedules.cpu.emit import tir
+from opkiln.schedules.cpu.emit import nontemporal, tir
 from opkiln.schedules.cpu.emit.loops import compute, emit_nest
 from opkiln.schedules.cpu.emit.scope import SLACK, Environment, Scope
 from opkiln.schedules.cpu.statements import (
@@ -99,6 +99,8 @@ class StepEmitter:
         inside.bound.update(counters)
         self._emit_all(inside, self._task, pointers, counters)
         scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
+        if any(nest.nontemporal for nest in nests_of(self._task)):
+            scope.statements += nontemporal.fence(self._machine)
         self._define(self._name, [*pointers, begin, end], scope)
 
     def _enter(self, tensors: Sequence[Tensor]) -> tuple[list[Any], Scope]:

@@ -15,13 +15,14 @@ from opkiln.dsl.ir.rewrite import transform
 from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, period, stride
-from opkiln.schedules.cpu.rules import grouping, partials, prefetching, tiling
+from opkiln.schedules.cpu.rules import grouping, nontemporal, partials, prefetching, tiling
 from opkiln.schedules.cpu.rules.context import Builder
 from opkiln.schedules.cpu.rules.grouping import ENOUGH_TILES, Group, footprint
 from opkiln.schedules.cpu.rules.shared_axes import SharedAxis
 from opkiln.schedules.cpu.rules.tiling import Cut
 from opkiln.schedules.cpu.rules.vectorise import nest, siblings
 from opkiln.schedules.cpu.statements import Let, Loop, Nest, Statement, loops
+from opkiln.schedules.interface.choices import Sizes
 from opkiln.schedules.lowering import reductions
 
 # These thresholds are rough estimates.
@@ -36,6 +37,7 @@ _FAR_BYTES = 4 << 20  # more than stays near a core
 class TileConfig:
     kilobytes: int  # that one tile touches
     prefetches: bool
+    nontemporal_megabytes: int  # that the step touches, beyond which stores bypass caches; 0 never
 
 
 def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage]:
@@ -46,9 +48,12 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     along = partials.axes_for_runs(group, builder.choices)
     config = builder.choices.pick(
         "tiles",
-        TileConfig(few_rows if along else usual, is_far),
+        TileConfig(
+            few_rows if along else usual, is_far, context.machine.nontemporal_megabytes * is_far
+        ),
         kilobytes=(8, 16, 32, 64, 128, 256, 512, usual),
         prefetches=(False, True),
+        nontemporal_megabytes=Sizes((0, _FAR_BYTES >> 20) if is_far else ()),
     )
     cuts = dict(zip(group.axes, _cut(group, config, along), strict=True))
     local = {
@@ -82,6 +87,8 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
         body = prefetching.across_tiles(context, body, cuts)
+    if config.nontemporal_megabytes:
+        body = nontemporal.past_caches(context, body, config.nontemporal_megabytes << 20)
     if local:
         builder.remark(f"kept in each tile, never stored: {', '.join(t.name for t in local)}")
     task: list[Statement] = [*body]

@@ -1,0 +1,94 @@
+"""Choosing the outputs that are stored past the caches.
+
+A plain store first reads its cache line. Where a step moves more than the caches hold, that read
+comes from memory, and the line is evicted before anything can use it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Tensor, terms
+from opkiln.dsl.ir.numeric import Assume, typical
+from opkiln.dsl.ir.ops import Op
+from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.vectorise.nest import has_long_chain
+from opkiln.schedules.cpu.statements import Nest, tensors_of
+from opkiln.schedules.interface.program import ALIGNMENT
+
+_LEAST_VECTOR = 16  # bytes; x86 has no such store from a narrower one
+# These are rough estimates.
+_MOST_ROWS = 4  # that are written at once, as a core gathers stores in only a few lines
+_LONG_ROW = 64  # lines, after which one that is written in parts costs little
+_SMALL_PART = 4  # an output of under a quarter of the bytes may still be cached for its reader
+
+
+def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Nest]:
+    """Return a tile's nests, bypassing the caches where their step touches over `beyond` bytes."""
+    shared = [tensor for tensor in tensors_of(nests) if tensor not in context.scratch]
+    read = {tensor for nest in nests for write in nest.writes for tensor in write.reads}
+    outputs = [tensor for tensor in shared if tensor not in read]
+    touched = _bytes(shared)
+    if (
+        not beyond
+        < typical(touched, Assume.LONG)
+        <= _SMALL_PART * typical(_bytes(outputs), Assume.LONG)
+    ):
+        return list(nests)
+    if len(nests) > 1 and any(has_long_chain(nest.writes) for nest in nests):
+        return list(nests)  # that much arithmetic hides the prefetches of its outputs
+
+    def changed(nest: Nest) -> Nest:
+        own = [(t, write) for write in nest.writes for t in write.data if t in outputs]
+        rows = math.prod(n for axis, n in nest.unroll.items() if axis is not nest.vector)
+        if not 0 < len(own) * rows <= _MOST_ROWS:
+            return nest
+        tests = [_fills_lines(nest, write, itemsize(tensor.dtype)) for tensor, write in own]
+        condition = logic.all_of([logic.below(beyond, touched), *tests])
+        bypassing = replace(nest, nontemporal=frozenset(tensor for tensor, _ in own))
+        if condition is TRUE:
+            return bypassing
+        # Other nests of the tile would still prefetch its lines.
+        has_both = condition is not FALSE and len(nests) == 1
+        return replace(nest, shortcut=(condition, bypassing)) if has_both else nest
+
+    made = list(map(changed, nests))
+    bypassed = {tensor for nest in made for tensor in nest.nontemporal}
+    return [
+        replace(nest, prefetches=tuple(p for p in nest.prefetches if p.tensor not in bypassed))
+        for nest in made
+    ]
+
+
+def _bytes(tensors: Sequence[Tensor]) -> Expr:
+    return sum((index.product(t.shape) * itemsize(t.dtype) for t in tensors), ZERO)
+
+
+def _fills_lines(nest: Nest, write: Expr, size: int) -> Expr:
+    """Return the condition that a nest's rows are whole lines. One in parts is very slow."""
+    (offset, guard, *_), vector, line = write.args, nest.vector, ALIGNMENT // size
+    if not (vector and nest.lane) or nest.lane.extent.data * size < _LEAST_VECTOR:
+        return FALSE
+    if guard is not TRUE or index.coefficient(offset, vector) is not ONE:
+        return FALSE
+    is_long = typical(vector.extent, Assume.SINGLE) >= _LONG_ROW * line
+    ends = TRUE if is_long else _is_multiple(vector.extent, math.lcm(line, nest.lane.extent.data))
+    return logic.all_of([_is_multiple(offset - vector, line), ends])
+
+
+def _is_multiple(e: Expr, divisor: int) -> Expr:
+    """Return a condition on the sizes alone, under which `e` is a multiple at every point."""
+    if not (e.free or e.reads):
+        return logic.is_zero(e % divisor)
+    if e.op in (Op.MIN, Op.MAX):
+        return logic.all_of(_is_multiple(side, divisor) for side in e.args)
+    if e.op is Op.PRODUCT:
+        return logic.any_of(_is_multiple(factor, divisor) for factor in e.args)
+    if e.op is not Op.SUM:
+        return FALSE
+    coefficients, constant = terms(e)
+    parts = [(atom, divisor // math.gcd(c, divisor)) for atom, c in coefficients.items()]
+    tests = [_is_multiple(atom, rest) for atom, rest in parts if rest > 1]
+    return FALSE if constant % divisor else logic.all_of(tests)
