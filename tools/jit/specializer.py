@@ -83,7 +83,7 @@ class Specializer:
             with self._reads.recording():
                 found = trace(self.fn, tuple(tuple(map(int, shape)) for shape in shapes), dtypes)
             self._captures = Captures(self.fn, self._reads)
-            _remember(self.declarations, (shapes, dtypes), found)
+            remember(self.declarations, (shapes, dtypes), found)
             return found
 
     def unread_inputs(self, shapes: Shapes, dtypes: Dtypes) -> frozenset[int]:
@@ -93,7 +93,7 @@ class Specializer:
             declaration = self.declaration(shapes, dtypes)
             read = set(operations_in_order(declaration.outputs))
             unread = frozenset(i for i, x in enumerate(declaration.inputs) if x.op not in read)
-            _remember(self._unread, (shapes, dtypes), unread)
+            remember(self._unread, (shapes, dtypes), unread)
         return unread
 
     def worth_keeping(self, shapes: Shapes, dtypes: Dtypes, orders: Orders) -> Orders:
@@ -101,7 +101,7 @@ class Specializer:
         self.refresh()
         if (copied := self._copied.get((shapes, dtypes))) is None:
             copied = filtered_inputs(self.declaration(shapes, dtypes))
-            _remember(self._copied, (shapes, dtypes), copied)
+            remember(self._copied, (shapes, dtypes), copied)
         return tuple([() if i in copied else order for i, order in enumerate(orders)])
 
     def worth_saving(self, shapes: Shapes, dtypes: Dtypes, wrt: Sequence[int]) -> tuple[Label, ...]:
@@ -113,7 +113,7 @@ class Specializer:
                 kind = dtypes, wrt, *map(len, shapes), *(op.name for op in stages)
                 cuts = self._cuts.setdefault(kind, Cuts(self.fn, shapes, self.dynamic))
                 labels = cuts.labels(shapes, dtypes, wrt)
-            _remember(self._saved, (shapes, dtypes, wrt), labels)
+            remember(self._saved, (shapes, dtypes, wrt), labels)
         return labels
 
     def declares_as_before(self, before: Declarations, shapes: Shapes, dtypes: Dtypes) -> bool:
@@ -157,8 +157,8 @@ class Specializer:
             finally:
                 captures.forget_changed()
             self._latest = call
-            _remember(self._choices, (sizes, dtypes, target), (call, axes))
-            _remember(kernels, (shapes, dtypes, target, orders), kernel)
+            remember(self._choices, (sizes, dtypes, target), (call, axes))
+            remember(kernels, (shapes, dtypes, target, orders), kernel)
         return kernel
 
     def _followed(self, call: Call, target: str) -> Axes | None:
@@ -171,7 +171,7 @@ class Specializer:
         return forward._choosers[target].with_heads(*choice, used) if choice else None
 
 
-def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
     if len(table) >= SHAPES_REMEMBERED:
         del table[next(iter(table))]
     table[key] = value

@@ -4,6 +4,7 @@ Each derivative, and each batch, is one more such call, so they nest to any dept
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,11 +16,23 @@ from opkiln.dsl.te.trace import name_of
 from opkiln.tools.jit import derived as derive
 from opkiln.tools.jit.function import describe
 from opkiln.tools.jit.pytorch.keys import derived, record
-from opkiln.tools.jit.pytorch.launch import repeat
-from opkiln.tools.jit.specializer import Specializer
+from opkiln.tools.jit.pytorch.launch import Launch, form_of, repeat
+from opkiln.tools.jit.specializer import Declarations, Specializer, remember
 from opkiln.tools.runtime.torch_tensors import is_observed
 
 Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
+class _Forward:
+    """What a forward pass decided. Its backward pass follows that, and so do passes like it."""
+
+    declarations: Declarations
+    wrt: tuple[int, ...]
+    labels: tuple[Label, ...]  # of what it saves
+    floating: list[bool]  # for each output
+    launch: Launch | None = None
+    gradients: dict[tuple[int, ...], Specializer] = field(default_factory=dict)
 
 
 def apply(function: Specializer, tensors: Tensors) -> Tensors:
@@ -30,25 +43,33 @@ def apply(function: Specializer, tensors: Tensors) -> Tensors:
 
 
 def apply_unobserved(function: Specializer, tensors: Tensors) -> Tensors:
-    return _recorded(function, tensors) or repeat(function, tensors) or _dispatch(function, tensors)
+    return (
+        _recorded(function, tensors, may_repeat=True)
+        or repeat(function, tensors)
+        or _dispatch(function, tensors)
+    )
 
 
 def with_autograd(function: Specializer, tensors: Tensors) -> Tensors:
     """Return the outputs of `function`, as the operator's kernel for autograd."""
-    return _recorded(function, tensors) or _dispatch(function, tensors)
+    return _recorded(function, tensors, may_repeat=False) or _dispatch(function, tensors)
 
 
-def _recorded(function: Specializer, tensors: Tensors) -> Tensors | None:
+def _recorded(function: Specializer, tensors: Tensors, *, may_repeat: bool) -> Tensors | None:
     """Return the outputs with their history, or None if no input needs a derivative."""
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         return Transformable.apply(function, *tensors)
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return _Differentiable.apply(function, *tensors)
-    return None
+    if not torch.is_grad_enabled():
+        return None
+    if not (wrt := tuple([i for i, tensor in enumerate(tensors) if tensor.requires_grad])):
+        return None
+    function.refresh()
+    known = function.launches.get((form_of(tensors), wrt)) if may_repeat else None
+    if known and (addresses := known.launch.addresses(tensors)):
+        return _apply_to_plain((function, known, addresses), *tensors)
+    return _Differentiable.apply((function, None, None), *tensors)
 
 
 def _dispatch(function: Specializer, tensors: Tensors) -> Tensors:
@@ -61,45 +82,72 @@ def _forward(function: Specializer, tensors: Tensors) -> tuple[torch.Tensor, ...
     return tuple(outputs or _dispatch(function, tensors))
 
 
-def _save(ctx: Any, function: Specializer, tensors: Tensors, outputs: Tensors) -> None:
+def _first_forward(
+    function: Specializer, tensors: Tensors, wrt: tuple[int, ...]
+) -> tuple[Tensors, _Forward]:
+    """Return the outputs and then what is saved, and the decisions, kept for the next pass."""
+    labels = _worth_saving(function, tensors, wrt)
+    runner = derived(function, derive.saving, wrt, labels) if labels else function
+    results = _forward(runner, tensors)
+    if labels:
+        record(function).single = function.declaration(*describe(tensors)).single
+    form = None if is_observed(tensors) else form_of(tensors)
+    floating = _floating(results[: len(results) - len(labels)])
+    made = _Forward(function.declarations, wrt, labels, floating, runner.launches.get(form))
+    if made.launch:
+        remember(function.launches, (form, wrt), made)
+    return results, made
+
+
+def _floating(outputs: Tensors) -> list[bool]:
+    return [tensor.is_floating_point() for tensor in outputs]
+
+
+def _save(ctx: Any, function: Specializer, forward: _Forward, *tensors: torch.Tensor) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.function, ctx.declarations, ctx.labels = function, function.declarations, ()
+    ctx.function, ctx.forward = function, forward
     # A head of zeros for an unused output would turn an infinite slope of it into NaN.
     ctx.set_materialize_grads(False)
-    ctx.floating = [tensor.is_floating_point() for tensor in outputs]
 
 
 def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    function, needed = ctx.function, ctx.needs_input_grad[1:]
-    used = {i: head for i, head in enumerate(heads) if head is not None and ctx.floating[i]}
-    results: list[torch.Tensor | None] = [None] * len(needed)
+    function, forward = ctx.function, ctx.forward
+    used = {i: head for i, head in enumerate(heads) if head is not None and forward.floating[i]}
+    results: list[torch.Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
     if not used:
         return None, *results
     kept = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
-    inputs, saved = kept[: len(needed)], kept[len(needed) :]
+    inputs = kept[: len(results)]
+    # What was saved has no history, so a gradient that needs one starts from the inputs.
+    saved = () if torch.is_grad_enabled() else kept[len(results) :]
     function.refresh()
-    if ctx.declarations is not function.declarations and not function.declares_as_before(
-        ctx.declarations, *describe(inputs)
+    if forward.declarations is not function.declarations and not function.declares_as_before(
+        forward.declarations, *describe(inputs)
     ):
         raise ExecutionError(
             f"a value that {name_of(function.fn)} reads was changed between its forward and "
             "backward passes; change it after backward, or pass it as an attribute"
         )
-    wrt = _wanted(ctx)
-    given = [*inputs, *map(_dense, used.values())]
-    # What was saved has no history, so a gradient that needs one starts from the inputs.
-    if saved and not torch.is_grad_enabled():
-        saver = derived(function, derive.saving, *(how := (wrt, ctx.labels)))
-        outputs = (*used, *range(len(heads), len(heads) + len(saved)))
-        gradients = apply(
-            derived(saver, derive.gradient_from_saved, *how, outputs), [*given, *saved]
-        )
-    else:
-        gradients = apply(derived(function, derive.gradient, wrt, tuple(used)), given)
-    for position, gradient in zip(wrt, gradients, strict=True):
+    if (gradient := forward.gradients.get(key := (bool(saved), *used))) is None:
+        gradient = forward.gradients[key] = _gradient(function, forward, tuple(used), bool(saved))
+    gradients = apply(gradient, [*inputs, *map(_dense, used.values()), *saved])
+    for position, result in zip(forward.wrt, gradients, strict=True):
         # A scalar on the host may meet tensors on a GPU.
-        results[position] = gradient if gradient.is_cpu else gradient.to(inputs[position].device)
+        results[position] = result if result.is_cpu else result.to(inputs[position].device)
     return None, *results
+
+
+def _gradient(
+    function: Specializer, forward: _Forward, used: tuple[int, ...], takes_saved: bool
+) -> Specializer:
+    """Return the function of the inputs, the heads of the outputs `used`, and what was saved."""
+    if not takes_saved:
+        return derived(function, derive.gradient, forward.wrt, used)
+    how, count = (forward.wrt, forward.labels), len(forward.floating)
+    outputs = (*used, *range(count, count + len(forward.labels)))
+    return derived(
+        derived(function, derive.saving, *how), derive.gradient_from_saved, *how, outputs
+    )
 
 
 def _wanted(ctx: Any) -> tuple[int, ...]:
@@ -130,18 +178,20 @@ class _Differentiable(torch.autograd.Function):
     backward = staticmethod(_backward)
 
     @staticmethod
-    def forward(ctx: Any, function: Specializer, *tensors: torch.Tensor) -> Tensors:
-        wrt = _wanted(ctx)
-        if not (labels := _worth_saving(function, tensors, wrt)):
-            outputs = _forward(function, tensors)
-            _save(ctx, function, tensors, outputs)
-            return outputs
-        results = _forward(derived(function, derive.saving, wrt, labels), tensors)
-        outputs, saved = results[: -len(labels)], results[-len(labels) :]
-        record(function).single = function.declaration(*describe(tensors)).single
-        _save(ctx, function, [*tensors, *saved], outputs)
-        ctx.labels = labels
-        return outputs
+    def forward(ctx: Any, call: tuple[Specializer, Any, Any], *tensors: torch.Tensor) -> Tensors:
+        """Run a function. If an earlier pass is to be repeated, `call` has it and the addresses."""
+        function, forward, addresses = call
+        if forward:
+            results = forward.launch(addresses)
+        else:
+            results, forward = _first_forward(function, tensors, _wanted(ctx))
+        count = len(forward.floating)
+        _save(ctx, function, forward, *tensors, *results[count:])
+        return tuple(results[:count])
+
+
+# This leaves out `apply`'s Python, which only unwraps the tensors of `torch.func`.
+_apply_to_plain = super(torch.autograd.Function, _Differentiable).apply
 
 
 class Transformable(torch.autograd.Function):
@@ -155,20 +205,21 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-        _save(ctx, inputs[0], inputs[1:], output)
+        forward = _Forward(inputs[0].declarations, _wanted(ctx), (), _floating(output))
+        _save(ctx, inputs[0], forward, *inputs[1:])
         ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         given = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
-        if not any(ctx.floating):
-            return (None,) * len(ctx.floating)
+        if not any(floating := ctx.forward.floating):
+            return (None,) * len(floating)
         # PyTorch turns forward mode off here, so an outer jvp would take this one for a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
             pushed = derived(ctx.function, derive.tangent, tuple(given))
             results = iter(apply(pushed, [*primals, *given.values()]))
-        return tuple(next(results) if is_floating else None for is_floating in ctx.floating)
+        return tuple(next(results) if is_floating else None for is_floating in floating)
 
     @staticmethod
     def vmap(

@@ -12,19 +12,44 @@ from opkiln.targets.memory import LARGE_BYTES
 from opkiln.tools.jit.function import describe
 from opkiln.tools.jit.layouts import Order
 from opkiln.tools.jit.pytorch.keys import record
-from opkiln.tools.jit.specializer import SHAPES_REMEMBERED, Specializer
+from opkiln.tools.jit.specializer import Specializer, remember
 from opkiln.tools.runtime.caller import call_directly, prepared_for
 from opkiln.tools.runtime.torch_tensors import TORCH
 
 _CPU, _THREADS = torch.device("cpu"), TORCH.queue
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     """A call on a CPU that has passed every check that its tensors' shapes and dtypes decide."""
 
     run: Callable[[list[int], Any], None]
     extents: list[tuple[int, int]]  # the bytes of each input's element, and of all of them
     allocators: list[Callable[[], torch.Tensor]]
+
+    def addresses(self, inputs: Sequence[torch.Tensor]) -> list[int] | None:
+        """Return the inputs' addresses, or None unless all their values lie there."""
+        found = []
+        try:
+            for tensor, (element, span) in zip(inputs, self.extents):  # noqa: B905
+                address, offset = tensor.data_ptr(), tensor.storage_offset() * element
+                # Its storage may be absent, or have been freed or shrunk.
+                if address <= offset or offset + span > tensor.untyped_storage().nbytes():
+                    return None
+                if address % element or tensor.is_neg() or not tensor.is_cpu:
+                    return None
+                found.append(address)
+        except RuntimeError:  # it is sparse, or wraps another
+            return None
+        return found
+
+    def __call__(self, addresses: list[int]) -> list[torch.Tensor]:
+        torch.get_num_threads()
+        outputs = []
+        for allocate in self.allocators:
+            outputs.append(output := allocate())
+            addresses.append(output.data_ptr())
+        self.run(addresses, _THREADS)
+        return outputs
 
 
 def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -44,45 +69,24 @@ def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Ten
     single = record(function).single = not isinstance(result, tuple)
     if all(tensor.is_cpu and tensor.is_contiguous() for tensor in stored):
         prepared, results = prepared_for(kernel, tuple([tensor.shape for tensor in stored]))
-        if len(launches) >= SHAPES_REMEMBERED:
-            launches.clear()
         extents = [(tensor.element_size(), tensor.nbytes) for tensor in inputs]
         allocators = [_allocator(*result) for result in results]
-        launches[_form(inputs)] = _Launch(prepared.run, extents, allocators)
+        remember(launches, form_of(inputs), Launch(prepared.run, extents, allocators))
     return [result] if single else list(result)
 
 
 def repeat(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
     """Return the outputs if the inputs are plain tensors just like those of an earlier `run`."""
     function.refresh()
+    launch = function.launches.get(form_of(inputs))
+    return launch(addresses) if launch and (addresses := launch.addresses(inputs)) else None
+
+
+def form_of(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...] | None:
     try:
-        if (launch := function.launches.get(_form(inputs))) is None:
-            return None
-        addresses = []
-        for tensor, (element, span) in zip(inputs, launch.extents):  # noqa: B905
-            address, offset = tensor.data_ptr(), tensor.storage_offset() * element
-            # Its storage may be absent, or have been freed or shrunk.
-            if address <= offset or offset + span > tensor.untyped_storage().nbytes():
-                return None
-            if address % element or tensor.is_neg() or not tensor.is_cpu:
-                return None
-            addresses.append(address)
-    except RuntimeError:  # it is sparse or nested, or wraps another
+        return tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
+    except RuntimeError:  # one is sparse or nested
         return None
-    torch.get_num_threads()
-    outputs = []
-    for allocate in launch.allocators:
-        outputs.append(output := allocate())
-        addresses.append(output.data_ptr())
-    launch.run(addresses, _THREADS)
-    return outputs
-
-
-def _form(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-    form: list[Any] = []
-    for tensor in tensors:
-        form += tensor.shape, tensor.stride(), tensor.dtype
-    return tuple(form)
 
 
 def _order_of(tensor: torch.Tensor) -> Order:
