@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _ERRORS: dict[int, type[Error]] = {
 }
 
 # ctypes never closes a library, so each is opened once.
-_opened: dict[bytes, ctypes.CDLL] = {}
+_opened: dict[str, ctypes.CDLL] = {}
 
 
 class LoadedFunction:
@@ -54,11 +55,10 @@ class LoadedFunction:
 
 
 def _open(contents: Contents) -> ctypes.CDLL:
-    digest = hashlib.sha256(contents).digest()
-    if digest not in _opened:
-        # From a copy: for a path that it has seen, dlopen returns what was there the first time.
-        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-            copy = Path(folder, f"{digest.hex()}.so")
-            copy.write_bytes(contents)
-            _opened[digest] = ctypes.CDLL(str(copy))
+    # From a copy: for a path that it has seen, dlopen returns what was there the first time.
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder, ThreadPoolExecutor(1) as thread:
+        hashed = thread.submit(hashlib.sha256, contents)  # for a model, as slow as the copy
+        (copy := Path(folder, "copy")).write_bytes(contents)
+        if (digest := hashed.result().hexdigest()) not in _opened:
+            _opened[digest] = ctypes.CDLL(str(copy.rename(copy.with_name(f"{digest}.so"))))
     return _opened[digest]
