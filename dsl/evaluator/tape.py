@@ -120,6 +120,9 @@ class Tape:
             self.loads.append(tensor)
             self.rows.append(index[0] if index else None)
             return functools.partial(_load, key_of(tensor), tensor.op.name), index
+        if name == "reinterpret":
+            source, self.keeps_whole_numbers = str(operands[0].ty.dtype), False
+            return lambda _, a: values.reinterpret(source, dtype, a), operands
         if name in _LAZY:
             return _LAZY[name], operands
         if name in COMPARISONS:

@@ -187,6 +187,13 @@ def cast(source: str, dtype: str, rounds: bool, mode: Mode, operand: Value) -> V
     return apply(Function(lambda a: converted(a, stored), 0), dtype, mode, operand)
 
 
+def reinterpret(source: str, dtype: str, operand: Value) -> Value:
+    """Return the bits of `operand` as `dtype`. No bound holds for those of an inexact number."""
+    bits = np.asarray(converted(operand.data, source)).astype(numpy_dtype(source))
+    error = None if operand.error is None else np.where(operand.error > 0, np.inf, 0.0)
+    return Value(bits.view(numpy_dtype(dtype)).astype(held_as(dtype)), error, operand.faults)
+
+
 def _sensitivity(
     function: Function, arrays: list[Any], position: int, error: Any, data: Any
 ) -> Any:

@@ -28,8 +28,7 @@ _KEYWORDS = {"input": "x", "self": "x", "axis": "dim", "keepdims": "keepdim"}
 _PLACEMENT = ("device", "pin_memory", "non_blocking", "memory_format")
 _SUBSCRIPTS = {"Tensor.__getitem__": "x[...]", "Tensor.__setitem__": "x[...] = y"}
 _ADVICE = {
-    "sort argsort topk kthvalue median nanmedian mode msort quantile": "it sorts; max(dim) and "
-    "argmax give the first of the order, and a sorted tensor can be passed in",
+    "median nanmedian mode quantile": "use kthvalue, or pick from the result of sort",
     "nonzero argwhere masked_select unique unique_consecutive bincount": "its shape depends on "
     "data; keep the shape, and mask with torch.where or masked_fill",
     "item tolist numpy": "the values are known only when the kernel runs; keep it a tensor, and "

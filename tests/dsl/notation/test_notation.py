@@ -312,7 +312,7 @@ def under_a_view(x):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: torch.sort(x), "sort is not supported.*argmax"),
+        (lambda x: torch.median(x), "median is not supported.*kthvalue"),
         (lambda x: x.sofmax(-1), "sofmax is not supported.*nearest are softmax"),
         (lambda x: x[x > 0], "mask as an index.*torch.where"),
         (lambda x: x.sum().item(), "item is not supported"),

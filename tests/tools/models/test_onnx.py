@@ -225,3 +225,14 @@ def test_narrow_types_are_dequantised_and_never_made(name):
     for node in ("CastLike(scales, x)", "QuantizeLinear(scales, scales, x)", "Transpose(x)"):
         with pytest.raises(opkiln.Error, match=name):
             opkiln.from_onnx(model_of(f"{heading} {{ y = {node} }}", 25, scales=scales))
+
+
+def test_experts_are_routed_as_the_older_exporter_writes_it():
+    text = """g (float[n, 6] x) => (float[n, 2] top, int64[n, 2] chosen, float[n, 12] twice) {
+        top, chosen = TopK(x, two)
+        size = Shape<start = 1>(x)  pair = Concat<axis = 0>(one, size)
+        counts = OneHot(one, depth, pair)  flat = Reshape(counts, all)
+        first = Slice(x, zero, two, one)  twice = Tile(first, flat) }"""
+    numbers = {"zero": [0], "one": [1], "two": [2], "depth": 2, "all": [-1]}
+    model, x = model_of(text, **numbers), normal(5, 6)
+    assert_same(opkiln.from_onnx(model)(x), expected(model, x))

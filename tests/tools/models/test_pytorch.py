@@ -81,8 +81,8 @@ def test_layers_of_image_models_import_and_train():
 
 def test_what_cannot_be_imported_is_named():
     x = torch.randn(8, 16)
-    with pytest.raises(opkiln.Error, match=r"(?s)2 nodes.*aten\.sort.*aten\.topk"):
-        opkiln.from_torch(Calling(lambda y: y.sort()[0].exp().topk(2)[0]), (x,))
+    with pytest.raises(opkiln.Error, match=r"(?s)2 nodes.*aten\.lgamma.*aten\.digamma"):
+        opkiln.from_torch(Calling(lambda y: y.lgamma().exp().digamma()), (x,))
     with pytest.raises(opkiln.Error, match=r"running_mean.*use eval"):
         opkiln.from_torch(nn.BatchNorm1d(16), (x,))
     with pytest.raises(opkiln.Error, match="a tuple of tensors"):
@@ -90,7 +90,7 @@ def test_what_cannot_be_imported_is_named():
 
 
 class Mixed(nn.Module):
-    """It updates buffers, changes a tensor in place, and sorts, which opkiln cannot."""
+    """It updates buffers, changes a tensor in place, and sorts, which is left to PyTorch."""
 
     def __init__(self):
         super().__init__()
@@ -120,7 +120,7 @@ def test_the_backend_trains_with_changing_shapes_and_says_what_it_leaves(caplog)
         torch.testing.assert_close(gradients, true, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(module.state_dict(), eager.state_dict())
     assert [r.getMessage() for r in caplog.records if r.name == "opkiln"] == [
-        "opkiln leaves 1 node to PyTorch: aten.sort.default: this operator is not supported"
+        "opkiln leaves 1 node to PyTorch: aten.sort.default: its own is usually faster"
     ]
 
 

@@ -184,6 +184,17 @@ def filled(shape: Fixed, *, value: Any = None) -> Any:
     return expand(np.zeros((), "float32") if value is None else value.reshape(()), shape)
 
 
+@fold("OneHot")
+def one_hot(indices: Value, depth: Fixed, pair: Value, *, axis: int = -1) -> Any:
+    """PyTorch's older exporter makes the counts of a `repeat_interleave` so."""
+    (count,) = sizes.listed(depth)
+    if _is_open(indices) or not _are_numbers(depth) or indices.size * count > _SMALL:
+        return NotImplemented
+    places = np.arange(int(count))
+    is_on = np.isin(indices.astype(np.int64)[..., None] - places, (0, -len(places)))
+    return np.moveaxis(pair[is_on.astype(np.intp)], -1, axis)
+
+
 @fold("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
     if _is_open(start, limit, delta) or start.dtype.kind != "i":

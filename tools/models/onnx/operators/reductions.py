@@ -1,4 +1,4 @@
-"""Reductions along axes, running sums, and softmax."""
+"""Reductions along axes, running sums, the top few, and softmax."""
 
 import math
 from collections.abc import Callable
@@ -63,6 +63,11 @@ def _position(name: str) -> None:
             return call(name.lower(), x, axis, bool(keepdims))
         from_end = call(name.lower(), x.flip(axis), axis, bool(keepdims))
         return call("torch.rsub", from_end, shape_of(x)[axis] - 1)
+
+
+@define("TopK")
+def top(x: Tensor, k: Fixed, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    return list(call("topk", x, listed(k)[0], axis, bool(largest)))
 
 
 def _running(name: str, start: int) -> None:
