@@ -1,6 +1,5 @@
 """Copies of stages that read and write other tensors, as one layer of a model is of another."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +10,11 @@ from opkiln.dsl.ir.rewrite import rebuild
 
 _VAR, _LOAD = Op.VAR, Op.LOAD
 _BINDERS = (Op.REDUCE, Op.RESULT)
-_originals = weakref.WeakKeyDictionary[Stage, Stage]()
 
 
 def original_of(stage: Stage) -> Stage:
     """Return what `stage` is a copy of, or itself. One analysis of their form serves both."""
-    return _originals.get(stage, stage)
+    return stage.memo.get(original_of, stage)
 
 
 @dataclass(frozen=True)
@@ -65,5 +63,6 @@ class Copier:
             )
             for stage in self.stages
         ]
-        _originals.update(zip(stages, self.stages, strict=True))
+        for copy, original in zip(stages, self.stages, strict=True):
+            copy.memo[original_of] = original
         return Copied(stages, renamed, nodes)

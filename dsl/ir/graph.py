@@ -5,8 +5,9 @@ The only cycles are those of `recurrences`.
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms, walk
 from opkiln.dsl.ir.ops import Law, Op
@@ -27,6 +28,11 @@ class Stage:
     def reads(self) -> frozenset[Tensor]:
         return frozenset[Tensor]().union(*(value.reads for value in self.values))
 
+    @functools.cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """Return what passes have noted of it. A weak table would drop a Ctrl-C in its callback."""
+        return {}
+
     @property
     def label(self) -> str:
         return ", ".join(dict.fromkeys(output.name for output in self.outputs))
@@ -35,6 +41,12 @@ class Stage:
     def parts(self) -> tuple["Stage", ...]:
         """Return the plain stages in this one. A schedule may let several stand as one."""
         return (self,)
+
+    def only(self, tensors: Set[Tensor]) -> "Stage":
+        """Return a plain stage of the outputs that are among `tensors`. At least one must be."""
+        pairs = zip(self.outputs, self.values, strict=True)
+        outputs, values = zip(*(pair for pair in pairs if pair[0] in tensors), strict=True)
+        return Stage(outputs, self.axes, values, self.notes)
 
     def value_at(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
         value = self.values[self.outputs.index(tensor)]
@@ -79,11 +91,9 @@ def needed_stages(stages: Sequence[Stage], results: Iterable[Tensor]) -> tuple[S
         for stage in reversed(stages):
             if not (type(stage) is Stage and stage.outputs and wanted.issuperset(stage.outputs)):
                 dropped += (tensor for tensor in stage.outputs if tensor not in wanted)
-                live = [each for each in zip(stage.outputs, stage.values) if each[0] in wanted]  # noqa: B905
-                if not live:
+                if wanted.isdisjoint(stage.outputs):
                     continue
-                outputs, values = zip(*live, strict=True)
-                stage = Stage(outputs, stage.axes, values, stage.notes)
+                stage = stage.only(wanted)
             kept.append(stage)
             wanted |= stage.reads
         if wanted.isdisjoint(dropped):  # else a recurrence has read what comes after it

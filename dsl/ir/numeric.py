@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -44,6 +44,11 @@ def assuming_at_least(sizes: Mapping[str, int]) -> Iterator[None]:
         yield
     finally:
         _least_sizes.reset(token)
+
+
+def assumed_sizes() -> Hashable:
+    """Return what `assuming_at_least` has in force, as a key for cached estimates."""
+    return _least_sizes.get()
 
 
 def is_evaluable(e: Expr) -> bool:

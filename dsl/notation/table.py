@@ -11,12 +11,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from tvm import te
-
 from opkiln.dsl import marks
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from opkiln.dsl.notation import sizes
 from opkiln.dsl.notation.operands import plain
+from opkiln.dsl.te.nodes import each_tensor
 from opkiln.dsl.te.tracing.state import users_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -98,15 +97,6 @@ def as_autograd_has_it(result: Any) -> Any:
 def is_recording() -> bool:
     torch = sys.modules.get("torch")
     return torch is None or torch.is_grad_enabled()
-
-
-def each_tensor(result: Any, change: Callable[..., te.Tensor], *args: Any) -> Any:
-    if isinstance(result, te.Tensor):
-        return change(result, *args)
-    if not isinstance(result, tuple):
-        return result
-    parts = [each_tensor(part, change, *args) for part in result]
-    return getattr(result, "_make", tuple)(parts)
 
 
 def why_missing(name: str) -> str:

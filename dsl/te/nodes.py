@@ -25,6 +25,14 @@ def dtype_of(e: Any) -> str:
     return str(e.ty.dtype)
 
 
+def each_tensor(value: Any, change: Callable[..., Any], *args: Any) -> Any:
+    """Return `value` with `change` applied to each tensor in it, through lists and tuples."""
+    if isinstance(value, list | tuple):
+        parts = [each_tensor(part, change, *args) for part in value]
+        return getattr(value, "_make", type(value))(parts)
+    return change(value, *args) if isinstance(value, te.Tensor) else value
+
+
 def loaded_tensor(e: Any) -> te.Tensor | None:
     """Return the tensor that `e` is an element of, if it is a load."""
     first = e.args[0] if isinstance(e, ir.Call) and e.args else None

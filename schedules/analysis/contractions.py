@@ -5,7 +5,6 @@ out[batch, row, column] = epilogue(reduce over depth of f(left[batch, row, depth
 """
 
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,7 @@ from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.copying import original_of
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, find, terms, tokens, variable
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import assumed_sizes, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute, transform
@@ -185,13 +184,10 @@ def _split_by_period(
     return parts, store.with_values(values), node
 
 
-_MATCHES = weakref.WeakKeyDictionary[Stage, Contraction | Declined]()  # several passes ask
-
-
 def match_stage(stage: Stage) -> Contraction | Declined:
-    if (found := _MATCHES.get(stage)) is None:
-        found = _MATCHES[stage] = match(stage.axes, Store.of(stage))
-    return found
+    if (key := (match, assumed_sizes())) not in stage.memo:  # several passes ask
+        stage.memo[key] = match(stage.axes, Store.of(stage))
+    return stage.memo[key]
 
 
 def is_contraction(stage: Stage) -> bool:

@@ -63,28 +63,8 @@ _CHUNK = 1040  # steps. Rows a power of two apart would evict each other
 
 
 @dataclass(frozen=True)
-class ChainsConfig:
-    fused: bool  # else their products are stored, or computed again by each reader
-
-
-@dataclass(frozen=True)
-class SectionsConfig:
-    apart: bool  # each is rewritten alone, and equal ones once
-
-
-@dataclass(frozen=True)
-class GradientSumsConfig:
-    factored: bool  # else they are computed as the chain rule gives them
-
-
-@dataclass(frozen=True)
 class HalvesConfig:
     rounded: bool  # the factors of contractions, to the half type that they are declared as
-
-
-@dataclass(frozen=True)
-class DownsamplingConfig:
-    is_large: bool  # a run-time dimension that the graph shrinks many times over, in estimates
 
 
 @room_to_recurse()
@@ -127,19 +107,16 @@ def schedule(
 
 
 def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
-    """Return the least sizes to assume. A whole config with no word of them is for none."""
-    if not (sizes := downsampling.least_sizes(graph)):
-        return {}
-    usual = DownsamplingConfig(not choices.omits("downsampling"))
-    is_large = choices.pick("downsampling", usual, is_large=(False, True)).is_large
-    return sizes if is_large else {}
+    """Return the least sizes to assume for dimensions that the graph shrinks many times over."""
+    sizes = downsampling.least_sizes(graph)
+    return sizes if sizes and choices.switch("downsampling", "is_large") else {}
 
 
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
     layers = layers_of(graph, context.constants)
     sections = [] if context.is_frugal else sections_of(graph, context.constants, layers)
-    if sections and _takes_apart(choices):
+    if sections and choices.switch("sections", "apart"):
         graph, domains = by_sections(
             graph, sections, lambda section: _fuse(section, context, choices, plan, layers)
         )
@@ -198,26 +175,16 @@ def _fuse(
     graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
     if not context.is_frugal:
         factored = outside_scans(graph, lambda inlined: factor_gradient_sums(inlined, domains))
-        if set(factored.stages) != set(graph.stages) and _factors(choices):
+        is_changed = set(factored.stages) != set(graph.stages)
+        if is_changed and choices.switch("gradient_sums", "factored"):
             graph = factored
     return graph, domains
-
-
-def _takes_apart(choices: Choices) -> bool:
-    usual = SectionsConfig(not choices.omits("sections"))
-    return choices.pick("sections", usual, apart=(False, True)).apart
-
-
-def _factors(choices: Choices) -> bool:
-    usual = GradientSumsConfig(not choices.omits("gradient_sums"))
-    return choices.pick("gradient_sums", usual, factored=(False, True)).factored
 
 
 def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:
     """Decide whether to fuse. A whole config that has no word of chains is for a plan with none."""
     pays = is_worth_fusing(chains)
-    usual = ChainsConfig(pays and not choices.omits("chain"))
-    is_fused = choices.pick("chains", usual, fused=(False, True)).fused
+    is_fused = choices.switch("chains", "fused", pays and not choices.omits("chain"))
     if not (is_fused or pays):
         plan.remarks.append("no chain is fused, as each product fits in cache and has no mask")
     return is_fused

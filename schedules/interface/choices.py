@@ -52,11 +52,21 @@ class Choices:
 
     def pick(self, rule: str, heuristic: Config, **options: Sequence[Any]) -> Config:
         """Return a copy of the dataclass `heuristic`. `options` has each field's legal values."""
+        fields = self._decide(rule, dataclasses.asdict(heuristic), options)  # type: ignore[call-overload]
+        return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
+
+    def switch(self, rule: str, field: str, usual: bool | None = None) -> bool:
+        """Decide yes or no. By default it is yes, unless a whole config has no word of `rule`."""
+        usual = not self.omits(rule) if usual is None else usual
+        return self._decide(rule, {field: usual}, {field: (False, True)})[field]
+
+    def _decide(
+        self, rule: str, fields: dict[str, Any], options: Mapping[str, Sequence[Any]]
+    ) -> dict[str, Any]:
         decision = f"{rule}.{self._counts[self.group, rule]}"
         key = f"{self.group}.{decision}"
         self._decisions[self.group].append(decision)
         self._counts[self.group, rule] += 1
-        fields = dataclasses.asdict(heuristic)  # type: ignore[call-overload]
         self.space[key] = {f: sorted({value, *options.get(f, ())}) for f, value in fields.items()}
         for field, value in self.given.get(key, {}).items():
             legal = self.space[key].get(field)
@@ -71,7 +81,7 @@ class Choices:
                     f"it sets {field} of {key} to {value!r}; {allowed}"
                 )
         self.taken[key] = fields
-        return dataclasses.replace(heuristic, **fields)  # type: ignore[type-var]
+        return fields
 
     def when_needed(
         self, rule: str, heuristic: Config, **options: Sequence[Any]

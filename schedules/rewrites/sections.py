@@ -68,7 +68,11 @@ def by_sections(
             copied = copier.copy(tensors, _texts(first, section))
             made, own = tuple(copied.stages), [each.renamed(copied.nodes) for each in theirs]
         # A map that several sections have chosen to store is stored by the first.
-        stages += (_without(stage, written) for stage in made if not written >= {*stage.outputs})
+        for stage in made:
+            if written.isdisjoint(stage.outputs):
+                stages.append(stage)
+            elif new := set(stage.outputs) - written:
+                stages.append(stage.only(new))
         written.update(tensor for stage in made for tensor in stage.outputs)
         domains += own
     return replace(graph, stages=needed_stages(stages, graph.results)), domains
@@ -171,11 +175,3 @@ def _texts(first: Section, section: Section) -> Mapping[str, str]:
     for old, new in zip(first.stages, section.stages, strict=True):
         texts.update(zip((old.label, *old.notes), (new.label, *new.notes), strict=False))
     return texts
-
-
-def _without(stage: Stage, written: Set[Tensor]) -> Stage:
-    if written.isdisjoint(stage.outputs):
-        return stage
-    pairs = zip(stage.outputs, stage.values, strict=True)
-    outputs, values = zip(*(pair for pair in pairs if pair[0] not in written), strict=True)
-    return replace(stage, outputs=outputs, values=values)

@@ -13,7 +13,7 @@ from tvm import ir, te, tirx
 
 from opkiln.dsl import marks
 from opkiln.dsl.te.copies import Copy, Output
-from opkiln.dsl.te.nodes import operations_in_order, predecessors
+from opkiln.dsl.te.nodes import each_tensor, operations_in_order, predecessors
 from opkiln.dsl.te.tracing.guards import NotASize
 from opkiln.dsl.te.tracing.state import current
 
@@ -87,13 +87,6 @@ def _size(size: Any) -> Hashable:
     return size.value if isinstance(size, tirx.IntImm) else guards.read(size)
 
 
-def _mapped(value: Any, change: Callable[[te.Tensor], Any]) -> Any:
-    if isinstance(value, list | tuple):
-        parts = [_mapped(part, change) for part in value]
-        return getattr(value, "_make", type(value))(parts)
-    return change(value) if isinstance(value, te.Tensor) else value
-
-
 def _template(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -106,7 +99,7 @@ def _template(
         place: te.placeholder(tensor.shape, tensor.dtype, place[0].name)
         for place, (_, tensor) in tensors.items()
     }
-    blank_args, values = _mapped([args, list(options.values())], lambda t: blanks[_place(t)])
+    blank_args, values = each_tensor([args, list(options.values())], lambda t: blanks[_place(t)])
     trace.is_in_template = True
     try:
         result = function(*blank_args, **dict(zip(options, values, strict=True)))
@@ -147,4 +140,4 @@ def _applied(template: _Template, tensors: Sequence[te.Tensor]) -> Any:
             trace.types[operation] = kind
         return given[place]
 
-    return _mapped(template.result, alias)
+    return each_tensor(template.result, alias)

@@ -5,8 +5,6 @@ So it is with a weight of four bits, whether it is a number or a place in a code
 
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from opkiln.dsl.dtypes import INTEGERS
 from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import TRUE, Expr, constant_of, integer
@@ -15,7 +13,7 @@ from opkiln.schedules.analysis.narrowing import range_of
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.lowering.memory import fetch
-from opkiln.schedules.lowering.tir import Value
+from opkiln.schedules.lowering.tir import Value, pure_intrinsic
 
 _ENTRIES = 16
 
@@ -61,4 +59,4 @@ def _permuted(scope: Scope, entries: Sequence[Value], position: Expr) -> Value:
     table = scope.bind(tir.shuffle(entries, range(_ENTRIES)))
     places = tir.convert(scope.value(position, _ENTRIES), "int32")
     dtype = tir.type_name("float32", _ENTRIES)
-    return tirx.call_llvm_pure_intrin(dtype, "llvm.x86.avx512.permvar.sf.512", table, places)
+    return pure_intrinsic(dtype, "llvm.x86.avx512.permvar.sf.512", table, places)

@@ -1,5 +1,6 @@
 """Which stages share their outer loops, so that each tile is still in cache for the next stage."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -29,18 +30,6 @@ _WORTH_SPLITTING = 1 << 16  # operations
 _MOST_MEMBERS = 16  # stages in a group
 _LEAST_FOLD = 32  # elements read for each output, for a reduction to be split
 CONTIGUOUS_RUN = 64  # elements: the least that is cut from an innermost axis
-
-
-@dataclass(frozen=True)
-class ScalesConfig:
-    shared: bool  # stages share a loop with those that take several steps for each of theirs
-
-
-@dataclass(frozen=True)
-class JoinsConfig:
-    # A gradient's sum waits for others on its operands, and a reduction that shares little with a
-    # group does not join it as partial results.
-    by_reuse: bool
 
 
 @dataclass(eq=False)
@@ -100,18 +89,11 @@ def group_stages(
     graph: Graph, stands_alone: Callable[[Stage], bool], choices: Choices
 ) -> list[Group]:
     """Group the stages, and return the groups in an order in which they can run."""
-    # A whole config with no word of scales is for a plan with none.
-    usual = ScalesConfig(not choices.omits("scales"))
-    scales = choices.when_needed("scales", usual, shared=(False, True))
-
-    def may_scale() -> bool:
-        return scales().shared
-
-    careful = JoinsConfig(not choices.omits("joins"))
-    joins = choices.when_needed("joins", careful, by_reuse=(False, True))
-
-    def by_reuse() -> bool:
-        return joins().by_reuse
+    # Whether stages share a loop with those that take several steps for each of theirs.
+    may_scale = functools.cache(lambda: choices.switch("scales", "shared"))
+    # Whether a gradient's sum waits for others on its operands, and a reduction that shares little
+    # with a group stays out of it.
+    by_reuse = functools.cache(lambda: choices.switch("joins", "by_reuse"))
 
     def may_wait(stage: Stage) -> bool:
         return not stands_alone(stage) and is_factorable(stage.values[0]) and by_reuse()

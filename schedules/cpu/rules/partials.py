@@ -7,7 +7,7 @@ a run of tiles to one partial result.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr
@@ -31,17 +31,11 @@ _ENOUGH_RUNS = 32
 _LEAST_ROW = 64  # results
 
 
-@dataclass(frozen=True)
-class RunsConfig:
-    is_used: bool
-
-
 def axes_for_runs(group: Group, choices: Choices) -> list[SharedAxis]:
     """Decide on runs. A whole config with no word of them is for a plan that has none."""
     if not (axes := _axes_down_columns(group)):
         return []
-    usual = RunsConfig(not choices.group_omits("runs"))
-    return axes if choices.pick("runs", usual, is_used=(False, True)).is_used else []
+    return axes if choices.switch("runs", "is_used", not choices.group_omits("runs")) else []
 
 
 def _axes_down_columns(group: Group) -> list[SharedAxis]:

@@ -1,7 +1,6 @@
 """A map that reads across its output's rows has each tile turned in shared memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, find, variable
@@ -32,11 +31,6 @@ _MOST_TILES = 4
 _PITCH = WARP + 1  # spreads a column of the tile over the banks
 
 
-@dataclass(frozen=True)
-class TransposeConfig:
-    tiled: bool
-
-
 def tiled(choices: Choices, stage: Stage) -> list[Kernel]:
     """Return the map's kernel, or none if it reads nothing across its rows."""
     axes, values = real_axes(stage), Store.of(stage).values
@@ -46,8 +40,7 @@ def tiled(choices: Choices, stage: Stage) -> list[Kernel]:
     apart = [e for e in plain if stride(flat_offset(e), axes[-1]) >= _LEAST_STRIDE]
     for axis in (axis for axis in axes[:-1] if volume([axis]) >= _LEAST_SIDE):
         if loads := [e for e in apart if stride(flat_offset(e), axis) == 1]:
-            usual = TransposeConfig(not choices.omits("transposes"))
-            is_tiled = choices.pick("transposes", usual, tiled=(False, True)).tiled
+            is_tiled = choices.switch("transposes", "tiled")
             return [_kernel(stage, axis, loads[:_MOST_TILES])] if is_tiled else []
     return []
 

@@ -7,7 +7,7 @@ knows the sweeps computes it once for all their sinks.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from opkiln.dsl.ir.expr import Expr, Tensor, find
@@ -47,11 +47,6 @@ class Chains(NamedTuple):
     largest: int = 0  # the bytes of the largest product that is fused
 
 
-@dataclass(frozen=True)
-class SlowChainsConfig:
-    fused: bool  # those too that are estimated to lose
-
-
 def fuse_chains(
     graph: Graph,
     constants: Set[Tensor] = frozenset(),
@@ -65,9 +60,11 @@ def fuse_chains(
     With `choices`, it leaves out those that would lose on a CPU. `layers` are those of the whole
     graph, if this is a section of one.
     """
-    # A whole config with no word of this is for a plan that fuses them.
-    usual = SlowChainsConfig(choices is None or choices.omits("slow_chains"))
-    slow_chains = (choices or Choices()).when_needed("slow_chains", usual, fused=(False, True))
+    # Chains that are estimated to lose. A whole config with no word of them is for fusing them.
+    usual = choices is None or choices.omits("slow_chains")
+    fuses_slow = functools.cache(
+        lambda: (choices or Choices()).switch("slow_chains", "fused", usual)
+    )
     large = _HUGE_BYTES if has_instruction else _LARGE_BYTES
     layers = layers or layers_of(graph, constants)
     steps = {t for r in recurrences_of(graph.stages) for t in r.tensors}
@@ -87,7 +84,7 @@ def fuse_chains(
         writer = next((stage for stage in chains.graph.stages if tensor in stage.outputs), None)
         is_intact = writer is not None and writer.reads == product.reads
         if is_intact and (depth_of(product) <= _SHALLOW or _bytes(tensor) >= large):
-            found = _fused(chains, merged(chains.graph), product, steps, layers.ends, slow_chains)
+            found = _fused(chains, merged(chains.graph), product, steps, layers.ends, fuses_slow)
             if isinstance(found, Declined):
                 chains.remarks.append(f"{product.label} begins no chain, as {found.reason}")
             else:
@@ -127,7 +124,7 @@ def _fused(
     product: Stage,
     steps: Set[Tensor],
     ends: int,
-    slow_chains: Callable[[], SlowChainsConfig],
+    fuses_slow: Callable[[], bool],
 ) -> tuple[Graph, list[Domain]] | Declined:
     """Add the chain of `product` to `chains`, whose graph is `merged` by `merge_scatters`.
 
@@ -167,7 +164,7 @@ def _fused(
         return Declined(f"it would be computed {len(domains)} times")
     if not can_be_ordered(kept, domains, earlier, has_recurrences=bool(steps)):
         return Declined("its sweep and another would each wait for the other")
-    if (reason := _why_slower(product, domains, sinks)) and not slow_chains().fused:
+    if (reason := _why_slower(product, domains, sinks)) and not fuses_slow():
         return Declined(reason)
     return replace(graph, stages=kept), domains
 

@@ -1,7 +1,7 @@
 """A reduction over all earlier positions, or all later ones, as a recurrence."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
@@ -24,11 +24,6 @@ _MOST_STAGES = 16  # that are looked through for a mask
 _LARGEST_TERM = 200  # nodes
 
 
-@dataclass(frozen=True)
-class PrefixesConfig:
-    scanned: bool
-
-
 def scan_prefixes(graph: Graph, choices: Choices) -> Graph:
     """Make scans where a law allows. A whole config that omits them is for a plan with none."""
     steps = {stage for each in recurrences_of(graph.stages) for stage in each.stages}
@@ -41,10 +36,8 @@ def scan_prefixes(graph: Graph, choices: Choices) -> Graph:
         tested.update(t for t in stage.outputs if has_test and t in maps)
         is_fixed = not has_test and not is_ragged(reduced_axes(stage.values))
         stages += [stage] if is_fixed or stage in steps else _as_scan(stage, maps)
-    if len(stages) > len(graph.stages):
-        usual = PrefixesConfig(not choices.omits("prefixes"))
-        if not choices.pick("prefixes", usual, scanned=(False, True)).scanned:
-            return graph
+    if len(stages) > len(graph.stages) and not choices.switch("prefixes", "scanned"):
+        return graph
     return replace(graph, stages=tuple(stages))
 
 

@@ -1,7 +1,7 @@
 """Deciding whether to fuse chains, and giving each sweep the results of only one side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opkiln.dsl.ir.expr import Expr, variable, walk
 from opkiln.dsl.ir.graph import Graph, Stage
@@ -19,11 +19,6 @@ from opkiln.schedules.rewrites.scans import outside_scans
 _MOST_PRODUCTS, _MOST_CONTRACTIONS = 3, 4
 
 
-@dataclass(frozen=True)
-class ChainsConfig:
-    fused: bool  # else their products are stored, or computed again by each reader
-
-
 def fuse(graph: Graph, choices: Choices) -> Chains:
     """Return `graph` with its chains as sinks, or as it is and with no domains."""
     chains = fuse_chains(outside_scans(graph, unscale_halves))
@@ -36,8 +31,7 @@ def fuse(graph: Graph, choices: Choices) -> Chains:
     # Features that do not fit in registers go to other blocks, which compute the product again.
     widths = [sum(volume([s.feature]) for s in sinks if s.feature) for _, sinks in sweeps]
     pays = max(widths, default=0) <= MOST_FEATURES or is_worth_fusing(chains)
-    usual = ChainsConfig(pays and not choices.omits("chain"))
-    if choices.pick("chains", usual, fused=(False, True)).fused:
+    if choices.switch("chains", "fused", pays and not choices.omits("chain")):
         return sided
     return Chains(graph, [], chains.remarks)
 
