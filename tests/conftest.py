@@ -1,7 +1,12 @@
 import gc
+import os
 import signal
 
 import pytest
+
+# Two test processes share the cores, so a thread that spins takes time from the other one.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
 @pytest.fixture(scope="session", autouse=True)
