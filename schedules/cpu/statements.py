@@ -58,7 +58,7 @@ class Nest:
     # Copies of the body that are jammed together, by axis; in whole vectors for `vector`.
     unroll: dict[Expr, int] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
-    nontemporal: frozenset[Tensor] = frozenset()  # outputs whose stores bypass the caches
+    is_nontemporal: bool = False  # its stores bypass the caches
     splits_borders: bool = True  # else the code stays small, and tests every condition
     # A condition on the sizes, and a quicker nest of the same values for where it holds.
     shortcut: tuple[Expr, "Nest"] | None = None

@@ -63,6 +63,7 @@ def test_the_last_stage_of_a_tile_bypasses_the_caches():
         (swapped, (512, 512, 64), {**ZEN, "num-cores": 64}, False),  # and so in eight of them
         (swapped, (512, 512, 72), ZEN, False),  # rows end inside a line
         (swapped, (512, 512, 64), {**ZEN, "mcpu": "skylake-avx512"}, False),
+        (lambda x: (x + 1, x * 2), (4096, 4096), ZEN, False),  # two streams can stall each other
         (lambda x: x.sum(0), (16, 1 << 20), ZEN, False),  # its small output may stay in cache
     ],
 )

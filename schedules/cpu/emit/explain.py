@@ -100,8 +100,8 @@ def _nest(nest: Nest) -> str:
         axes.append(_range(axis) + (f" ({', '.join(steps)})" if steps else ""))
     text = f"write {', '.join(dict.fromkeys(t.name for write in nest.writes for t in write.data))}"
     text += f" for {', '.join(axes)}" if axes else ""
-    if nest.nontemporal or (nest.shortcut and nest.shortcut[1].nontemporal):
-        text += ", past the caches" if nest.nontemporal else ", past the caches if it is large"
+    if nest.is_nontemporal or (nest.shortcut and nest.shortcut[1].is_nontemporal):
+        text += ", past the caches" if nest.is_nontemporal else ", past the caches if it is large"
     roots: Sequence[Expr] = nest.writes
     while found := outer_reductions(roots):
         reduction = Reduction.of(found[0])

@@ -99,7 +99,7 @@ class StepEmitter:
         inside.bound.update(counters)
         self._emit_all(inside, self._task, pointers, counters)
         scope.statements.append(tir.loop(task, begin, tirx.Sub(end, begin), inside.statements))
-        if any(nest.nontemporal for nest in nests_of(self._task)):
+        if any(nest.is_nontemporal for nest in nests_of(self._task)):
             scope.statements += nontemporal.fence(self._machine)
         self._define(self._name, [*pointers, begin, end], scope)
 

@@ -64,7 +64,7 @@ def emit_nest(outside: Scope, nest: Nest) -> None:
             outside.shared,
             lane=nest.lane,
             prefetches=nest.prefetches,
-            nontemporal=nest.nontemporal,
+            is_nontemporal=nest.is_nontemporal,
             steps=nest.steps,
             written=frozenset(tensor for effect in writes for tensor in effect.data),
             vectors={nest.lane.data} if nest.lane else set(),

@@ -5,16 +5,16 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.expr import Expr
 from opkiln.schedules.cpu.emit import tir
 from opkiln.schedules.cpu.emit.scope import Scope
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.lowering.tir import Value
 
 
-def store(scope: Scope, tensor: Tensor, start: Expr, value: Value) -> Any:
+def store(scope: Scope, buffer: Any, start: Expr, value: Value) -> Any:
     """Store a whole vector: past the caches, unless the caller's array is not aligned."""
-    size = tir.lanes_of(value) * itemsize(tensor.dtype)
+    size = tir.lanes_of(value) * itemsize(tir.element_type(value))
     alignment = min(size, scope.shared.machine.vector_bytes)
     name, words = f"__opkiln_store_{size}", f"<{size // 4} x float>"
     # Were the plain store not volatile, LLVM would merge the two into it.
@@ -31,7 +31,7 @@ def store(scope: Scope, tensor: Tensor, start: Expr, value: Value) -> Any:
           store volatile {words} %value, ptr %pointer, align 1
           ret i32 0
         }}"""
-    first = tirx.BufferLoad(scope.shared.buffers[tensor], [scope.value(start)])
+    first = tirx.BufferLoad(buffer, [scope.value(start)])
     address = tirx.reinterpret("int64", tirx.address_of(first))
     data = tirx.reinterpret(tir.type_name("float32", size // 4), value)
     return tirx.Evaluate(tirx.call_extern("int32", name, address, data))

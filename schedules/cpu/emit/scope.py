@@ -32,7 +32,7 @@ class Environment:
     is_portable: bool = False  # it may be compiled again for another CPU, so calls no intrinsic
     lane: Expr | None = None
     prefetches: tuple[Prefetch, ...] = ()
-    nontemporal: frozenset[Tensor] = frozenset()
+    is_nontemporal: bool = False
     steps: int = 1  # of an innermost reduction, in each iteration
     code_budget: int = 0  # copies of a body for its borders stop at about this many nodes
     written: frozenset[Tensor] = frozenset()

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import FALSE, TRUE, Expr, Tensor
+from opkiln.dsl.ir.expr import FALSE, TRUE, Expr
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import nontemporal, tir
 from opkiln.schedules.cpu.emit.loads import Access
@@ -27,25 +27,24 @@ def write(scope: Scope, e: Expr) -> None:
         scope.bind(tir.convert(scope.value(value, lanes), tir.memory_type(value.dtype)))
         for value in values
     ]
-    pairs, buffers = zip(e.data, data, strict=True), scope.shared.buffers
+    pairs = zip((scope.shared.buffers[tensor] for tensor in e.data), data, strict=True)
     if lanes == 1:
-        stores = [tirx.BufferStore(buffers[t], value, [scope.value(offset)]) for t, value in pairs]
+        stores = [tirx.BufferStore(buffer, value, [scope.value(offset)]) for buffer, value in pairs]
     else:
         access = Access.of(scope, offset, guard)
-        stores = [s for tensor, value in pairs for s in _vector(scope, tensor, value, access)]
+        stores = [s for buffer, value in pairs for s in _vector(scope, buffer, value, access)]
         guard = access.uniform
     scope.statements += stores if guard is TRUE else [tir.branch(scope.value(guard), stores)]
     scope.forget(e.data)
 
 
-def _vector(scope: Scope, tensor: Tensor, value: Value, access: Access) -> list[Any]:
-    buffer = scope.shared.buffers[tensor]
+def _vector(scope: Scope, buffer: Any, value: Value, access: Access) -> list[Any]:
     lanes, valid = len(access.valid), np.flatnonzero(access.valid)
     if access.pattern is None or np.any(np.diff(access.pattern) != 1):
         return [_one_lane(scope, buffer, value, access, int(lane)) for lane in valid]
     start = access.base + int(access.pattern[0])
-    if access.masked is TRUE and len(valid) == lanes and tensor in scope.shared.nontemporal:
-        return [nontemporal.store(scope, tensor, start, value)]
+    if access.masked is TRUE and len(valid) == lanes and scope.shared.is_nontemporal:
+        return [nontemporal.store(scope, buffer, start, value)]
     has_fast_masks = scope.shared.machine.vector_bytes >= _FAST_MASK_BYTES
     if not has_fast_masks and len(valid) == lanes and (n := _leading(access)) is not None:
         return _first_lanes(scope, buffer, value, start, n)

@@ -20,7 +20,6 @@ from opkiln.schedules.interface.program import ALIGNMENT
 
 _LEAST_VECTOR = 16  # bytes; x86 has no such store from a narrower one
 # These are rough estimates.
-_MOST_ROWS = 4  # that are written at once, as a core gathers stores in only a few lines
 _LONG_ROW = 64  # lines, after which one that is written in parts costs little
 _SMALL_PART = 4  # an output of under a quarter of the bytes may still be cached for its reader
 
@@ -41,13 +40,14 @@ def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Ne
         return list(nests)  # that much arithmetic hides the prefetches of its outputs
 
     def changed(nest: Nest) -> Nest:
-        own = [(t, write) for write in nest.writes for t in write.data if t in outputs]
-        rows = math.prod(n for axis, n in nest.unroll.items() if axis is not nest.vector)
-        if not 0 < len(own) * rows <= _MOST_ROWS:
+        # With several streams, a load at the same place in its page as a store may wait for
+        # memory. On a Zen 3 that made a kernel 17 times slower.
+        tensor, *others = (tensor for write in nest.writes for tensor in write.data)
+        if others or nest.unroll.keys() - {nest.vector} or tensor not in outputs:
             return nest
-        tests = [_fills_lines(nest, write, itemsize(tensor.dtype)) for tensor, write in own]
-        condition = logic.all_of([logic.below(beyond, touched), *tests])
-        bypassing = replace(nest, nontemporal=frozenset(tensor for tensor, _ in own))
+        fills = _fills_lines(nest, itemsize(tensor.dtype))
+        condition = logic.all_of([logic.below(beyond, touched), fills])
+        bypassing = replace(nest, is_nontemporal=True)
         if condition is TRUE:
             return bypassing
         # Other nests of the tile would still prefetch its lines.
@@ -55,7 +55,7 @@ def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Ne
         return replace(nest, shortcut=(condition, bypassing)) if has_both else nest
 
     made = list(map(changed, nests))
-    bypassed = {tensor for nest in made for tensor in nest.nontemporal}
+    bypassed = {nest.writes[0].data[0] for nest in made if nest.is_nontemporal}
     return [
         replace(nest, prefetches=tuple(p for p in nest.prefetches if p.tensor not in bypassed))
         for nest in made
@@ -66,9 +66,9 @@ def _bytes(tensors: Sequence[Tensor]) -> Expr:
     return sum((index.product(t.shape) * itemsize(t.dtype) for t in tensors), ZERO)
 
 
-def _fills_lines(nest: Nest, write: Expr, size: int) -> Expr:
+def _fills_lines(nest: Nest, size: int) -> Expr:
     """Return the condition that a nest's rows are whole lines. One in parts is very slow."""
-    (offset, guard, *_), vector, line = write.args, nest.vector, ALIGNMENT // size
+    (offset, guard, *_), vector, line = nest.writes[0].args, nest.vector, ALIGNMENT // size
     if not (vector and nest.lane) or nest.lane.extent.data * size < _LEAST_VECTOR:
         return FALSE
     if guard is not TRUE or index.coefficient(offset, vector) is not ONE:
