@@ -90,7 +90,8 @@ def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
     for e in sorted(fetches, key=lambda e: (terms(e.args[0])[1], e.serial)):
         for hint in scope.shared.prefetches:
             _, offset = index.separate(e.args[0], scope.shared.vectors)
-            if hint.beside is not e.data or scope.lanes(e) == 1:
+            # A sum may have been moved out of a loop that its hint follows.
+            if hint.beside is not e.data or scope.lanes(e) == 1 or not scope.has_bound(hint.ahead):
                 continue
             constant = terms(offset)[1]
             row, line = (hint, offset - constant), ALIGNMENT // itemsize(hint.tensor.dtype)

@@ -86,6 +86,14 @@ class Scope:
         assert scope is not None, f"{token.name} is not bound"
         return scope.bound[token]
 
+    def has_bound(self, e: Expr) -> bool:
+        """Return whether all the variables of `e` have values here."""
+        scope: Scope | None = self
+        missing = set(e.free)
+        while scope is not None and missing:
+            missing, scope = missing - scope.bound.keys(), scope.parent
+        return not missing
+
     def lanes(self, e: Expr) -> int:
         lane = self.shared.lane
         return 1 if lane is None or e.free.isdisjoint(self.shared.vectors) else lane.extent.data

@@ -118,7 +118,10 @@ class _Task:
     @property
     def cuts(self) -> list[tiling.Cut]:
         """Return the cuts with phases last, so that tasks which fill the same rows are adjacent."""
-        phases = [cut for cut in self.batch if volume([cut.axis]) <= 4]
+        needed = {
+            token for cut in self.batch for token in cut.axis.extent.free
+        }  # by parts of a sum
+        phases = [c for c in self.batch if volume([c.axis]) <= 4 and c.axis.data not in needed]
         others = [cut for cut in self.batch if cut not in phases]
         return [*others, *self.rows, *self.columns, *phases]
 
