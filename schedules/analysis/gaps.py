@@ -13,13 +13,20 @@ def without_gaps(reduction: Reduction) -> Reduction | None:
 
     A gap is where a test of divisibility fails, in `where` or in a factor that is then 0.
     """
+    dense, tests = gaps_of(reduction)
+    return dense if tests else None
+
+
+def gaps_of(reduction: Reduction) -> tuple[Reduction, list[Expr]]:
+    """Return the sum without its gaps, and the tests that all of its terms then pass."""
     if reduction.reducer.kind is not Op.ADD:
-        return None
-    dense, tried = reduction, set[Expr]()
+        return reduction, []
+    dense, tried, passed = reduction, set[Expr](), []
     while gap := next((c for c in _tests(dense) if c.op is Op.EQ0 and c not in tried), None):
         tried.add(gap)
-        dense = _stepping_over(dense, gap.args[0])
-    return None if dense is reduction or not dense.axes else dense
+        before, dense = dense, _stepping_over(dense, gap.args[0])
+        passed += [gap] * (dense is not before)
+    return (dense, passed) if dense.axes else (reduction, [])
 
 
 def _tests(reduction: Reduction) -> list[Expr]:

@@ -1,6 +1,7 @@
 """The passes from a stage graph to a program for a CPU, in the order in which they run."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.graph import Graph, Stage
@@ -31,6 +32,8 @@ from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
+from opkiln.schedules.rewrites.few_filters import sum_channels_first
+from opkiln.schedules.rewrites.gaps import skip_gaps
 from opkiln.schedules.rewrites.gradient_sums import factor_gradient_sums
 from opkiln.schedules.rewrites.halves import round_operands, store_rounded
 from opkiln.schedules.rewrites.inlining import inline
@@ -130,6 +133,8 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     graph = outside_scans(
         graph, keep_channels_innermost, transpose_small_operands, separate_windows
     )
+    graph = _if_chosen(graph, sum_channels_first, choices, "few_filters", "channels_first")
+    graph = _if_chosen(graph, skip_gaps, choices, "gaps", "skipped")
     graph = outside_scans(graph, weights_along_sums(context.constants))
     return with_sweeps(graph, domains)
 
@@ -174,11 +179,19 @@ def _fuse(
         graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
     graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
     if not context.is_frugal:
-        factored = outside_scans(graph, lambda inlined: factor_gradient_sums(inlined, domains))
-        is_changed = set(factored.stages) != set(graph.stages)
-        if is_changed and choices.switch("gradient_sums", "factored"):
-            graph = factored
+        graph = _if_chosen(
+            graph, lambda g: factor_gradient_sums(g, domains), choices, "gradient_sums", "factored"
+        )
     return graph, domains
+
+
+def _if_chosen(
+    graph: Graph, rewrite: Callable[[Graph], Graph], choices: Choices, rule: str, field: str
+) -> Graph:
+    """Apply a rewrite, which is a decision if it changes anything."""
+    changed = outside_scans(graph, rewrite)
+    is_taken = set(changed.stages) != set(graph.stages) and choices.switch(rule, field)
+    return changed if is_taken else graph
 
 
 def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:

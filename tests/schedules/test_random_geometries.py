@@ -48,6 +48,19 @@ def convolution(pick):
     )
 
 
+def transposed_convolution(pick):
+    rank, depth, stride = pick([1, 2, 2]), pick([2, 8, 17, 64]), pick([1, 2, 2, 3, 4])
+    groups, count = pick([(1, 1), (1, 3), (1, 20), (depth, 1)])
+    options = {"stride": stride, "padding": pick([0, 1]), "output_padding": pick(range(stride))}
+    plane = [pick([5, 16, 29, 78]) for _ in range(rank)]
+    shapes = [(pick([1, 3]), depth, *plane), (depth, count, *[pick([2, 4, 5])] * rank)]
+
+    def function(x, w):
+        return getattr(functional, f"conv_transpose{rank}d")(x, w, groups=groups, **options)
+
+    return function, function, shapes
+
+
 def pool(pick):
     name, size = pick(["max_pool2d", "avg_pool2d"]), pick([2, 3, 3, 5, 8])
     options = (size, pick([1, 2, 3]), pick([0, size // 2]))
@@ -83,6 +96,9 @@ def normalisation(pick):
     )
 
 
+KINDS = [*[convolution] * 3, transposed_convolution, pool, product, normalisation]
+
+
 def random_config(fn, shapes, generator):
     """Some settings changed at random, one after another, as a tuner changes them."""
     graph, machine, settings = read_graph(trace(fn, shapes)), this_processor().machine, {}
@@ -98,9 +114,7 @@ def random_config(fn, shapes, generator):
 def test_values_and_gradients(seed):
     generator = random.Random(seed)
     pick = generator.choice
-    fn, peer, shapes = pick([convolution, convolution, convolution, pool, product, normalisation])(
-        pick
-    )
+    fn, peer, shapes = pick(KINDS)(pick)
     rng = np.random.default_rng(seed)
     arrays = [rng.standard_normal(shape).astype("float32") for shape in shapes]
     tensors = [torch.tensor(array).double().requires_grad_() for array in arrays]

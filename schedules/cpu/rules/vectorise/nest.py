@@ -17,7 +17,7 @@ from opkiln.dsl.ir.reductions import Reduction, Values
 from opkiln.schedules.analysis.costs import cost, outer_reductions, own_cost, reduced_axes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules.context import Context
-from opkiln.schedules.cpu.rules.vectorise import accumulation, unrolling
+from opkiln.schedules.cpu.rules.vectorise import accumulation, phases, unrolling
 from opkiln.schedules.cpu.rules.vectorise.lanes import (
     can_vectorise,
     cost_with,
@@ -93,10 +93,15 @@ def plan(
         return _reducing_along_lanes(context, axes, writes, lane, config)
     assert vector is not None
     width = lane.extent.data
-    order = (*(axis for axis in axes if axis is not vector), vector)
+    others, required = [axis for axis in axes if axis is not vector], {}
+    if by_phase := phases.split(vector, width, writes):
+        vector, phase, writes = by_phase
+        axes, required = [*others, vector, phase], {phase: phase.extent.data}
+        others.append(phase)
+    order = (*others, vector)
     transposed = {transposing_axis(e, vector, axes) for e in find(Op.FETCH, *writes)}
     writes = reductions.rewrite(writes, lambda r: accumulation.across_outputs(r, vector, axes))
-    required = {
+    required |= {
         axis: unrolling.transposed_copies(axis, vector, writes)
         for axis in transposed
         if axis is not None
