@@ -9,6 +9,7 @@ from dataclasses import replace
 from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import TRUE, Tensor, constant_of, tokens, variable
 from opkiln.dsl.ir.graph import Graph, Stage
+from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
@@ -50,7 +51,8 @@ def with_no_gaps(stage: Stage) -> list[Stage]:
         phases = {axis: variable(f"{axis.data.name}_phase", step) for axis, step in steps.items()}
         kept = [axis for axis in stage.axes if weight.uses(axis)]
         term = select(substitute(is_real, phases), 0, weight * 0)
-        axes = (*kept, *phases.values())
+        if 2 * volume(axes := (*kept, *phases.values())) > volume(stage.axes):
+            return [stage]  # as for a filter's gradient, that stage would not be small
         gaps = Tensor(f"{stage.label}_gaps", tuple(axis.extent for axis in axes), term.dtype)
         made = [Stage((gaps,), axes, declared.over(declared.axes, [term]).results())]
         total += load(gaps, [*kept, *(axis % step for axis, step in steps.items())])
