@@ -30,7 +30,10 @@ class Stage:
 
     @functools.cached_property
     def memo(self) -> dict[Hashable, Any]:
-        """Return what passes have noted of it. A weak table would drop a Ctrl-C in its callback."""
+        """Return the results that analyses keep for this stage, each under a key of its own.
+
+        They are not in a WeakKeyDictionary, as a Ctrl-C that arrives in its callback is lost.
+        """
         return {}
 
     @property

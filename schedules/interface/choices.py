@@ -1,10 +1,9 @@
 """A schedule as data: the config that each rule used, and the others that it could have."""
 
 import dataclasses
-import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from opkiln.dsl.errors import ArgumentError
@@ -24,7 +23,7 @@ class Space(Settings):
 
 
 class Sizes(tuple[int, ...]):
-    """The sizes that a tuner tries, for a field that may be any from 1 to a million.
+    """The sizes that a tuner tries, for a field that may also be any from 1 to a million.
 
     A heuristic may then compute its size, and still change without refusing a stored one.
     """
@@ -82,12 +81,6 @@ class Choices:
                 )
         self.taken[key] = fields
         return fields
-
-    def when_needed(
-        self, rule: str, heuristic: Config, **options: Sequence[Any]
-    ) -> Callable[[], Config]:
-        """Return a function that picks on its first call, if the plan comes to make one."""
-        return functools.cache(lambda: self.pick(rule, heuristic, **options))
 
     def given_for(self, group: int) -> str:
         """Return what is given for a group, in a form that is the same for any group."""

@@ -24,7 +24,7 @@ from opkiln.schedules.rewrites.gaps import with_no_gaps
 # These limits were measured on a Zen 3.
 _MOST_FILTERS, _MOST_UNDER_A_STRIDE = 8, 16
 _LEAST_COLUMNS = 8  # filters times taps
-_MOST_GROWTH = 4  # of those columns over the channels
+_MOST_GROWTH = 4  # columns for each channel, which bounds what is stored
 _MOST_WASTE = 1.3  # of the products, as a strided window reads only some of them
 
 
@@ -60,10 +60,8 @@ def _parts(stage: Stage) -> list[Stage]:
     )
     filters = [a for a in stage.axes if weight.value.uses(a) and not image.value.uses(a)]
     batch = [axis for axis in stage.axes if image.value.uses(axis)]
-    axes, columns = (
-        (*batch, *filters, *weight.positions, *image.positions),
-        [*filters, *weight.positions],
-    )
+    columns = [*filters, *weight.positions]
+    axes = [*batch, *columns, *image.positions]
     is_strided = any(period([whole.node], axis) > 1 for axis in stage.axes)
     least, most = (1, _MOST_UNDER_A_STRIDE) if is_strided else (2, _MOST_FILTERS)
     if (
@@ -103,15 +101,19 @@ def _factor(e: Expr, taps: Sequence[Expr], channels: Sequence[Expr]) -> _Factor 
     condition = TRUE
     while e.op is Op.SELECT and constant_of(e.args[2]) == 0 and uses_any(e.args[0], taps):
         condition, e = logic.all_of([condition, e.args[0]]), e.args[1]
+    reads = find(Op.LOAD, e)
     moving = {
         (position, extent): None
-        for read in find(Op.LOAD, e)
+        for read in reads
         for position, extent in zip(read.args, read.data.shape, strict=True)
         if uses_any(position, taps)
     }
     variables = {position: variable("cell", extent) for position, extent in moving}
-    (value,) = replace_nodes([e], variables)
+    # Only in loads: a test for padding would fold away, as a cell is always inside.
+    moved = {read: load(read.data, [variables.get(p, p) for p in read.args]) for read in reads}
+    (value,) = replace_nodes([e], moved)
     is_apart = not any(uses_any(part, channels) for part in (condition, *variables))
-    if len(variables) < len(moving) or uses_any(value, taps) or not is_apart:
+    is_plain = len(variables) == len(moving) and not any(position.reads for position in variables)
+    if uses_any(value, taps) or not (is_apart and is_plain):
         return None
     return _Factor(value, {cell: position for position, cell in variables.items()}, condition)

@@ -1,5 +1,6 @@
 """Which tensors are stored, and which are recomputed where they are read."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
@@ -77,7 +78,9 @@ def inline(
     `layers` are those of the whole graph, if this is a section of one.
     """
     usual = StoringConfig(_STORE_COST)
-    storing = (choices or Choices()).when_needed("storing", usual, cost=_STORE_COSTS)
+    storing = functools.cache(
+        lambda: (choices or Choices()).pick("storing", usual, cost=_STORE_COSTS)
+    )
     layers = layers or layers_of(graph, constants)
     inliner = _Inliner(
         graph, constants, layers, frugal, domains, small_bytes, lambda: storing().cost

@@ -50,6 +50,21 @@ def test_values(function, shapes, pattern, sign):
     assert_agrees([kernel(x, w)], [function(x.double(), w.double())])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: functional.conv1d(functional.pad(x, (3, 0)), w),
+        lambda x, w: functional.conv1d(functional.pad(x, (3, 0), value=1.0), w),
+        lambda x, w: functional.conv1d(functional.pad(x, (3, 0)) + 1, w),
+        lambda x, w: functional.conv1d(functional.pad(x, (3, 0), "reflect").exp(), w),
+        lambda x, w: functional.conv1d(x, functional.pad(w, (0, 2)) * 2),
+    ],
+)
+def test_padding_may_be_on_one_side_and_under_other_work(function):
+    x, w = normal((1, 16, 40), (3, 16, 4))
+    assert_agrees([opkiln.op(function)(x, w)], [function(x.double(), w.double())])
+
+
 def test_the_gradient_of_a_stem_sums_its_filters_first():
     def stem(x, w):
         return functional.conv2d(x, w, stride=2, padding=2)

@@ -59,6 +59,7 @@ def test_the_last_stage_of_a_tile_bypasses_the_caches():
     ("function", "shape", "target", "bypasses"),
     [
         (swapped, (512, 512, 64), ZEN, True),
+        (lambda x: x.half(), (4096, 4096), {**ZEN, "mcpu": "znver4"}, True),
         (swapped, (512, 128, 64), ZEN, False),  # it fits in L3
         (swapped, (512, 512, 64), {**ZEN, "num-cores": 64}, False),  # and so in eight of them
         (swapped, (512, 512, 72), ZEN, False),  # rows end inside a line

@@ -125,6 +125,7 @@ class Specializer:
     def _forget(self, why: str) -> None:
         self.declarations: Declarations = {}
         self.launches: dict[Any, Any] = {}  # the bridge's calls that need no checks again
+        self.passes: dict[Any, Any] = {}  # likewise, those that autograd records
         self._reads = Reads()
         self._captures = Captures(None, self._reads)
         self._kernels: dict[Any, Kernel] = {}

@@ -17,7 +17,8 @@ def store(scope: Scope, buffer: Any, start: Expr, value: Value) -> Any:
     size = tir.lanes_of(value) * itemsize(tir.element_type(value))
     alignment = min(size, scope.shared.machine.vector_bytes)
     name, words = f"__opkiln_store_{size}", f"<{size // 4} x float>"
-    # Were the plain store not volatile, LLVM would merge the two into it.
+    # Were the plain store not volatile, LLVM would merge the two into it. Without the fence it
+    # would merge a conversion into the other, and drop the mark.
     scope.shared.definitions[name] = f"""
         define linkonce_odr i32 @{name}(i64 %address, {words} %value) {{
           %pointer = inttoptr i64 %address to ptr
@@ -25,7 +26,8 @@ def store(scope: Scope, buffer: Any, start: Expr, value: Value) -> Any:
           %fits = icmp eq i64 %misfit, 0
           br i1 %fits, label %past, label %plain
         past:
-          store {words} %value, ptr %pointer, align {alignment}, !nontemporal !{{i32 1}}
+          %kept = call {words} @llvm.arithmetic.fence({words} %value)
+          store {words} %kept, ptr %pointer, align {alignment}, !nontemporal !{{i32 1}}
           ret i32 0
         plain:
           store volatile {words} %value, ptr %pointer, align 1

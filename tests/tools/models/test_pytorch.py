@@ -120,7 +120,7 @@ def test_the_backend_trains_with_changing_shapes_and_says_what_it_leaves(caplog)
         torch.testing.assert_close(gradients, true, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(module.state_dict(), eager.state_dict())
     assert [r.getMessage() for r in caplog.records if r.name == "opkiln"] == [
-        "opkiln leaves 1 node to PyTorch: aten.sort.default: its own is usually faster"
+        "opkiln leaves 1 node to PyTorch: aten.sort.default: PyTorch's own is usually faster"
     ]
 
 

@@ -50,8 +50,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Processor):
         value = dataclasses.replace(value, extensions=value.extensions - _UNKEYED_EXTENSIONS)
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Machine):
-        # likewise
+    if isinstance(value, Machine):  # these too follow from the rest
         del fields["instructions"], fields["has_avx512"], fields["nontemporal_megabytes"]
     if isinstance(value, Limits) and value.weight_growth is None:
         del fields["weight_growth"]  # stored keys lack it

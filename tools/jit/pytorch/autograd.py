@@ -66,7 +66,7 @@ def _recorded(function: Specializer, tensors: Tensors, *, may_repeat: bool) -> T
     if not (wrt := tuple([i for i, tensor in enumerate(tensors) if tensor.requires_grad])):
         return None
     function.refresh()
-    known = function.launches.get((form_of(tensors), wrt)) if may_repeat else None
+    known = function.passes.get((form_of(tensors), wrt)) if may_repeat else None
     if known and (addresses := known.launch.addresses(tensors)):
         return _apply_to_plain((function, known, addresses), *tensors)
     return _Differentiable.apply((function, None, None), *tensors)
@@ -95,7 +95,7 @@ def _first_forward(
     floating = _floating(results[: len(results) - len(labels)])
     made = _Forward(function.declarations, wrt, labels, floating, runner.launches.get(form))
     if made.launch:
-        remember(function.launches, (form, wrt), made)
+        remember(function.passes, (form, wrt), made)
     return results, made
 
 

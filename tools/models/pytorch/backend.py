@@ -147,7 +147,7 @@ class _Splitter:
         if function_of(node) is None:
             return f"{kind_of(node)}: this operator is not supported"
         if node.target.overloadpacket in (torch.ops.aten.sort, torch.ops.aten.topk):
-            return f"{kind_of(node)}: its own is usually faster"
+            return f"{kind_of(node)}: PyTorch's own is usually faster"
         parts = [user for user in node.users if user.target is operator.getitem]
         outputs = [y for y in (node, *parts) if type(spec_of(y)) is Spec]
         specs = (spec_of(x) for x in (*outputs, *node.all_input_nodes))

@@ -188,7 +188,7 @@ def filled(shape: Fixed, *, value: Any = None) -> Any:
 def one_hot(indices: Value, depth: Fixed, pair: Value, *, axis: int = -1) -> Any:
     """PyTorch's older exporter makes the counts of a `repeat_interleave` so."""
     (count,) = sizes.listed(depth)
-    if _is_open(indices) or not _are_numbers(depth) or indices.size * count > _SMALL:
+    if _is_open(indices) or not _are_numbers(depth) or not 0 < indices.size * count <= _SMALL:
         return NotImplemented
     places = np.arange(int(count))
     is_on = np.isin(indices.astype(np.int64)[..., None] - places, (0, -len(places)))
