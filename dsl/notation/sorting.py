@@ -18,7 +18,7 @@ from opkiln.dsl.operators.selection import is_nan
 from opkiln.dsl.operators.sizes import Size, shape_of, show, wide
 from opkiln.dsl.te.writer import scan_from_nothing
 
-MOST_PASSES = 4096
+_MOST_PASSES = 4096
 
 
 @define("topk")
@@ -32,8 +32,8 @@ def topk(x: Any, k: Size, dim: int = -1, largest: bool = True, sorted: bool = Tr
     sizes.require(k >= 0, f"k is {show(k)}; it must not be negative")
     sizes.require(k <= length, f"k is {show(k)}, and axis {axis} has {show(length)} elements")
     sizes.require(
-        k <= MOST_PASSES,
-        f"it puts {show(k)} elements in order, with a pass for each; the limit is {MOST_PASSES}",
+        k <= _MOST_PASSES,
+        f"it puts {show(k)} elements in order, with a pass for each; the limit is {_MOST_PASSES}",
     )
     sizes.require(
         length < 2**31, f"axis {axis} has {show(length)} elements; the limit is 2**31 - 1"

@@ -29,11 +29,16 @@ def gaps_of(reduction: Reduction) -> tuple[Reduction, list[Expr]]:
     return (dense, passed) if dense.axes else (reduction, [])
 
 
+def is_masked(factor: Expr) -> bool:
+    """Return whether `factor` is 0 unless a condition holds, which is then its first operand."""
+    return factor.op is Op.SELECT and constant_of(factor.args[2]) == 0
+
+
 def _tests(reduction: Reduction) -> list[Expr]:
     """Return the conditions that must hold for a term not to be 0."""
     source, tests = reduction.sources[0], list(logic.conjuncts(reduction.where))
     for factor in source.args if source.op is Op.MUL else ():
-        if factor.op is Op.SELECT and constant_of(factor.args[2]) == 0:
+        if is_masked(factor):
             tests += logic.conjuncts(factor.args[0])
     return tests
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, constant_of, find, variable
+from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, find, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
@@ -18,6 +18,7 @@ from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.values import const, load, select
 from opkiln.schedules.analysis.contractions import uses_any
 from opkiln.schedules.analysis.costs import outer_reductions
+from opkiln.schedules.analysis.gaps import is_masked
 from opkiln.schedules.analysis.strides import period
 from opkiln.schedules.rewrites.gaps import with_no_gaps
 
@@ -99,7 +100,7 @@ def _is_sum_of_products(reduction: Reduction) -> bool:
 def _factor(e: Expr, taps: Sequence[Expr], channels: Sequence[Expr]) -> _Factor | None:
     """Return `e` as a function of its loads' positions, if it has no other use for the taps."""
     condition = TRUE
-    while e.op is Op.SELECT and constant_of(e.args[2]) == 0 and uses_any(e.args[0], taps):
+    while is_masked(e) and uses_any(e.args[0], taps):
         condition, e = logic.all_of([condition, e.args[0]]), e.args[1]
     reads = find(Op.LOAD, e)
     moving = {

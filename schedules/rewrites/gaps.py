@@ -7,17 +7,16 @@ finite. That depends only on the phase, so a small stage works it out.
 from dataclasses import replace
 
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import TRUE, Tensor, constant_of, tokens, variable
+from opkiln.dsl.ir.expr import TRUE, Tensor, tokens, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
-from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import load, select
 from opkiln.schedules.analysis.contractions import is_contraction
 from opkiln.schedules.analysis.costs import outer_reductions
-from opkiln.schedules.analysis.gaps import gaps_of
+from opkiln.schedules.analysis.gaps import gaps_of, is_masked
 from opkiln.schedules.analysis.strides import period
 
 
@@ -39,7 +38,7 @@ def with_no_gaps(stage: Stage) -> list[Stage]:
     (total,), made = dense.results(), list[Stage]()
     if not set(tests) <= set(logic.conjuncts(declared.where)):
         sides, is_real = declared.sources[0].args, logic.all_of(tests)
-        zeros = [e for e in sides if e.op is Op.SELECT and constant_of(e.args[2]) == 0]
+        zeros = [e for e in sides if is_masked(e)]
         if declared.where is not TRUE or len(zeros) != 1:
             return [stage]
         weight = sides[1] if sides[0] is zeros[0] else sides[0]

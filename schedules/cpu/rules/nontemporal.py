@@ -30,11 +30,8 @@ def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Ne
     read = {tensor for nest in nests for write in nest.writes for tensor in write.reads}
     outputs = [tensor for tensor in shared if tensor not in read]
     touched = _bytes(shared)
-    if (
-        not beyond
-        < typical(touched, Assume.LONG)
-        <= _SMALL_PART * typical(_bytes(outputs), Assume.LONG)
-    ):
+    total, written = (typical(size, Assume.LONG) for size in (touched, _bytes(outputs)))
+    if total <= beyond or total > _SMALL_PART * written:
         return list(nests)
     if len(nests) > 1 and any(has_long_chain(nest.writes) for nest in nests):
         return list(nests)  # that much arithmetic hides the prefetches of its outputs

@@ -4,7 +4,7 @@ Each derivative, and each batch, is one more such call, so they nest to any dept
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,7 +32,6 @@ class _Forward:
     labels: tuple[Label, ...]  # of what it saves
     floating: list[bool]  # for each output
     launch: Launch | None = None
-    gradients: dict[tuple[int, ...], Specializer] = field(default_factory=dict)
 
 
 def apply(function: Specializer, tensors: Tensors) -> Tensors:
@@ -128,8 +127,7 @@ def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | Non
             f"a value that {name_of(function.fn)} reads was changed between its forward and "
             "backward passes; change it after backward, or pass it as an attribute"
         )
-    if (gradient := forward.gradients.get(key := (bool(saved), *used))) is None:
-        gradient = forward.gradients[key] = _gradient(function, forward, tuple(used), bool(saved))
+    gradient = _gradient(function, forward, tuple(used), bool(saved))
     gradients = apply(gradient, [*inputs, *map(_dense, used.values()), *saved])
     for position, result in zip(forward.wrt, gradients, strict=True):
         # A scalar on the host may meet tensors on a GPU.
@@ -145,9 +143,8 @@ def _gradient(
         return derived(function, derive.gradient, forward.wrt, used)
     how, count = (forward.wrt, forward.labels), len(forward.floating)
     outputs = (*used, *range(count, count + len(forward.labels)))
-    return derived(
-        derived(function, derive.saving, *how), derive.gradient_from_saved, *how, outputs
-    )
+    saver = derived(function, derive.saving, *how)
+    return derived(saver, derive.gradient_from_saved, *how, outputs)
 
 
 def _wanted(ctx: Any) -> tuple[int, ...]:

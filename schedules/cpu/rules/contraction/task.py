@@ -118,9 +118,8 @@ class _Task:
     @property
     def cuts(self) -> list[tiling.Cut]:
         """Return the cuts with phases last, so that tasks which fill the same rows are adjacent."""
-        needed = {
-            token for cut in self.batch for token in cut.axis.extent.free
-        }  # by parts of a sum
+        # The number of a sum's parts may depend on a phase, which must then come before them.
+        needed = {token for cut in self.batch for token in cut.axis.extent.free}
         phases = [c for c in self.batch if volume([c.axis]) <= 4 and c.axis.data not in needed]
         others = [cut for cut in self.batch if cut not in phases]
         return [*others, *self.rows, *self.columns, *phases]

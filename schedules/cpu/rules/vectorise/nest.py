@@ -96,11 +96,11 @@ def plan(
     others, required = [axis for axis in axes if axis is not vector], {}
     if by_phase := phases.split(vector, width, writes):
         vector, phase, writes = by_phase
-        axes, required = [*others, vector, phase], {phase: phase.extent.data}
+        required[phase] = phase.extent.data
         others.append(phase)
     order = (*others, vector)
-    transposed = {transposing_axis(e, vector, axes) for e in find(Op.FETCH, *writes)}
-    writes = reductions.rewrite(writes, lambda r: accumulation.across_outputs(r, vector, axes))
+    transposed = {transposing_axis(e, vector, order) for e in find(Op.FETCH, *writes)}
+    writes = reductions.rewrite(writes, lambda r: accumulation.across_outputs(r, vector, order))
     required |= {
         axis: unrolling.transposed_copies(axis, vector, writes)
         for axis in transposed
