@@ -98,6 +98,55 @@ def test_a_long_log_sum_passes_runs_of_minus_infinity(target):
     np.testing.assert_allclose(kernel(x), np.logaddexp.accumulate(x.astype("float64")), rtol=1e-5)
 
 
+def running(x, combine, start, is_reverse=False):
+    first = x.new_full((x.shape[0],), start)
+    return ops.scan(lambda h, row: (combine(h, row),) * 2, first, x, axis=1, reverse=is_reverse)[1]
+
+
+@pytest.mark.parametrize("is_reverse", [False, True])
+@pytest.mark.parametrize(
+    ("combine", "start", "reference", "dtype"),
+    [
+        (torch.add, 0, np.add, "float32"),
+        (torch.add, 0, np.add, "int8"),
+        (torch.mul, 1, np.multiply, "int64"),
+        (torch.maximum, -np.inf, np.maximum, "float64"),
+    ],
+)
+def test_a_fold_along_rows_runs_in_vectors_at_any_length(combine, start, reference, dtype, is_reverse):
+    kernel = opkiln.build(lambda x: running(x, combine, start, is_reverse), [(9, "t")], [dtype])
+    assert "vectors run along time" in kernel.explain()
+    for length in (1, 15, 16, 33, 2048, 2049, 4100):
+        x = (np.random.default_rng(0).integers(-length, length, (9, length)) | 1).astype(dtype)
+        if "float" in dtype:
+            x[0, length // 2], x[1, length // 3] = np.nan, np.inf
+        order = -1 if is_reverse else 1
+        expected = reference.accumulate(x[:, ::order], 1, dtype)[:, ::order]
+        np.testing.assert_array_equal(kernel(x), expected)
+
+
+def test_a_running_sum_in_vectors_never_falls_and_stands_still_at_zeros():
+    x = np.exp(30 * uniform((8, 3000))[0].astype("float64")) * (uniform((3000,))[0] > 0)
+    kernel = opkiln.build(lambda x: x.cumsum(1), [x.shape], ["float64"])
+    assert "vectors run along time" in kernel.explain()
+    rises = np.diff(kernel(x))
+    assert (rises >= 0).all()
+    assert (rises[x[:, 1:] == 0] == 0).all()
+
+
+def test_a_running_product_of_floats_keeps_its_order():
+    x = np.ones((8, 256), "float32")
+    x[:, 1:4] = 1e-30, 1e30, 1e30  # the last two overflow together
+    product = opkiln.op(lambda x: running(x, torch.mul, 1))
+    np.testing.assert_array_equal(product(x), np.cumprod(x, 1))
+
+
+def test_a_config_with_sequences_side_by_side_still_gives_its_plan():
+    config = dump({"0.scan.0": {"sequences": 32, "steps": 64}})
+    kernel = opkiln.build(lambda x: x.cumsum(1), [(64, 300)], config=config)
+    assert "x_transposed" in kernel.explain()
+
+
 def test_a_step_with_no_law_keeps_its_order():
     def squashed(x):
         return ops.scan(lambda h, now: ((h + now).tanh(),) * 2, x.new_zeros(()), x)[1]
@@ -172,9 +221,9 @@ def test_an_absurd_number_of_sequences_is_refused(sequences):
 
 @pytest.mark.parametrize("sequences", [None, 11])
 def test_a_scan_from_memory_prefetches_and_takes_any_stored_size(sequences):
-    x = np.random.default_rng(0).integers(-9, 9, (70, 125_000)).astype("float32")
+    x = np.random.default_rng(0).choice(np.float32([-1, 1]), (70, 125_000))
     config = sequences and dump({"0.scan.0": {"sequences": sequences}})
-    kernel = opkiln.build(lambda x: x.cumsum(-1), [x.shape], config=config)
+    kernel = opkiln.build(lambda x: x.cumprod(-1), [x.shape], config=config)
     assert f"sequences={sequences or 16}," in kernel.explain()
     assert "llvm.prefetch" in kernel.source("ll")
-    np.testing.assert_array_equal(kernel(x), x.cumsum(-1))
+    np.testing.assert_array_equal(kernel(x), x.cumprod(-1))

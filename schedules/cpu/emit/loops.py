@@ -28,7 +28,7 @@ from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute, substitute_all
 from opkiln.schedules.analysis.costs import reduced_axes
 from opkiln.schedules.analysis.quantised import unpacks
-from opkiln.schedules.cpu.emit import tiles, tir
+from opkiln.schedules.cpu.emit import across_lanes, tiles, tir
 from opkiln.schedules.cpu.emit.borders import interior
 from opkiln.schedules.cpu.emit.loads import prefetch
 from opkiln.schedules.cpu.emit.operations import operation
@@ -275,20 +275,16 @@ def _prefetching_at(scope: Scope, axis: Expr, position: Expr | int) -> Iterator[
     scope.shared.prefetches = hints
 
 
-def _is_across_lanes(scope: Scope, e: Expr) -> bool:
-    return Reduction.of(e).axes == (scope.shared.lane,)
-
-
 def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
     """Yield the outermost reductions that need a loop."""
     for e in find(Op.REDUCE, *roots, skip=(Op.REDUCE,)):
-        yield from _loops_in(scope, e.args) if _is_across_lanes(scope, e) else [e]
+        yield from _loops_in(scope, e.args) if across_lanes.applies(scope, e) else [e]
 
 
 def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
     """Compute reductions over the same axes in one loop."""
-    if _is_across_lanes(scope, nodes[0]):
-        _across_lanes(scope, nodes[0])
+    if across_lanes.applies(scope, nodes[0]):
+        across_lanes.emit(scope, nodes[0])
         return
     accumulators, effects = {}, []
     for e in dict.fromkeys(nodes):
@@ -305,22 +301,3 @@ def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
     for e, effect in zip(dict.fromkeys(nodes), effects, strict=True):
         for i, total in enumerate(effect.data):
             scope.known[e, Op.RESULT, i] = scope.bind(accumulators[total].value)
-
-
-def _across_lanes(outside: Scope, e: Expr) -> None:
-    """Fold a vector's halves together until its first lane holds the result."""
-    reduction = Reduction.of(e)
-    reducer, lanes = reduction.reducer, reduction.axes[0].extent.data
-    values = [outside.value(v, lanes) for v in replace(reduction, axes=()).results()]
-    operands = [symbol("half", part.dtype) for part in reducer.left * 2]
-    outside.shared.vectors.update(tokens(operands))
-    folded = reducer.combine(operands[: reducer.arity], operands[reducer.arity :])
-    for distance in (lanes >> step for step in range(1, lanes.bit_length())):
-        swapped = [
-            outside.bind(tir.shuffle([v], [i ^ distance for i in range(lanes)])) for v in values
-        ]
-        scope = outside.child({s.data: v for s, v in zip(operands, values + swapped, strict=True)})
-        values = [scope.value(value, lanes) for value in folded]
-        outside.statements += scope.statements
-    for i, value in enumerate(values):
-        outside.known[e, Op.RESULT, i] = outside.bind(tir.shuffle([value], [0]))

@@ -3,7 +3,7 @@
 from tests.dsl.programs.motifs import DTYPES
 
 LENGTHS = [1, 2, 3, 7, 16, 17, 33, 70]
-LONG = [1100, 2100, 4200]
+LONG = [130, 1100, 2100, 4200]
 WIDTHS = [1, 2, 3, 5, 8, 16, 17, 35]
 # Of the state before, an input and another. None grows faster than a sum.
 LINEAR = [

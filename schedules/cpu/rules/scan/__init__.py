@@ -8,7 +8,7 @@ from opkiln.dsl.ir.numeric import typical
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder
-from opkiln.schedules.cpu.rules.scan import blocking
+from opkiln.schedules.cpu.rules.scan import along_time, blocking
 from opkiln.schedules.cpu.rules.scan.frame import Frame
 from opkiln.schedules.cpu.rules.scan.readers import Reading
 from opkiln.schedules.cpu.rules.scan.steps import Steps
@@ -17,17 +17,21 @@ from opkiln.schedules.cpu.statements import Statement, loops
 
 def apply(builder: Builder, scan: Scan, read_later: Set[Tensor]) -> None:
     """Add the scan's steps. Of its recurrence's tensors, only those in `read_later` are stored."""
-    context, own = builder.context, scan.recurrence
-    config = builder.choices.pick(
-        "scan",
-        blocking.heuristic(context, scan),
-        sequences=blocking.SEQUENCES,
-        steps=blocking.STEPS,
-    )
-    cuts = blocking.cuts_of(scan, config)
+    context, choices, own = builder.context, builder.choices, scan.recurrence
+    stored = set(scan.outputs) if context.is_frugal else read_later
+    fold = along_time.match(scan, stored)
+    if fold and not choices.switch("lanes", "along_time", not choices.group_omits("lanes")):
+        fold = None
+    if fold:
+        config = choices.pick("scan", along_time.USUAL, steps=along_time.STEPS)
+        cuts = [tiling.Cut.of(axis.variable, 1) for axis in scan.sequences]
+        builder.remark("vectors run along time, and are folded across their lanes")
+    else:
+        usual = blocking.heuristic(context, scan)
+        config = choices.pick("scan", usual, sequences=blocking.SEQUENCES, steps=blocking.STEPS)
+        cuts = blocking.cuts_of(scan, config)
     alone = replace(context, machine=replace(context.machine, threads=1))
     inside = replace(builder, context=replace(alone, repeats=max(typical(own.length), 1)))
-    stored = set(scan.outputs) if context.is_frugal else read_later
     frame = Frame(inside, scan, cuts, config.steps, stored)
     readings = [Reading(frame, reader) for reader in scan.readers]
     task = [statement for reading in readings for statement in reading.start]
@@ -43,7 +47,7 @@ def apply(builder: Builder, scan: Scan, read_later: Set[Tensor]) -> None:
         block += [*restoring, *steps]
         names = ", ".join(stage.label for stage in replayed.stages)
         builder.remark(f"kept at one step in {frame.size}, and computed again between: {names}")
-    block += Steps(frame, own).loops()
+    block += [along_time.steps(frame, fold)] if fold else Steps(frame, own).loops()
     block += [statement for reading in readings for statement in reading.loops()]
     task += frame.over_blocks([*block, *frame.carrying(own.tensors)], own.is_reverse)
     if frame.windows:
