@@ -250,6 +250,16 @@ def test_both_sides_are_reduced_in_one_sweep_and_parts_give_the_same_bits():
     assert kernel.reproducible and len({kernel(*arrays).tobytes() for _ in range(20)}) == 1
 
 
+def test_wide_values_are_copied_in_strips():
+    def attention(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    arrays = gaussians((1100, 16), (1100, 16), (1100, 512))
+    kernel = built(attention, *arrays)
+    assert sweeps(kernel) == 1 and "_tile < 6" in kernel.explain()
+    assert_close(kernel(*arrays), in_float64(attention, *arrays))
+
+
 def test_run_time_lengths_from_none_to_many():
     kernel = opkiln.build(causal, [(1, 2, "n", 16), (1, 2, "m", 16), (1, 2, "m", 16)])
     assert sweeps(kernel) == 1

@@ -113,7 +113,9 @@ def running(x, combine, start, is_reverse=False):
         (torch.maximum, -np.inf, np.maximum, "float64"),
     ],
 )
-def test_a_fold_along_rows_runs_in_vectors_at_any_length(combine, start, reference, dtype, is_reverse):
+def test_a_fold_along_rows_runs_in_vectors_at_any_length(
+    combine, start, reference, dtype, is_reverse
+):
     kernel = opkiln.build(lambda x: running(x, combine, start, is_reverse), [(9, "t")], [dtype])
     assert "vectors run along time" in kernel.explain()
     for length in (1, 15, 16, 33, 2048, 2049, 4100):

@@ -90,7 +90,9 @@ class Frame:
         """Return the element at the domain's `axes` of a new tensor that covers one tile."""
         sizes = {self.domain.rows: self.most_rows, self.domain.columns: self.most_columns}
         origins = {self.domain.rows: self.first_row, self.domain.columns: self.origin}
-        tensor = self.builder.new_scratch(name, [sizes.get(a, a.extent) for a in axes], dtype)
+        tensor = self.builder.new_scratch(
+            name, [sizes.get(a) or index.upper_bound(a.extent) or a.extent for a in axes], dtype
+        )
         return node(Op.LOAD, dtype, tuple(axis - origins.get(axis, 0) for axis in axes), tensor)
 
     def nest(self, axes: Sequence[Expr], *stores: Store) -> Nest:

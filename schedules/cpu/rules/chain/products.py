@@ -1,10 +1,11 @@
 """The register tiles of a sweep: its matrix products, and the sinks that contract a side."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import TRUE, Expr, find, node
+from opkiln.dsl.ir.expr import TRUE, Expr, find, node, variable
 from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
@@ -12,15 +13,19 @@ from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import inside
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
+from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.chain import instruction
 from opkiln.schedules.cpu.rules.chain.frame import Frame, assigning, best_tile
 from opkiln.schedules.cpu.rules.contraction.registers import TileAxes
 from opkiln.schedules.cpu.rules.contraction.sides import FAR_STRIDE
-from opkiln.schedules.cpu.statements import Nest, Statement
+from opkiln.schedules.cpu.rules.vectorise.lanes import CACHE_WAY, CACHE_WAYS
+from opkiln.schedules.cpu.statements import Nest, Statement, loops
 from opkiln.schedules.lowering.memory import fetch_at
 
 # From the sum of a tile's terms to the store that adds it to the sink's result.
 Update = Callable[[Expr], Store]
+
+_STRIP, _LEAST_STRIPS = 96, 4  # features, and strips that repay their copies; rough estimates
 
 
 class Products:
@@ -56,17 +61,24 @@ class Products:
     def over_columns(
         self, weight: Expr, operand: Expr, feature: Expr, update: Update
     ) -> list[Statement]:
-        """Return the nests that sum `weight * operand` over the tile's columns."""
-        frame = self.frame
-        axes = TileAxes.covering(
-            frame.register_tile(weight.dtype), feature.extent, frame.padded_row.extent
-        )
-        axes = replace(axes, row=feature)
-        broadcast, copies = self._broadcast(operand, feature, is_far=False)
+        """Return the nests that sum `weight * operand` over the tile's columns.
+
+        A wide operand whose rows would evict each other is copied, a strip of features at a time.
+        """
+        frame, registers = self.frame, self.frame.register_tile(weight.dtype)
+        is_wide = typical(feature.extent) >= _LEAST_STRIPS * _STRIP
+        is_copied = is_wide and _is_crowded(operand, self.domain.columns, frame.most_columns)
+        strip = tiling.Cut.of(feature, _STRIP if is_copied else None)
+        own = variable(feature.data.name, strip.length)
+        moved = {feature: strip.origin + own}
+        axes = TileAxes.covering(registers, own.extent, frame.padded_row.extent)
+        axes = replace(axes, row=own)
+        broadcast, copies = self._broadcast(substitute(operand, moved), own, is_copied)
         point = frame.at(axes.block_column)
         total = reduce(Op.ADD, substitute(broadcast * weight, point), [frame.column])
-        store = update(total).at(point)
-        return [*copies, _micro_kernel(axes, store.with_values([_unguarded(store.values[0])]))]
+        store = update(total).at(point | moved)
+        kernel = _micro_kernel(axes, store.with_values([_unguarded(store.values[0])]))
+        return loops(tiling.outer_axes([strip]), [*copies, kernel])
 
     def over_rows(
         self, weight: Expr, operand: Expr, feature: Expr, update: Update
@@ -97,10 +109,10 @@ class Products:
         self.packing.append(self.frame.nest(order, Store.single(packed, place, value)))
         return fetch_at(packed, place)
 
-    def _broadcast(self, operand: Expr, axis: Expr, is_far: bool) -> tuple[Expr, list[Statement]]:
+    def _broadcast(self, operand: Expr, axis: Expr, copies: bool) -> tuple[Expr, list[Statement]]:
         """Return a load of the columns' operand, with the nest that copies it if one must."""
         is_plain = operand.op is Op.LOAD and inside(operand.args, operand.data.shape) is TRUE
-        if is_plain and not is_far and not find(Op.FLOORDIV, *_along(operand, axis)):
+        if is_plain and not copies and not find(Op.FLOORDIV, *_along(operand, axis)):
             return operand, []
         order = by_stride([self.domain.columns, axis], principal_offset(operand))
         copy = self.frame.scratch("columns", order, operand.dtype)
@@ -126,3 +138,9 @@ def _unguarded(e: Expr) -> Expr:
 
 def _micro_kernel(axes: TileAxes, store: Store) -> Nest:
     return replace(axes.nest(store), splits_borders=False)
+
+
+def _is_crowded(operand: Expr, axis: Expr, count: int) -> bool:
+    """Return whether `count` steps along `axis` fall in too few sets of L1 to stay there."""
+    step = stride(principal_offset(operand), axis)
+    return 0 < step < math.inf and count * math.gcd(int(step), CACHE_WAY) > CACHE_WAYS * CACHE_WAY

@@ -14,7 +14,7 @@ from opkiln.schedules.interface.machine import Machine
 
 # These limits are rough estimates.
 _LARGEST_BODY = 600  # nodes, with all unrolled copies
-_TEMPORARIES = 4  # registers
+_TEMPORARIES = 6  # registers
 
 
 def merged(machine: Machine, nests: Sequence[Nest]) -> list[Nest]:
