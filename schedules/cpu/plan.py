@@ -27,6 +27,7 @@ from opkiln.schedules.cpu.rules.dispatch import Dispatcher
 from opkiln.schedules.cpu.rules.grouping import group_stages
 from opkiln.schedules.cpu.statements import Plan, nests_of
 from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
@@ -35,8 +36,9 @@ from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extreme
 from opkiln.schedules.rewrites.few_filters import sum_channels_first
 from opkiln.schedules.rewrites.gaps import skip_gaps
 from opkiln.schedules.rewrites.gradient_sums import factor_gradient_sums
+from opkiln.schedules.rewrites.half_scales import unscale_halves
 from opkiln.schedules.rewrites.halves import round_operands, store_rounded
-from opkiln.schedules.rewrites.inlining import inline
+from opkiln.schedules.rewrites.inlining import SMALL_BYTES, inline
 from opkiln.schedules.rewrites.layouts import (
     keep_channels_innermost,
     transpose_small_operands,
@@ -154,6 +156,8 @@ def _fuse(
     graph = outside_scans(graph, pad_short_ranges)
     domains: list[Domain] = []
     has_halves = _has_instruction_for_halves(graph, context)
+    if has_halves and not all(row.is_on_vectors for row in _instructions_for_halves(context)):
+        graph = _if_chosen(graph, unscale_halves, choices, "half_scales", "moved")
     if not context.is_frugal:
         chains = fuse_chains(
             graph, context.constants, choices=choices, has_instruction=has_halves, layers=layers
@@ -171,6 +175,7 @@ def _fuse(
         context.constants,
         frugal=context.is_frugal,
         domains=domains,
+        small_bytes=0 if _keeps_halves(graph, domains, context, choices) else SMALL_BYTES,
         choices=choices,
         layers=layers,
     )
@@ -203,10 +208,20 @@ def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:
     return is_fused
 
 
+def _instructions_for_halves(context: Context) -> list[Instruction]:
+    return [row for row in context.machine.instructions if row.left == _HALF]
+
+
+def _keeps_halves(graph: Graph, domains: list[Domain], context: Context, choices: Choices) -> bool:
+    """Decide that no half is stored widened, as it would then fit no instruction of a sweep."""
+    reads_halves = any(t.dtype == _HALF for stage in graph.stages for t in stage.reads)
+    matters = reads_halves and bool(domains and _instructions_for_halves(context))
+    return matters and choices.switch("narrow_operands", "kept")
+
+
 def _has_instruction_for_halves(graph: Graph, context: Context) -> bool:
     is_declared = any(t.declared == _HALF for stage in graph.stages for t in stage.outputs)
-    has_instruction = any(row.left == _HALF for row in context.machine.instructions)
-    return is_declared and has_instruction and not context.is_frugal
+    return is_declared and bool(_instructions_for_halves(context)) and not context.is_frugal
 
 
 def _rounds(choices: Choices, plan: Plan) -> bool:

@@ -38,7 +38,7 @@ _STORE_COST = 5
 _STORE_COSTS = (1, _STORE_COST, 25)  # that a tuner tries
 _LARGEST_EXPRESSION = 400  # nodes
 _MOST_UNPACKING, _MOST_FIELDS = 20, 8  # operations for each value, and values in an integer
-_SMALL_BYTES = 32 << 10
+SMALL_BYTES = 32 << 10
 _LONG_REDUCTION = 2048  # worth dividing among threads
 _SHORT_REDUCTION = 4  # so short that it counts as plain arithmetic
 # A tensor is huge if it has this many bytes, and so many times those of the inputs and outputs:
@@ -67,7 +67,7 @@ def inline(
     *,
     frugal: bool = False,
     domains: Sequence[Domain] = (),
-    small_bytes: int = _SMALL_BYTES,
+    small_bytes: int = SMALL_BYTES,
     choices: Choices | None = None,
     layers: Layers | None = None,
 ) -> Graph:

@@ -332,6 +332,61 @@ def test_a_score_has_the_same_bits_in_both_sweeps_of_a_step(instruction):
     assert_allclose(exact(step(q, k, v, head)[1]), expected, rtol=2**-8, atol=1e-5)
 
 
+def causal_in_float32(q, k, v):
+    return ops.attention(*(x.astype("float32") for x in (q, k, v)), causal=True)
+
+
+@on(["tdpbf16ps"])
+@pytest.mark.parametrize("width", [64, 37])
+def test_weights_enter_a_matrix_unit_with_all_their_digits(instruction, width):
+    kernel = opkiln.build(causal_in_float32, [(1, 2, "n", width)] * 3, "bfloat16")
+    assert "with each weight in pieces" in kernel.explain()
+    for length in (1, 33, 203):
+        arrays = [values((1, 2, length, width), "bfloat16", seed) for seed in range(3)]
+        assert_allclose(kernel(*arrays), attended(*arrays), rtol=0, atol=2e-6)
+
+
+@on(["tdpbf16ps"])
+def test_all_seven_products_of_attentions_step_take_a_matrix_unit(instruction):
+    def attention(q, k, v):
+        return ops.attention(q, k, v, causal=True)
+
+    arrays = [values((1, 2, 150, 48), "bfloat16", seed) for seed in range(4)]
+    step = opkiln.build(
+        opkiln.value_and_grad(attention, (0, 1, 2)), [arrays[0].shape] * 4, "bfloat16"
+    )
+    assert step.explain().count(f"instruction {instruction}") == 3
+    assert step.explain().count("with each weight in pieces") == 4
+    *inputs, head = (torch.from_numpy(exact(x)).requires_grad_() for x in arrays)
+    y = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    for ours, wanted in zip(step(*arrays), [y, *torch.autograd.grad(y, inputs, head)], strict=True):
+        assert_allclose(exact(ours), wanted.detach(), rtol=2**-8, atol=1e-5)
+
+
+@on(["tdpbf16ps"])
+@pytest.mark.parametrize("infinite", ["a weight", "a value"])
+def test_pieces_do_not_turn_an_infinity_into_nan(instruction, infinite):
+    def mixed(q, k, v):
+        q, k, v = (x.astype("float32") for x in (q, k, v))
+        return (q @ k.T).tril().relu() @ v
+
+    q, k, v = (np.ones((70, 32), BF16) for _ in range(3))
+    (q if infinite == "a weight" else v)[0, 3] = np.inf
+    kernel = opkiln.build(mixed, [q.shape] * 3, "bfloat16")
+    assert "with each weight in pieces" in kernel.explain()
+    with np.errstate(invalid="ignore"):
+        expected = (np.tril((exact(q)[:, None] * exact(k)).sum(-1))[..., None] * exact(v)).sum(1)
+    assert np.isinf(expected).any()
+    assert_array_equal(kernel(q, k, v), expected)
+
+
+@on(["tdpbf16ps"])
+def test_a_config_with_no_word_of_pieces_keeps_its_plan(instruction):
+    config = dump({"0.chains.0": {}, "0.sweeps.0": {"instruction": instruction}, "0.chain.0": {}})
+    kernel = opkiln.build(causal_in_float32, [(1, 2, 128, 64)] * 3, "bfloat16", config=config)
+    assert f"instruction {instruction}" in kernel.explain() and "in pieces" not in kernel.explain()
+
+
 def test_a_chain_stays_plain_if_a_config_omits_it_or_labels_compute_their_own(monkeypatch):
     def loss(x, w, labels):
         return ops.cross_entropy(x.astype("float32") @ w.astype("float32").T, labels)

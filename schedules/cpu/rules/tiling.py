@@ -73,6 +73,10 @@ def inner_axes(cuts: Sequence[Cut]) -> list[Expr]:
     return [cut.inner for cut in cuts if cut.inner is not ZERO]
 
 
+def used_by(e: Expr, cuts: Sequence[Cut]) -> list[Cut]:
+    return [cut for cut in cuts if index.depends_on(e, {cut.axis.data})]
+
+
 def positions(cuts: Sequence[Cut]) -> dict[Expr, Expr]:
     return {cut.axis: cut.position for cut in cuts}
 

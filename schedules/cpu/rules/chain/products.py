@@ -11,6 +11,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import inside
+from opkiln.schedules.analysis.chains.sinks import Sink
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
 from opkiln.schedules.cpu.rules import tiling
@@ -20,6 +21,7 @@ from opkiln.schedules.cpu.rules.contraction.registers import TileAxes
 from opkiln.schedules.cpu.rules.contraction.sides import FAR_STRIDE
 from opkiln.schedules.cpu.rules.vectorise.lanes import CACHE_WAY, CACHE_WAYS
 from opkiln.schedules.cpu.statements import Nest, Statement, loops
+from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.lowering.memory import fetch_at
 
 # From the sum of a tile's terms to the store that adds it to the sink's result.
@@ -58,7 +60,20 @@ class Products:
         store = assigning([tile], total).at(frame.at(axes.block_column, axes.row))
         return [*copies, _micro_kernel(axes, store)]
 
-    def over_columns(
+    def sums(
+        self, sink: Sink, weight: Expr, row: Instruction | None, update: Update
+    ) -> list[Statement]:
+        """Return the nests that add one tile's terms to a sink that contracts a side."""
+        assert sink.operand is not None and sink.feature is not None
+        if row is None:
+            sums = self._over_columns if sink.kept is self.domain.rows else self._over_rows
+            return sums(weight, sink.operand, sink.feature, update)
+        self.builder.remark(f"{sink.stage.label} takes {row.name} too, with each weight in pieces")
+        packing, nests = instruction.contraction(self.frame, row, sink, weight, update)
+        self.packing += packing
+        return nests
+
+    def _over_columns(
         self, weight: Expr, operand: Expr, feature: Expr, update: Update
     ) -> list[Statement]:
         """Return the nests that sum `weight * operand` over the tile's columns.
@@ -80,7 +95,7 @@ class Products:
         kernel = _micro_kernel(axes, store.with_values([_unguarded(store.values[0])]))
         return loops(tiling.outer_axes([strip]), [*copies, kernel])
 
-    def over_rows(
+    def _over_rows(
         self, weight: Expr, operand: Expr, feature: Expr, update: Update
     ) -> list[Statement]:
         """Return the nests that sum `weight * operand` over the tile's rows."""

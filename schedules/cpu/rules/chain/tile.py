@@ -16,6 +16,7 @@ from opkiln.schedules.analysis.chains.sinks import Sink
 from opkiln.schedules.analysis.contractions import operands
 from opkiln.schedules.analysis.costs import cost
 from opkiln.schedules.analysis.stores import Store
+from opkiln.schedules.cpu.rules.chain import instruction
 from opkiln.schedules.cpu.rules.chain.frame import assigning
 from opkiln.schedules.cpu.rules.chain.products import Products
 from opkiln.schedules.cpu.rules.chain.skipping import Skipping
@@ -182,12 +183,12 @@ class Tile:
         assert sink.operand is not None and sink.feature is not None
         frame, is_by_row = self.frame, sink.kept is self.domain.rows
         (weight,) = self._read(_terms(sink))
-        sums = self._products.over_columns if is_by_row else self._products.over_rows
-        quick = sums(weight, sink.operand, sink.feature, lambda total: self._update(sink, [total]))
-        if sink.where is TRUE:
+        row = instruction.for_sink(frame, sink)
+        quick = self._products.sums(sink, weight, row, lambda total: self._update(sink, [total]))
+        if sink.where is TRUE and row is None:
             self.body += quick
             return
-        # A term that is left out has become 0 times the operand.
+        # A term that is left out has become 0 times the operand, and so may a piece of a weight.
         is_finite = Op.LT(self.skipping.magnitudes.greatest(sink.operand), math.inf)
         axis, along = (frame.row, frame.column) if is_by_row else (frame.column, frame.row)
         assert sink.reduction is not None

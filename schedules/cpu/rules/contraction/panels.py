@@ -89,7 +89,11 @@ class Panels:
         """Return the panels that hold `operand` itself."""
         is_narrow = self.packs_once and self.sides.stored_parts(operand)
         value = self._unpacked(operand) if is_narrow else self._at_tile(operand)
-        layout = self._layout(value) if self.sides.is_on_vectors else self._layout_of_tiles(value)
+        layout = (
+            self._layout(value)
+            if self.sides.is_on_vectors
+            else self._layout_of_tiles(operand, value)
+        )
         if self.packs_once and not is_narrow:
             return self._shared(value, layout)
         packed = self.builder.new_scratch("panels", layout.shape, operand.dtype)
@@ -122,16 +126,16 @@ class Panels:
         shape = [self._count, *steps, integer(axes.tile.columns)]
         return _Layout(self._order(depth, value), shape, [axes.panel, *depth, axes.column])
 
-    def _layout_of_tiles(self, value: Expr) -> _Layout:
+    def _layout_of_tiles(self, operand: Expr, value: Expr) -> _Layout:
         """Return the layout that `Tiles` describes, for each step of the instruction."""
-        axes, (*steps, last) = self.axes, self.depth
+        axes, steps, last = self.axes, tiling.used_by(operand, self.depth[:-1]), self.depth[-1]
         assert isinstance(axes.tile, MatrixTile)
         held, word = axes.tile.held, last.inner
         side = held.packed_words
         inner = map(integer, (held.words // side, axes.tile.columns, side))
         shape = [self._count, tiling.capacity(steps), *inner]
         place = [axes.panel, tiling.flat_position(steps), word // side, axes.column, word % side]
-        order = self._order(tiling.inner_axes(self.depth), value)
+        order = self._order(tiling.inner_axes([*steps, last]), value)
         return _Layout(order, shape, place)
 
     def _shared(self, value: Expr, layout: _Layout) -> Element:

@@ -69,15 +69,15 @@ def plan(builder: Builder, sides: Sides) -> tuple[list[tiling.Cut], list[Stateme
 
 
 def as_one_block(
-    builder: Builder, sides: Sides, sizes: tuple[int, int, int]
+    builder: Builder, sides: Sides, sizes: tuple[int, int, int], around: Sequence[Expr]
 ) -> tuple[list[Statement], list[Statement]]:
     """Return the packing of the columns and the rest, for a part of another rule's task.
 
-    `sizes` are the usual rows, columns and depth.
+    `sizes` are the usual rows, columns and depth, and `around` the loops that repeat it.
     """
     tile = min(blocking.tiles_of(sides), key=lambda t: t.cycles(*sizes, sides.operations))
     config = BlockConfig(*tile.counts, _WHOLE, _WHOLE, _WHOLE, False)
-    task = _Task(builder, sides, config, packs_rows=False, packs_columns=False)
+    task = _Task(builder, sides, config, packs_rows=False, packs_columns=False, around=around)
     rest = task.body()
     return task.panels.copies, rest
 
@@ -91,6 +91,7 @@ class _Task:
         *,
         packs_rows: bool,
         packs_columns: bool,
+        around: Sequence[Expr] = (),
     ) -> None:
         """Unless it `packs_columns`, the body leaves `panels.copies` to the caller."""
         self.builder, self.context, self.sides, self.config = builder, sides.context, sides, config
@@ -110,7 +111,7 @@ class _Task:
         cuts = self.batch, self.columns, self.depth
         self.panels = Panels(builder, sides, self.axes, cuts, config.packs_once)
         self.packs_rows, self.slivers = packs_rows, set[Tensor]()
-        self.packs_columns = packs_columns
+        self.packs_columns, self.around = packs_columns, around
         # Rows beyond the box repeat its last one, so no tile needs a mask.
         row = index.minimum(self.axes.row, tiling.points(self.rows) - 1)
         self.at_row = tiling.unravelled(self.rows, row)
@@ -215,24 +216,37 @@ class _Task:
     def _on_tiles(self, tile: MatrixTile) -> list[Statement]:
         """Return the body for an instruction on tiles, which reads both operands from copies."""
         (left,), (right,), (*outer, last) = self.sides.left, self.sides.right, self.depth
-        cuts, row = [*self.rows, *self.depth], tiling.flat_position(self.rows)
-        blocks = index.ceildiv(tiling.capacity(self.rows), tile.rows)
-        shape = (blocks, tiling.capacity(outer), tile.rows, tile.held.words)
+        own, row = tiling.used_by(left, outer), tiling.flat_position(self.rows)
+        cuts, blocks = (
+            [*self.rows, *own, last],
+            index.ceildiv(tiling.capacity(self.rows), tile.rows),
+        )
+        shape = (blocks, tiling.capacity(own), tile.rows, tile.held.words)
         rows = self.builder.new_scratch("rows", shape, left.dtype)
-        place = [row // tile.rows, tiling.flat_position(outer), row % tile.rows, last.inner]
+        place = [row // tile.rows, tiling.flat_position(own), row % tile.rows, last.inner]
         value, copying = substitute(left, tiling.positions(cuts)), list[Statement]()
-        offset = principal_offset(value)
         if self.sides.is_prepared_first(left):
             value = self._broadcast(left, copying)
-            offset = flat_offset(value)
-        order = by_stride(tiling.inner_axes(cuts), offset)
-        copying += self.builder.loops_for(order, Store.single(rows, place, value))
+            order = by_stride(tiling.inner_axes(cuts), flat_offset(value))
+            # From scratch to scratch, only these loops show that it is worth its transposing.
+            tiles = [*self.around, *tiling.outer_axes([*self.cuts, *self.depth])]
+            store = Store.single(rows, place, value)
+            copying.append(nest.plan(self.context, order, store, tiles=tiles))
+        else:
+            order = by_stride(tiling.inner_axes(cuts), principal_offset(value))
+            copying += self.builder.loops_for(order, Store.single(rows, place, value))
         panels, place = self.panels.element(right)
         step = variable("step", tiling.points(outer))
         block = variable("row", self.axes.row.extent // tile.rows)
+        steps = [
+            step
+            if len(cuts) == len(outer)
+            else substitute(tiling.flat_position(cuts), tiling.unravelled(outer, step))
+            for cuts in (own, tiling.used_by(right, outer))
+        ]
         corners = (
-            _address(rows, [block, step, 0, 0]),
-            _address(panels, [*place[:-4], step, 0, 0, 0]),
+            _address(rows, [block, steps[0], 0, 0]),
+            _address(panels, [*place[:-4], steps[1], 0, 0, 0]),
         )
         whole = self.contraction.reduction
         term = node(Op.TILES, whole.sources[0].dtype, corners, tile.held)

@@ -23,6 +23,7 @@ from opkiln.schedules.analysis.contractions import Contraction, uses_any
 from opkiln.schedules.analysis.narrowing import as_integer, limits, narrowed, range_of
 from opkiln.schedules.analysis.strides import principal_offset, stride
 from opkiln.schedules.cpu.rules.context import Context
+from opkiln.schedules.cpu.rules.contraction import pieces
 from opkiln.schedules.interface.instructions import Instruction
 
 _OTHER_SIGN = {"int8": "uint8", "uint8": "int8"}
@@ -164,7 +165,7 @@ def _word(parts: Sequence[Expr]) -> Expr:
         run = [node(Op.LOAD, first.dtype, (*rest, last + i), tensor) for i in range(width)]
         if run == list(parts) and last % width is ZERO and tensor.shape[-1] % width is ZERO:
             return load(_as_words(tensor), (*rest, last // width))
-    return node(Op.PACK, "int32", tuple(parts), "word")
+    return pieces.word_of(parts) or node(Op.PACK, "int32", tuple(parts), "word")
 
 
 @functools.lru_cache(64)

@@ -9,10 +9,10 @@ from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.cuda.rules.chain.operands import MOST_FEATURES
-from opkiln.schedules.cuda.rules.chain.scales import unscale_halves
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.chains.passes import renamed
+from opkiln.schedules.rewrites.half_scales import unscale_halves
 from opkiln.schedules.rewrites.scans import outside_scans
 
 # As many as always fit in shared memory together.

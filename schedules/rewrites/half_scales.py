@@ -1,4 +1,4 @@
-"""Taking the scales off a half operand, so that tensor cores can multiply it as it lies.
+"""Taking the scales off a half operand, so that a matrix unit can multiply it as it lies.
 
 Attention's backward pass has one: the head, divided by each row's total. A scale that is constant
 along a sum moves out of it, and any other goes over to the sum's other factor.
