@@ -47,6 +47,22 @@ def test_across_all_magnitudes(name):
     assert f"{name}f" not in kernel.source("asm")
 
 
+def test_sines_reach_one_and_never_pass_it():
+    sin, cos = opkiln.op(lambda x: x.sin()), opkiln.op(lambda x: x.cos())
+    assert_array_equal(cos(np.float32([0, -0.0, np.pi, 2 * np.pi])), [1, 1, -1, 1])
+    assert_array_equal(sin(np.float32([np.pi / 2, -np.pi / 2])), [1, -1])
+    assert sin(np.arange(1.565, 1.577, 2**-23).astype("float32")).max() == 1
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_sine_does_not_depend_on_a_huge_neighbour(name):
+    function = opkiln.op(lambda x: getattr(x, name)())
+    x = np.random.default_rng(0).uniform(-70_000, 70_000, 10_001).astype("float32")
+    mixed = np.where(np.arange(x.size) % 5, x, np.float32(1e30))
+    assert_array_equal(function(mixed)[x == mixed], function(x)[x == mixed])
+    assert worst_ulp(function(mixed), getattr(np, name)(mixed.astype("float64"))) <= 2
+
+
 @pytest.mark.parametrize("name", ["exp", "log", "log2", "log10", "log1p", "tanh", "sigmoid"])
 def test_in_float64(name):
     rng = np.random.default_rng(0)

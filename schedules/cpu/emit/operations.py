@@ -4,7 +4,7 @@ import functools
 
 from tvm import tirx
 
-from opkiln.dsl.ir.expr import INDEX, Expr
+from opkiln.dsl.ir.expr import INDEX, Expr, symbol
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import dots, tables, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
@@ -40,6 +40,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return entry
     if e.op is Op.FETCH:
         return load(scope, e)
+    if (quicker := vector_math.shortcut(e)) is not None:
+        return _with_shortcut(scope, e, *quicker)
     if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
     if e.dtype == INDEX:
@@ -72,6 +74,21 @@ def operation(scope: Scope, e: Expr) -> Value:
         return pure_intrinsic(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
     assert e.op in _LIBRARY, f"the CPU emitter has no form for {e.op}"
     return _library_call(scope, e, args, lanes)
+
+
+def _with_shortcut(scope: Scope, e: Expr, quick: Expr, fails: Expr) -> Value:
+    """Emit `quick`, and `e` in full only for a vector with a lane in which that `fails`."""
+    lanes, x = scope.lanes(e), symbol("x", e.dtype)
+    result, test = scope.slot(scope.value(quick, lanes)), scope.bind(scope.value(fails, lanes))
+    # With a symbol of its own, nothing can move out of the branch.
+    rare = scope.child({x.data: scope.bind(scope.value(e.args[0], lanes))})
+    scope.shared.vectors.update([x.data] if lanes > 1 else [])
+    full = vector_math.expand(e.op(x))
+    assert full is not None
+    rare.statements.append(result.write(tirx.Select(test, rare.value(full, lanes), result.value)))
+    is_needed = test if lanes == 1 else pure_intrinsic("bool", "llvm.vector.reduce.or", test)
+    scope.statements.append(tir.branch(is_needed, rare.statements))
+    return result.value
 
 
 def _library_call(scope: Scope, e: Expr, args: list[Value], lanes: int) -> Value:

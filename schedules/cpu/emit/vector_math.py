@@ -46,14 +46,17 @@ _ERFC = (
     -0.000118859425,
     9.38764697e-06,
 )
-# (sin(r) / r - 1) / r**2, in r**2, for |r| <= pi / 2
-_SIN = (-0.166666672, 0.00833333097, -0.000198408656, 2.75252546e-06, -2.38865869e-08)
+# (sin(r) / r - 1) / r**2, in r**2, for |r| <= pi / 2, where it gives a sine of exactly 1
+_SIN = (-0.166666672, 0.00833333097, -0.000198408656, 2.75252546e-06, -2.3747363e-08)
 
 # The binary digits of 1 / (2 pi), in pieces so short that float64 holds a float32 times each.
 _TURNS = [
     (0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10 >> 176 - end & 2**29 - 1) / 2**end
     for end in range(29, 176, 29)
 ]
+_MODERATE = 2.0**16
+_PI_HIGH = round(math.pi * 2**32) / 2**32  # so short that its product with half-turns is exact
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64's pi lacks
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # so short that its product with an exponent is exact
 _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
@@ -229,9 +232,23 @@ def _sine(x: Expr, lead: float) -> Expr:
     turns = sum(others, first)
     halves = Op.ROUND(_fma(turns, 2, 2 * lead))
     r = cast((turns + _fma(halves, -0.5, lead)) * (2 * math.pi), "float32")
-    size = _fma(r * (r * r), _polynomial(r * r, _SIN), r)
     half = cast(halves, "float32") * 0.5
-    return select(Op.EQ(Op.FLOOR(half), half), size, -size)
+    return select(Op.EQ(Op.FLOOR(half), half), _small_sine(r), -_small_sine(r))
+
+
+def _small_sine(r: Expr) -> Expr:
+    return _clamp(_fma(r * (r * r), _polynomial(r * r, _SIN), r), -1, 1)
+
+
+def _moderate_sine(x: Expr, lead: float) -> Expr:
+    """Return `_sine(x, lead)` in a third of the operations, for an `x` up to `_MODERATE`."""
+    rounder = 1.5 * 2**23  # adding it rounds to a whole number
+    rounded = _fma(x, 1 / math.pi, 2 * lead) + rounder
+    halves = cast(rounded - rounder - 2 * lead, "float64")
+    r = _fma(halves, -_PI_LOW, _fma(halves, -_PI_HIGH, cast(x, "float64")))
+    sign = Op.SHIFT_LEFT(reinterpret(rounded, "uint32"), 31)
+    size = reinterpret(_small_sine(cast(r, "float32")), "uint32")
+    return reinterpret(Op.BITXOR(size, sign), "float32")
 
 
 _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
@@ -241,7 +258,7 @@ _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
     Op.LOG2: _log2,
     Op.LOG10: _log10,
     Op.LOG1P: _log1p,
-    Op.SIN: lambda x: select(Op.EQ(x, 0), x, _sine(x, 0)),
+    Op.SIN: lambda x: _sine(x, 0),
     Op.COS: lambda x: _sine(x, 0.25),
     Op.TANH: _tanh,
     Op.SIGMOID: _sigmoid,
@@ -249,6 +266,17 @@ _FUNCTIONS: dict[Op, Callable[..., Expr]] = {
     Op.POW: _power,
 }
 _IN_FLOAT64 = (Op.EXP, Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.TANH)
+
+
+def shortcut(e: Expr) -> tuple[Expr, Expr] | None:
+    """Return a quicker form of `e`, and the condition under which it will not do."""
+    if e.dtype != "float32" or e.op not in (Op.SIN, Op.COS):
+        return None
+    (x,) = e.args
+    quick = (
+        _moderate_sine(x, 0.25) if e.op is Op.COS else select(Op.EQ(x, 0), x, _moderate_sine(x, 0))
+    )
+    return quick, Op.LT(_MODERATE, Op.FABS(x))
 
 
 def expand(e: Expr) -> Expr | None:

@@ -34,6 +34,7 @@ from opkiln.schedules.lowering.memory import flatten
 # These figures are rough estimates.
 _OPERATIONS_PER_CYCLE = 3
 _LONG_CHAIN = 14  # the cost of exp, the cheapest operation that expands into a long chain
+_FITS_FOUR_TIMES = 40  # the cost of a term whose copies still fit in registers
 _TINY_WORK = 10_000  # operations
 _LIGHT = 6  # operations in a body that is worth unrolling over rows
 _FEW_VECTORS = 4  # in a row that is quicker with masks than with loops
@@ -79,6 +80,9 @@ def plan(
     is_even = ranked[0] is not None and ranked[0].extent % (2 * lane.extent) is ZERO
     is_wide = (is_long or is_even) if has_long_chain(writes) else is_long and sums_far_rows(writes)
     config = NestConfig(width=2 if is_wide else 1)
+    if ranked[0] is None and (terms := _long_chains_in_rows(writes, lane.extent.data)):
+        # Accumulators of their own would be emitted one after another, and wait for their chains.
+        config = NestConfig(width=4 if cost(terms) <= _FITS_FOUR_TIMES else 2, vectors=1)
     if choices is not None:
         config = choices.pick(
             "nest",
@@ -86,7 +90,7 @@ def plan(
             vector_rank=range(min(len(ranked), 2)),
             vectors=(1, 2, 4),
             rows=(1, 2, 3, 4),
-            width=(1, 2),
+            width=(1, 2, 4) if ranked[0] is None else (1, 2),
         )
     vector, lane = ranked[config.vector_rank], variable("lane", lane.extent * config.width)
     if vector not in axes:
@@ -113,6 +117,15 @@ def plan(
 def has_long_chain(values: Sequence[Expr]) -> bool:
     """Return whether a math function is applied to data, as a long chain of operations."""
     return any(own_cost(e) >= _LONG_CHAIN and e.reads for e in walk(*values))
+
+
+def _long_chains_in_rows(writes: Sequence[Expr], lanes: int) -> list[Expr]:
+    """Return the reductions' terms, if they hold a long chain and each runs along a long row."""
+    found = [Reduction.of(e) for e in outer_reductions(writes)]
+    terms = [e for reduction in found for e in reduction.sources]
+    along = (_best_reduced_axis(reduction, lanes)[1] for reduction in found)
+    is_long = (axis is not None and typical(axis.extent) >= 8 * lanes for axis in along)
+    return terms if has_long_chain(terms) and not find(Op.REDUCE, *terms) and all(is_long) else []
 
 
 def _is_tiny(axes: Sequence[Expr], writes: Sequence[Expr]) -> bool:

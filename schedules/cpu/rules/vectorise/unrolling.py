@@ -28,7 +28,7 @@ _COSTLY = 8  # operations that are worth sharing between copies
 class NestConfig:
     vector_rank: int = 0  # 0 takes the axis with the least estimated cost, 1 the next
     vectors: int = 0  # side by side along that axis; 0 leaves it to the heuristic
-    width: int = 1  # registers that each operation takes; two keep a long chain of them flowing
+    width: int = 1  # registers that each operation takes; more keep a long chain of them flowing
     rows: int = 0  # copies along the axis that shares the most loads; 0 likewise
 
 
