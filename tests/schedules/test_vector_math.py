@@ -19,7 +19,16 @@ FUNCTIONS = {
     "log1p": (np.log1p, 2),
     "sin": (np.sin, 2.5),
     "cos": (np.cos, 2.5),
+    "tan": (np.tan, 3),
+    "asin": (np.arcsin, 2.5),
+    "acos": (np.arccos, 1.5),
+    "atan": (np.arctan, 2),
+    "sinh": (np.sinh, 2),
+    "cosh": (np.cosh, 2),
     "tanh": (np.tanh, 2),
+    "asinh": (np.arcsinh, 2.5),
+    "acosh": (np.arccosh, 2),
+    "atanh": (np.arctanh, 2.5),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3),
     "erf": (np.vectorize(math.erf), 2),
 }
@@ -44,7 +53,7 @@ def test_across_all_magnitudes(name):
     )
     with np.errstate(all="ignore"):
         assert worst_ulp(kernel(x), reference(x.astype("float64"))) <= allowed
-    assert f"{name}f" not in kernel.source("asm")
+    assert name == "tan" or f"{name}f" not in kernel.source("asm")  # it has a call for huge angles
 
 
 def test_sines_reach_one_and_never_pass_it():
@@ -63,7 +72,7 @@ def test_a_sine_does_not_depend_on_a_huge_neighbour(name):
     assert worst_ulp(function(mixed), getattr(np, name)(mixed.astype("float64"))) <= 2
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "log2", "log10", "log1p", "tanh", "sigmoid"])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "erf"])
 def test_in_float64(name):
     rng = np.random.default_rng(0)
     spread = [rng.uniform(-limit, limit, 100_000) for limit in (1, 3, 40, 750)]
@@ -73,7 +82,36 @@ def test_in_float64(name):
     )
     with np.errstate(all="ignore"):
         assert worst_ulp(kernel(x), FUNCTIONS[name][0](x.astype(np.longdouble))) <= 3
-    assert "call" not in kernel.source("asm")
+    assert name in ("sin", "cos", "tan") or "call" not in kernel.source("asm")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("name", "reference", "allowed"),
+    [("atan2", np.arctan2, 2), ("hypot", np.hypot, 1.5), ("fmod", np.fmod, 0)],
+)
+def test_functions_of_two(name, reference, allowed, dtype):
+    rng = np.random.default_rng(0)
+    anything = rng.integers(0, 2**64, 40_000, "uint64").view(dtype)[:40_000].reshape(2, -1)
+    near = rng.standard_normal((2, 20_000)).astype(dtype)
+    multiples = near[1] * rng.integers(0, 2 ** rng.integers(1, 60, 20_000)).astype(dtype), near[1]
+    edges = np.reshape(np.meshgrid(EDGES, EDGES), (2, -1))
+    x, y = np.concatenate([anything, near, multiples, edges], 1)
+    result = opkiln.op(lambda x, y: getattr(x, name)(y))(x, y)
+    with np.errstate(all="ignore"):
+        exact = reference(x.astype(np.longdouble), y.astype(np.longdouble))
+        assert worst_ulp(result, exact) <= allowed
+    assert_array_equal(np.signbit(result[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_angles_that_programs_take_for_constants_are_rounded_well(dtype):
+    def angles(x):
+        return x.asin(), x.acos(), x.atan(), x.atan2(x.abs())
+
+    x = np.array([0, 1, -1], dtype)
+    turns = [[0, 1 / 2, -1 / 2], [1 / 2, 0, 1], *[[0, 1 / 4, -1 / 4]] * 2]
+    assert_array_equal(opkiln.op(angles)(x), (np.array(turns) * np.pi).astype(dtype))
 
 
 @pytest.mark.parametrize(("dtype", "reach"), [("float32", 37), ("float64", 307)])

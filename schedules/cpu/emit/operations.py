@@ -4,7 +4,7 @@ import functools
 
 from tvm import tirx
 
-from opkiln.dsl.ir.expr import INDEX, Expr, symbol
+from opkiln.dsl.ir.expr import INDEX, Expr, symbol, tokens
 from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.cpu.emit import dots, tables, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
@@ -23,11 +23,7 @@ _INTRINSICS = {
     Op.CLZ: "llvm.ctlz",
 }
 # These call the C library's function of the same name, unless `vector_math` has them.
-_LIBRARY = {
-    *(Op.EXP2, Op.EXP10, Op.POW, Op.HYPOT, Op.FMOD, Op.NEXTAFTER, Op.ERF),
-    *(Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2),
-    *(Op.SINH, Op.COSH, Op.ASINH, Op.ACOSH, Op.ATANH),
-}
+_LIBRARY = {Op.EXP10, Op.POW, Op.NEXTAFTER, Op.ERF}
 
 
 def operation(scope: Scope, e: Expr) -> Value:
@@ -40,8 +36,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return entry
     if e.op is Op.FETCH:
         return load(scope, e)
-    if (quicker := vector_math.shortcut(e)) is not None:
-        return _with_shortcut(scope, e, *quicker)
+    if (shortcut := vector_math.shortcut(e)) is not None:
+        return _with_shortcut(scope, e, shortcut)
     if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
     if e.dtype == INDEX:
@@ -76,17 +72,19 @@ def operation(scope: Scope, e: Expr) -> Value:
     return _library_call(scope, e, args, lanes)
 
 
-def _with_shortcut(scope: Scope, e: Expr, quick: Expr, fails: Expr) -> Value:
-    """Emit `quick`, and `e` in full only for a vector with a lane in which that `fails`."""
-    lanes, x = scope.lanes(e), symbol("x", e.dtype)
-    result, test = scope.slot(scope.value(quick, lanes)), scope.bind(scope.value(fails, lanes))
-    # With a symbol of its own, nothing can move out of the branch.
-    rare = scope.child({x.data: scope.bind(scope.value(e.args[0], lanes))})
-    scope.shared.vectors.update([x.data] if lanes > 1 else [])
-    full = vector_math.expand(e.op(x))
-    assert full is not None
-    rare.statements.append(result.write(tirx.Select(test, rare.value(full, lanes), result.value)))
-    is_needed = test if lanes == 1 else pure_intrinsic("bool", "llvm.vector.reduce.or", test)
+def _with_shortcut(scope: Scope, e: Expr, shortcut: vector_math.Shortcut) -> Value:
+    """Emit the shortcut, and `e` in full only for a vector with a lane in which that fails."""
+    lanes = scope.lanes(e)
+    result = scope.slot(scope.value(shortcut.value, lanes))
+    fails, *args = (scope.bind(scope.value(part, lanes)) for part in (shortcut.fails, *e.args))
+    # With symbols of its own, nothing can move out of the branch.
+    names = [symbol("argument", e.dtype) for _ in args]
+    scope.shared.vectors.update(tokens(names) if lanes > 1 else ())
+    rare = scope.child({name.data: arg for name, arg in zip(names, args, strict=True)})
+    expanded = vector_math.expand(e.op(*names))
+    full = rare.value(expanded, lanes) if expanded else _library_call(rare, e, args, lanes)
+    rare.statements.append(result.write(tirx.Select(fails, full, result.value)))
+    is_needed = fails if lanes == 1 else pure_intrinsic("bool", "llvm.vector.reduce.or", fails)
     scope.statements.append(tir.branch(is_needed, rare.statements))
     return result.value
 
