@@ -42,6 +42,18 @@ def test_in_conditions_and_indices(dtype):
         assert_array_equal(actual, f(v, w), name)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_division_is_exact_beside_whole_quotients(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    rng = np.random.default_rng(0)
+    b = rng.integers(low, high, 3000, endpoint=True) >> rng.integers(0, high.bit_length(), 3000)
+    b[b == 0] = 1
+    ends = np.where(rng.random(3000) < 0.5, low, high)
+    a = np.clip(ends // b * b + rng.integers(-1, 2, 3000), low, high)
+    results = opkiln.op(lambda a, b: (a // b, a % b))(a.astype(dtype), b.astype(dtype))
+    np.testing.assert_array_equal(results, np.array([a // b, a % b]).astype(dtype))
+
+
 def test_splitmix64():
     def mixed(v, number):
         z = v + number(0x9E3779B97F4A7C15)

@@ -4,8 +4,10 @@ import functools
 
 from tvm import tirx
 
-from opkiln.dsl.ir.expr import INDEX, Expr, symbol, tokens
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.expr import INDEX, Expr, node, symbol, tokens
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.values import cast
 from opkiln.schedules.cpu.emit import dots, tables, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
@@ -22,6 +24,7 @@ _INTRINSICS = {
     Op.POPCOUNT: "llvm.ctpop",
     Op.CLZ: "llvm.ctlz",
 }
+_ROUNDINGS = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND)
 # These call the C library's function of the same name, unless `vector_math` has them.
 _LIBRARY = {Op.EXP10, Op.POW, Op.NEXTAFTER, Op.ERF}
 
@@ -40,6 +43,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return _with_shortcut(scope, e, shortcut)
     if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
+    if (quotient := _divided_as_floats(e)) is not None:
+        return scope.value(quotient, scope.lanes(e))
     if e.dtype == INDEX:
         return index_value(scope, e)
     if e.op in (Op.GE0, Op.EQ0):
@@ -65,11 +70,22 @@ def operation(scope: Scope, e: Expr) -> Value:
         return tir.convert(args[0], e.dtype)
     if e.op is Op.REINTERPRET:
         return args[0] if str(args[0].ty.dtype) == dtype else tirx.reinterpret(dtype, args[0])
+    if e.op in _ROUNDINGS and e.args[0].op is Op.CAST and e.args[0].args[0].dtype == "float16":
+        args = [fenced(args[0])]  # LLVM would round in float16, a lane at a time
     if e.op in _INTRINSICS:
         zero_is_undefined = [tir.number(False, "bool")] if e.op is Op.CLZ else []
         return pure_intrinsic(dtype, _INTRINSICS[e.op], *args, *zero_is_undefined)
     assert e.op in _LIBRARY, f"the CPU emitter has no form for {e.op}"
     return _library_call(scope, e, args, lanes)
+
+
+def _divided_as_floats(e: Expr) -> Expr | None:
+    """Divide integers in a float that holds them, which is exact and has a vector instruction."""
+    if e.op not in (Op.DIVIDE, Op.REMAINDER) or e.args[1].op is Op.CONST or itemsize(e.dtype) > 4:
+        return None
+    (a, b), wide = e.args, "float64" if itemsize(e.dtype) == 4 else "float32"
+    quotient = node(Op.CONVERT, e.dtype, (cast(a, wide) / cast(b, wide),))
+    return quotient if e.op is Op.DIVIDE else a - quotient * b
 
 
 def _with_shortcut(scope: Scope, e: Expr, shortcut: vector_math.Shortcut) -> Value:

@@ -25,6 +25,7 @@ from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import flatten, with_fetches
 
 _LEAST_VECTOR = 4  # elements of a row that is worth vectorising; a rough estimate
+_SPARSE = 8  # outputs for each element, from which clearing them is most of the work; likewise
 _TASKS_PER_THREAD = 2  # to even out the load; a rough estimate
 
 
@@ -41,9 +42,11 @@ def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Scatter) 
     divided = [axis for axis in axes if axis not in touched and axis is not row]
     wanted = _TASKS_PER_THREAD * context.machine.threads
     cuts = tiling.cut_box(divided, max(min(volume(divided) // wanted, 16), 1), Assume.SMALL)
-    owners = variable(
-        "owner", 1 if volume(divided) >= context.machine.threads else context.machine.threads
-    )
+    # Asking of each single element whose it is would take longer than folding it.
+    elements = sum(volume(term.reduction.axes, Assume.LONG) for term in found.terms)
+    is_dense = row is None and elements * _SPARSE >= volume(touched, Assume.LONG)
+    is_shared = volume(divided) < context.machine.threads and not is_dense
+    owners = variable("owner", context.machine.threads if is_shared else 1)
     share = index.ceildiv(touched[0].extent, owners.extent)
     first = share * (ZERO if owners.extent is ONE else owners)
     owned = variable(touched[0].data.name, index.minimum(share, touched[0].extent - first))
