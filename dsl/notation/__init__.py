@@ -15,6 +15,7 @@ from opkiln.dsl.notation import (  # noqa: F401
     reductions,
     resampling,
     scans,
+    scatter_reductions,
     sorting,
     views,
     windows,

@@ -311,7 +311,7 @@ def folded(reducer: Any, x: te.Tensor, dim: int, index: te.Tensor, term: Any) ->
     return stage("scatter", shape_of(x), element, marks.IN_RANGE)
 
 
-def _require_source(src: te.Tensor, index: te.Tensor) -> None:
+def require_source(src: te.Tensor, index: te.Tensor) -> None:
     message = f"index has shape {show(shape_of(index))}; it must fit in {show(shape_of(src))}"
     require(src.ndim == index.ndim, message)
     for a, b in zip(shape_of(index), shape_of(src), strict=True):
@@ -322,7 +322,7 @@ def _require_source(src: te.Tensor, index: te.Tensor) -> None:
 def scatter_add(x: Any, dim: int, index: te.Tensor, src: te.Tensor) -> te.Tensor:
     if x.ndim == 0:
         return scatter_add(x[None], dim, views.flatten(index), views.flatten(src)).reshape(())
-    _require_source(src, index)
+    require_source(src, index)
     return x + folded(te.sum, x, dim, index, src)
 
 
@@ -334,7 +334,7 @@ def scattered(x: Any, dim: int, index: Any, src: Any = None, *, value: Any = Non
         flat = views.flatten(src) if isinstance(src, te.Tensor) else src
         return scattered(x[None], dim, views.flatten(index), flat).reshape(())
     if isinstance(src, te.Tensor):
-        _require_source(src, index)
+        require_source(src, index)
     last = folded(te.max, x, dim, index, lambda *position: position[axis])
 
     def element(*i: Any) -> Any:

@@ -151,3 +151,21 @@ def grid_sample(
         return literal(functools.reduce(operator.add, terms), dtype)
 
     return stage("grid_sample", (batch, channels, *points), element, marks.IN_RANGE, marks.EXACT)
+
+
+@define("F.affine_grid")
+def affine_grid(theta: te.Tensor, size: Any, align_corners: bool | None = None) -> te.Tensor:
+    (batch, _, *plane), dtype = listed(size), require_floating(theta)
+    rank, working = len(plane), working_dtype(dtype)
+    require_shape("theta", shape_of(theta), (batch, rank, rank + 1))
+
+    def coordinate(i: Any, extent: Size) -> Any:
+        steps = te.max(wide(extent) - 1, 1) if align_corners else wide(extent)
+        return literal(2 * i + 1 - wide(extent), working) / literal(steps, working)
+
+    def element(n: Any, *i: Any) -> Any:
+        point = [*map(coordinate, i[-2::-1], plane[::-1]), 1]
+        terms = (literal(theta(n, i[-1], k), working) * c for k, c in enumerate(point))
+        return literal(functools.reduce(operator.add, terms), dtype)
+
+    return stage("affine_grid", (batch, *plane, rank), element, marks.IN_RANGE, marks.EXACT)

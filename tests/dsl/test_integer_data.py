@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from tvm import te, tirx
 
+import opkiln
 from tests.target import run
 
 LARGE = {

@@ -22,8 +22,9 @@ exp exp2 expm1 flip floor floor_divide fmod gather ge gelu gt hardsigmoid hardsw
 index_select isinf isnan le leaky_relu linear log log10 log1p log2 logcumsumexp logical_and
 logical_not logical_or logical_xor lt masked_fill matmul max maximum mean min minimum mm mul ne neg
 one_hot permute pow prod reciprocal relu remainder repeat round rsqrt scaled_dot_product_attention
-scatter scatter_add select sigmoid sign silu sin sinh sort split split_with_sizes sqrt squeeze sub
-sum t tan tanh topk transpose tril triu trunc unbind unsqueeze var var_mean view where"""
+scatter scatter_add scatter_reduce select sigmoid sign silu sin sinh sort split split_with_sizes
+sqrt squeeze sub sum t tan tanh topk transpose tril triu trunc unbind unsqueeze var var_mean view
+where"""
 _RENAMED = {
     **{"_unsafe_view": "reshape", "_to_copy": "Tensor.to", "alias": "Tensor.contiguous"},
     **dict.fromkeys(("detach", "lift_fresh_copy"), "clone"),

@@ -157,3 +157,8 @@ def grid_sample(
 ) -> Any:
     mode = "bilinear" if mode == "linear" else mode
     return call("F.grid_sample", x, grid, mode, padding_mode, bool(align_corners))
+
+
+@define("AffineGrid")
+def affine_grid(theta: Tensor, size: Fixed, *, align_corners: int = 0) -> Any:
+    return call("F.affine_grid", theta, size, bool(align_corners))
