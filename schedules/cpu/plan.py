@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import assuming_at_least
+from opkiln.dsl.ir.reductions import is_factorable
 from opkiln.dsl.ir.verify import is_enabled, verified, verify
 from opkiln.dsl.process import room_to_recurse
 from opkiln.schedules.analysis import downsampling
@@ -157,7 +158,9 @@ def _fuse(
     domains: list[Domain] = []
     has_halves = _has_instruction_for_halves(graph, context)
     if has_halves and not all(row.is_on_vectors for row in _instructions_for_halves(context)):
-        graph = _if_chosen(graph, unscale_halves, choices, "half_scales", "moved")
+        graph = _if_chosen(
+            graph, lambda g: unscale_halves(g, is_factorable), choices, "half_scales", "moved"
+        )
     if not context.is_frugal:
         chains = fuse_chains(
             graph, context.constants, choices=choices, has_instruction=has_halves, layers=layers

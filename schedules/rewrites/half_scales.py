@@ -4,7 +4,7 @@ Attention's backward pass has one: the head, divided by each row's total. A scal
 along a sum moves out of it, and any other goes over to the sum's other factor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from opkiln.dsl.dtypes import HALVES
@@ -19,9 +19,10 @@ from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.narrowing import narrowed
 
 
-def unscale_halves(graph: Graph) -> Graph:
+def unscale_halves(graph: Graph, among: Callable[[Expr], bool] = lambda total: True) -> Graph:
     maps = {t: s for s in graph.stages if not outer_reductions(s.values) for t in s.outputs}
-    stages = [new for stage in graph.stages for new in _unscaled(stage, maps) or [stage]]
+    changed = {stage: _unscaled(stage, maps) for stage in graph.stages if among(stage.values[0])}
+    stages = [new for stage in graph.stages for new in changed.get(stage) or [stage]]
     return replace(graph, stages=needed_stages(stages, graph.results))
 
 

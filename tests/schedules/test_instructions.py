@@ -387,6 +387,15 @@ def test_a_config_with_no_word_of_pieces_keeps_its_plan(instruction):
     assert f"instruction {instruction}" in kernel.explain() and "in pieces" not in kernel.explain()
 
 
+@on(["tdpbf16ps"])
+def test_a_scale_stays_where_a_user_wrote_it(instruction):
+    def scaled(a, s):
+        return ((a.float() * s[:, None]) @ a.float().T).bfloat16()
+
+    a, s = np.full((100, 64), 2.0**-80, BF16), np.full(100, 2.0**80, "float32")
+    assert (opkiln.op(scaled)(a, s) == 2.0**-74).all()
+
+
 def test_a_chain_stays_plain_if_a_config_omits_it_or_labels_compute_their_own(monkeypatch):
     def loss(x, w, labels):
         return ops.cross_entropy(x.astype("float32") @ w.astype("float32").T, labels)

@@ -136,6 +136,17 @@ def test_a_running_sum_in_vectors_never_falls_and_stands_still_at_zeros():
     assert (rises[x[:, 1:] == 0] == 0).all()
 
 
+@pytest.mark.parametrize("shape", [(0, 300), (3, 0, 300)])
+def test_a_running_sum_of_no_sequences(shape):
+    assert opkiln.op(lambda x: x.cumsum(-1))(np.zeros(shape, "float32")).shape == shape
+
+
+def test_a_running_sum_fits_a_small_workspace():
+    policy = opkiln.Policy(workspace_limit=4096)
+    kernel = opkiln.build(lambda x: x.cumsum(-1), [(3000,)], policy=policy)
+    np.testing.assert_array_equal(kernel(np.ones(3000, "float32")), np.arange(1, 3001))
+
+
 def test_a_running_product_of_floats_keeps_its_order():
     x = np.ones((8, 256), "float32")
     x[:, 1:4] = 1e-30, 1e30, 1e30  # the last two overflow together

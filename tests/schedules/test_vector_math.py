@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from tvm import te, tirx
 
 import opkiln
+from opkiln.schedules.interface.choices import dump
 
 # Each with its reference, and the most ulp that it may be off by.
 FUNCTIONS = {
@@ -54,6 +55,13 @@ def test_across_all_magnitudes(name):
     with np.errstate(all="ignore"):
         assert worst_ulp(kernel(x), reference(x.astype("float64"))) <= allowed
     assert name == "tan" or f"{name}f" not in kernel.source("asm")  # it has a call for huge angles
+
+
+@pytest.mark.parametrize("stored", [{"vectors": 0, "width": 1}, {"vectors": 1, "width": 4}])
+def test_a_sum_of_exponentials_takes_the_config_of_any_release(stored):
+    x = np.random.default_rng(0).standard_normal((64, 1001)).astype("float32")
+    kernel = opkiln.build(lambda x: x.exp().sum(1), [x.shape], config=dump({"0.nest.0": stored}))
+    np.testing.assert_allclose(kernel(x), np.exp(x.astype("float64")).sum(1), rtol=1e-6)
 
 
 def test_sines_reach_one_and_never_pass_it():

@@ -64,7 +64,7 @@ def _running(scope: Scope, reduction: Reduction, direction: int) -> list[Value]:
         ends = [scope.bind(tir.shuffle(pair, picks)) for pair in zip(values, identity, strict=True)]
         folded = _combined(scope, reduction.reducer, ends, values)
         if half >= in_register:  # whole registers stay as they are, and LLVM drops their work
-            kept = [lane + lanes * (pick == lanes) for lane, pick in enumerate(picks)]
+            kept = [i + lanes * (pick == lanes) for i, pick in enumerate(picks)]
             folded = [scope.bind(tir.shuffle(p, kept)) for p in zip(folded, values, strict=True)]
         values = folded
     return values

@@ -19,7 +19,7 @@ from opkiln.schedules.cpu.emit.vector_math.polynomials import (
 )
 from opkiln.schedules.lowering.arithmetic import bits_of
 
-MODERATE = 2.0**16  # the largest angle that `moderate_sine` and `moderate_tan` take
+MODERATE = 2.0**16  # the largest angle that the `moderate_` functions take
 
 # fmt: off
 _SIN = {  # up to pi / 2, where it gives exactly 1

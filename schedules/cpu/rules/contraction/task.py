@@ -217,10 +217,8 @@ class _Task:
         """Return the body for an instruction on tiles, which reads both operands from copies."""
         (left,), (right,), (*outer, last) = self.sides.left, self.sides.right, self.depth
         own, row = tiling.used_by(left, outer), tiling.flat_position(self.rows)
-        cuts, blocks = (
-            [*self.rows, *own, last],
-            index.ceildiv(tiling.capacity(self.rows), tile.rows),
-        )
+        cuts = [*self.rows, *own, last]
+        blocks = index.ceildiv(tiling.capacity(self.rows), tile.rows)
         shape = (blocks, tiling.capacity(own), tile.rows, tile.held.words)
         rows = self.builder.new_scratch("rows", shape, left.dtype)
         place = [row // tile.rows, tiling.flat_position(own), row % tile.rows, last.inner]
@@ -238,15 +236,9 @@ class _Task:
         panels, place = self.panels.element(right)
         step = variable("step", tiling.points(outer))
         block = variable("row", self.axes.row.extent // tile.rows)
-        steps = [
-            step
-            if len(cuts) == len(outer)
-            else substitute(tiling.flat_position(cuts), tiling.unravelled(outer, step))
-            for cuts in (own, tiling.used_by(right, outer))
-        ]
         corners = (
-            _address(rows, [block, steps[0], 0, 0]),
-            _address(panels, [*place[:-4], steps[1], 0, 0, 0]),
+            _address(rows, [block, _own_step(left, outer, step), 0, 0]),
+            _address(panels, [*place[:-4], _own_step(right, outer, step), 0, 0, 0]),
         )
         whole = self.contraction.reduction
         term = node(Op.TILES, whole.sources[0].dtype, corners, tile.held)
@@ -360,6 +352,14 @@ class _Task:
         copy = self.builder.new_scratch("rows", shape, operand.dtype)
         copies += self.builder.loops_for(region.axes, Store.single(copy, region.axes, region.value))
         return fetch_at(copy, region.positions)
+
+
+def _own_step(operand: Expr, cuts: Sequence[tiling.Cut], step: Expr) -> Expr:
+    """Return where `step` lies in the copy of `operand`, which has only the axes that it uses."""
+    own = tiling.used_by(operand, cuts)
+    if len(own) == len(cuts):
+        return step
+    return substitute(tiling.flat_position(own), tiling.unravelled(cuts, step))
 
 
 def _address(tensor: Tensor, place: Sequence[Expr | int]) -> Expr:

@@ -23,7 +23,7 @@ def apply(builder: Builder, scan: Scan, read_later: Set[Tensor]) -> None:
     if fold and not choices.switch("lanes", "along_time", not choices.group_omits("lanes")):
         fold = None
     if fold:
-        config = choices.pick("scan", along_time.USUAL, steps=along_time.STEPS)
+        config = choices.pick("scan", along_time.heuristic(context), steps=along_time.STEPS)
         cuts = [tiling.Cut.of(axis.variable, 1) for axis in scan.sequences]
         builder.remark("vectors run along time, and are folded across their lanes")
     else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, variable
-from opkiln.dsl.ir.numeric import Assume, typical
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction
 from opkiln.dsl.ir.rewrite import substitute
@@ -20,13 +20,13 @@ from opkiln.schedules.analysis.scans.readers import Reader
 from opkiln.schedules.analysis.scans.units import Scan
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
+from opkiln.schedules.cpu.rules.context import Context
 from opkiln.schedules.cpu.rules.scan.blocking import ScanConfig
 from opkiln.schedules.cpu.rules.scan.frame import Frame
 from opkiln.schedules.cpu.statements import Nest
 from opkiln.schedules.lowering.memory import flatten
 
 STEPS = (128, 256, 512, 1024, 2048)  # in a block
-USUAL = ScanConfig(sequences=1, steps=2048)
 _VECTORS = 4  # that are folded together, as each such run waits for the last one's store
 _LEAST_LENGTH = 128  # of a sequence; a rough estimate
 
@@ -49,10 +49,15 @@ def match(scan: Scan, stored: Set[Tensor]) -> Fold | None:
     sequences = [axis for axis in others if axis.extent is not ONE]
     is_in_window = state not in stored and scan.halos[state] is not None
     is_one_run = not sequences or (is_in_window and len(sequences) == len(scan.sequences))
-    is_long = typical(time.extent, Assume.LONG) >= _LEAST_LENGTH
+    is_long = typical(time.extent, Assume.LONG) >= _LEAST_LENGTH and volume(others) > 0
     reads = [stride(flat_offset(e), time) for e in find(Op.LOAD, term)]
     lies_along = max(reads, default=0) <= 1 and all(map(_follows_time, scan.readers))
     return Fold(step, reducer, term) if is_one_run and is_long and lies_along else None
+
+
+def heuristic(context: Context) -> ScanConfig:
+    """Return long blocks, unless their scratch has a limit to fit."""
+    return ScanConfig(1, STEPS[-1] if context.limits.workspace_bytes is None else STEPS[0])
 
 
 def _follows_time(reader: Reader) -> bool:

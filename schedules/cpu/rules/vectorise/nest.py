@@ -88,7 +88,7 @@ def plan(
             "nest",
             config,
             vector_rank=range(min(len(ranked), 2)),
-            vectors=(1, 2, 4),
+            vectors=(0, 1, 2, 4),
             rows=(1, 2, 3, 4),
             width=(1, 2, 4) if ranked[0] is None else (1, 2),
         )
