@@ -44,7 +44,7 @@ def scatter_reduce(
     reducer, joining = _REDUCTIONS[reduce]
     counts = folded(te.sum, x, dim, index, lambda *_: literal(1, "int64"))
     others = folded(reducer, x, dim, index, src)
-    keeps_own = counts.ge(0) if include_self else counts.eq(0)
+    keeps_own = x.new_ones((), dtype="bool") if include_self else counts.eq(0)
     result = getattr(x, joining)(others).where(keeps_own, others)
     if reduce == "mean":
         rounding = None if dtype in FLOATS else "floor"
@@ -59,9 +59,8 @@ def scatter_reduce(
         share = head / own_wins.int().scatter_add(dim, index, wins.int())
         return [share.where(own_wins, 0), share.gather(dim, index).where(wins, 0)]
 
-    return marks.with_gradient([x, src], [result], lambda heads: call_declaring(shares, heads, {}))[
-        0
-    ]
+    (y,) = marks.with_gradient([x, src], [result], lambda heads: call_declaring(shares, heads, {}))
+    return y
 
 
 @define("index_reduce")

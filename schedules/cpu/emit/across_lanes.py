@@ -42,7 +42,8 @@ def _total(scope: Scope, reduction: Reduction) -> list[Value]:
     lanes = reduction.axes[0].extent.data
     values = [scope.value(v, lanes) for v in replace(reduction, axes=()).results()]
     for distance in (lanes >> step for step in range(1, lanes.bit_length())):
-        swapped = _shuffled(scope, values, [i ^ distance for i in range(lanes)])
+        picks = [i ^ distance for i in range(lanes)]
+        swapped = [scope.bind(tir.shuffle([value], picks)) for value in values]
         values = _combined(scope, reduction.reducer, values, swapped)
     return [tir.shuffle([value], [0]) for value in values]
 
@@ -68,10 +69,6 @@ def _running(scope: Scope, reduction: Reduction, direction: int) -> list[Value]:
             folded = [scope.bind(tir.shuffle(p, kept)) for p in zip(folded, values, strict=True)]
         values = folded
     return values
-
-
-def _shuffled(scope: Scope, values: Sequence[Value], picks: Sequence[int]) -> list[Value]:
-    return [scope.bind(tir.shuffle([value], picks)) for value in values]
 
 
 def _combined(

@@ -41,10 +41,9 @@ def operation(scope: Scope, e: Expr) -> Value:
         return load(scope, e)
     if (shortcut := vector_math.shortcut(e)) is not None:
         return _with_shortcut(scope, e, shortcut)
-    if (simpler := dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)) is not None:
+    simpler = dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)
+    if (simpler := simpler or _divided_as_floats(e)) is not None:
         return scope.value(simpler, scope.lanes(e))
-    if (quotient := _divided_as_floats(e)) is not None:
-        return scope.value(quotient, scope.lanes(e))
     if e.dtype == INDEX:
         return index_value(scope, e)
     if e.op in (Op.GE0, Op.EQ0):

@@ -6,6 +6,7 @@ from opkiln.dsl.ir import logic
 from opkiln.dsl.ir.expr import Expr, constant_of
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import cast, const, is_nan, reinterpret, select
+from opkiln.schedules.analysis.gaps import is_masked
 
 PIECES = 3  # of 8 significant bits each
 _UPPER_HALF = 0xFFFF0000
@@ -38,7 +39,7 @@ def _upper_half(value: Expr) -> Expr:
 
 def _whole(e: Expr) -> Expr | None:
     """Return the bits of the float32 that `e` is the upper half of, if it was made so."""
-    if e.op is Op.SELECT and constant_of(e.args[2]) == 0 and (bits := _whole(e.args[1])):
+    if is_masked(e) and (bits := _whole(e.args[1])):
         return select(e.args[0], bits, 0)
     if e.dtype == "bfloat16" and constant_of(e) == 0:
         return const(0, "uint32")

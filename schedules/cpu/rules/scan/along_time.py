@@ -7,7 +7,7 @@ before it. Sequences side by side would have to be transposed on the way in and 
 from collections.abc import Set
 from dataclasses import dataclass
 
-from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, variable
 from opkiln.dsl.ir.numeric import Assume, typical, volume
@@ -46,10 +46,12 @@ def match(scan: Scan, stored: Set[Tensor]) -> Fold | None:
     # A part of a product may overflow where the running product does not.
     if reducer.kind is None or (reducer.kind is Op.MUL and term.dtype in FLOATS):
         return None
+    if volume(others) == 0:
+        return None
     sequences = [axis for axis in others if axis.extent is not ONE]
     is_in_window = state not in stored and scan.halos[state] is not None
     is_one_run = not sequences or (is_in_window and len(sequences) == len(scan.sequences))
-    is_long = typical(time.extent, Assume.LONG) >= _LEAST_LENGTH and volume(others) > 0
+    is_long = typical(time.extent, Assume.LONG) >= _LEAST_LENGTH
     reads = [stride(flat_offset(e), time) for e in find(Op.LOAD, term)]
     lies_along = max(reads, default=0) <= 1 and all(map(_follows_time, scan.readers))
     return Fold(step, reducer, term) if is_one_run and is_long and lies_along else None
@@ -76,7 +78,7 @@ def steps(frame: Frame, fold: Fold) -> Nest:
     """Return the nest that takes the task's sequence through one block."""
     step, reducer, count = fold.step, fold.reducer, frame.step.extent
     time, is_reverse = step.stage.axes[0], step.back > 0
-    width = _VECTORS * frame.builder.context.machine.lanes(max(itemsize(fold.term.dtype), 4))
+    width = _VECTORS * frame.builder.context.lanes(fold.term.dtype)
     run = variable("run", index.ceildiv(count, width))
     lane, other = variable("lane", width), variable("t", width)
     start = (run.extent - 1 - run if is_reverse else run) * width
