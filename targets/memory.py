@@ -40,21 +40,42 @@ def address(array: np.ndarray) -> Any:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return an uninitialised array that shares memory with no other."""
-    size = math.prod(shape) * dtype.itemsize
     try:
-        if size < LARGE_BYTES:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, np.asarray(_Lease(_pool.take(size), size)))
-    except (MemoryError, OSError, OverflowError, ValueError) as error:
-        raise AllocationError(
-            f"could not allocate {size:,} bytes for an array of shape {shape} and dtype {dtype}"
-        ) from error
+        return allocator(shape, dtype)()
+    except (MemoryError, ValueError) as error:
+        raise _shortage(shape, dtype) from error
 
 
-def allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarray]:
-    """Return a function that calls `empty` for one kind of array, choosing its memory once."""
-    is_small = math.prod(shape) * dtype.itemsize < LARGE_BYTES
-    return functools.partial(np.empty if is_small else empty, shape, dtype)
+def allocator(
+    shape: tuple[int, ...], dtype: np.dtype, wrap: Callable[[np.ndarray], Any] | None = None
+) -> Callable[[], Any]:
+    """Return a function that allocates one kind of array, having chosen its memory once.
+
+    With `wrap`, it returns what that makes of the array, such as another library's tensor.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < LARGE_BYTES and wrap is None:
+        return functools.partial(np.empty, shape, dtype)
+    # Sizes are rounded up to one of eight per doubling, so that near sizes share blocks.
+    size += -size % max(1 << size.bit_length() >> 4, _HUGE_PAGE if size >= _HUGE_PAGE else 1)
+    return functools.partial(_leased, shape, dtype, size, wrap or np.asarray)
+
+
+def _leased(shape: tuple[int, ...], dtype: np.dtype, size: int, wrap: Callable[..., Any]) -> Any:
+    try:
+        block = _pool.take(size)
+        lease = _Lease(shape, dtype, block.buffer)
+    except (MemoryError, OSError, OverflowError) as error:
+        raise _shortage(shape, dtype) from error
+    lease.block = block
+    return wrap(lease)
+
+
+def _shortage(shape: tuple[int, ...], dtype: np.dtype) -> AllocationError:
+    size = math.prod(shape) * dtype.itemsize
+    return AllocationError(
+        f"could not allocate {size:,} bytes for an array of shape {shape} and dtype {dtype}"
+    )
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -66,7 +87,7 @@ def zeros(sizes: Sequence[int]) -> list[np.ndarray]:
     """Return aligned arrays of so many bytes. They share fresh pages, so most of those are huge."""
     starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
     try:
-        whole = _Block(max(starts[-1], 1)).bytes
+        whole = np.frombuffer(_Block(max(starts[-1], 1)).buffer, np.uint8)
     except (OSError, OverflowError) as error:
         raise AllocationError(f"could not allocate {starts[-1]:,} bytes") from error
     return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
@@ -86,9 +107,9 @@ class _Block:
         mapping = mmap.mmap(-1, size + alignment - 1, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # Linux may be built without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        whole = np.frombuffer(mapping, np.uint8)
-        self.bytes = whole[-address(whole) % alignment :]
-        self.address = address(self.bytes)
+        start = -address(np.frombuffer(mapping, np.uint8)) % alignment
+        # Were this an array, NumPy would make it the base of views, in place of their lease.
+        self.buffer = (ctypes.c_char * size).from_buffer(mapping, start)
 
 
 class _Pool:
@@ -107,15 +128,22 @@ class _Pool:
         self._limit, self._dropped = IDLE_BYTES, set[int]()
 
     def take(self, size: int) -> _Block:
-        # Sizes are rounded up to one of eight per doubling, so that near sizes share blocks.
-        step = max(1 << size.bit_length() - 4, _HUGE_PAGE if size >= _HUGE_PAGE else 1)
-        size += -size % step
-        block = self._used_before(size) or self._new(size)
+        for block in reversed(self.idle):
+            if block.size == size:
+                try:
+                    self.idle.remove(block)
+                except ValueError:  # another thread was quicker
+                    continue
+                self._idle_bytes -= size
+                break
+        else:
+            block = self._new(size)
         self._leased_bytes += size
         return block
 
     def give_back(self, block: _Block) -> None:
-        self._most_leased = max(self._most_leased, self._leased_bytes)
+        if self._leased_bytes > self._most_leased:
+            self._most_leased = self._leased_bytes
         self._leased_bytes -= block.size
         if block.size > self._limit:
             self._dropped.add(block.size)
@@ -124,17 +152,6 @@ class _Pool:
         self._idle_bytes += block.size
         if self._idle_bytes > self._limit or len(self.idle) > IDLE_BLOCKS:
             self._trim(self._limit)
-
-    def _used_before(self, size: int) -> _Block | None:
-        for block in self.idle[::-1]:
-            if block.size == size:
-                try:
-                    self.idle.remove(block)
-                except ValueError:  # another thread was quicker
-                    continue
-                self._idle_bytes -= size
-                return block
-        return None
 
     def _new(self, size: int) -> _Block:
         if size in self._dropped:
@@ -156,20 +173,11 @@ class _Pool:
 _pool = _Pool()
 
 
-class _Lease:
+class _Lease(np.ndarray):
     """The base of every array and view in a block. When the last is gone, so is the lease."""
 
-    def __init__(self, block: _Block, size: int) -> None:
-        self._block = block
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (block.address, False),
-        }
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a lease cannot be copied: its block would be given back twice")
+    block: _Block | None = None  # a copy of a lease, or a view of it, has none
 
     def __del__(self) -> None:
-        _pool.give_back(self._block)
+        if self.block:
+            _pool.give_back(self.block)

@@ -1,8 +1,9 @@
 """Torch tensors as a kernel's inputs and outputs."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _is_transformed = torch._C._are_functorch_transforms_active
 _has_key = torch._C._dispatch_tls_is_dispatch_key_included
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_profiled = torch._C._autograd._profiler_enabled
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's; it skips the dispatcher
 
 
 class Torch:
@@ -55,11 +57,7 @@ class Torch:
         return copy
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-        if math.prod(shape) * itemsize(dtype) < memory.LARGE_BYTES:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-        if dtype == "bfloat16":  # NumPy has it only with ml_dtypes, which may be absent
-            return self.empty(shape, "int16").view(torch.bfloat16)
-        return torch.from_numpy(memory.empty(tuple(shape), numpy_dtype(dtype)))
+        return allocator(tuple(shape), dtype)()
 
     def assign(self, destination: torch.Tensor, source: torch.Tensor) -> None:
         if _OPENMP is None or _OPENMP.address is not None:
@@ -131,6 +129,17 @@ class TorchOnGpu(Torch):
     def _check_device(self, tensor: torch.Tensor, name: str) -> None:
         if tensor.device != self._device:
             raise ArgumentError(f"{name} is on {tensor.device}; other arrays are on {self._device}")
+
+
+def allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
+    """Return a function that allocates one kind of tensor on the host."""
+    if math.prod(shape) * itemsize(dtype) < memory.LARGE_BYTES:
+        strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+        return functools.partial(_empty_strided, shape, strides, getattr(torch, dtype))
+    if dtype == "bfloat16":  # NumPy has it only with ml_dtypes, which may be absent
+        bits = allocator(shape, "int16")
+        return lambda: bits().view(torch.bfloat16)
+    return memory.allocator(shape, numpy_dtype(dtype), torch.from_numpy)
 
 
 def is_observed(tensors: Iterable[torch.Tensor]) -> bool:

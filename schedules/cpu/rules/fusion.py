@@ -30,6 +30,7 @@ _TILE_OPERATIONS = 1 << 19  # in one tile, at most
 _STRETCH = 2.5  # how much a tile may grow to hold whole planes
 _JAMMED = 4  # rows that share their loads
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
+_READ_AGAIN_KILOBYTES = 64  # in a tile of several stages, so that much of it stays in L1
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
 
@@ -44,14 +45,15 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     """Add the group's step, and return the stages that then finish its partial reductions."""
     context = builder.context
     is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
-    usual, few_rows = context.machine.l2_bytes // 8 >> 10, context.machine.l1_bytes // 2 >> 10
+    by_l2, few_rows = context.machine.l2_bytes // 8 >> 10, context.machine.l1_bytes // 2 >> 10
+    usual = min(by_l2, _READ_AGAIN_KILOBYTES) if len(group.stages) > 1 else by_l2
     along = partials.axes_for_runs(group, builder.choices)
     config = builder.choices.pick(
         "tiles",
         TileConfig(
             few_rows if along else usual, is_far, context.machine.nontemporal_megabytes * is_far
         ),
-        kilobytes=(8, 16, 32, 64, 128, 256, 512, usual),
+        kilobytes=(8, 16, 32, 64, 128, 256, 512, by_l2),
         prefetches=(False, True),
         nontemporal_megabytes=Sizes((0, _FAR_BYTES >> 20) if is_far else ()),
     )

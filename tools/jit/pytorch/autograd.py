@@ -4,7 +4,7 @@ Each derivative, and each batch, is one more such call, so they nest to any dept
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from opkiln.dsl.te.trace import name_of
 from opkiln.tools.jit import derived as derive
 from opkiln.tools.jit.function import describe
 from opkiln.tools.jit.pytorch.keys import derived, record
-from opkiln.tools.jit.pytorch.launch import Launch, form_of, repeat
+from opkiln.tools.jit.pytorch.launch import Launch, Replay, form_of, repeat
 from opkiln.tools.jit.specializer import Declarations, Specializer, remember
 from opkiln.tools.runtime.torch_tensors import is_observed
 
@@ -32,6 +32,8 @@ class _Forward:
     labels: tuple[Label, ...]  # of what it saves
     floating: list[bool]  # for each output
     launch: Launch | None = None
+    # The latest backward pass, for each set of outputs that had heads.
+    backwards: dict[tuple[int, ...], Replay | None] = field(default_factory=dict)
 
 
 def apply(function: Specializer, tensors: Tensors) -> Tensors:
@@ -110,7 +112,7 @@ def _save(ctx: Any, function: Specializer, forward: _Forward, *tensors: torch.Te
 
 
 def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    function, forward = ctx.function, ctx.forward
+    forward = ctx.forward
     used = {i: head for i, head in enumerate(heads) if head is not None and forward.floating[i]}
     results: list[torch.Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
     if not used:
@@ -119,6 +121,21 @@ def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | Non
     inputs = kept[: len(results)]
     # What was saved has no history, so a gradient that needs one starts from the inputs.
     saved = () if torch.is_grad_enabled() else kept[len(results) :]
+    tensors, outputs = [*inputs, *map(_dense, used.values()), *saved], tuple(used)
+    replay = forward.backwards.get(outputs) if forward_ad._current_level < 0 else None
+    if not (gradients := replay and replay(tensors)):
+        _check_unchanged(ctx.function, forward, inputs)
+        gradient = _gradient(ctx.function, forward, outputs, bool(saved))
+        gradients = apply(gradient, tensors)
+        if forward.launch and not torch.is_grad_enabled():
+            forward.backwards[outputs] = Replay.of(gradient, tensors)
+    for position, result in zip(forward.wrt, gradients, strict=True):
+        # A scalar on the host may meet tensors on a GPU.
+        results[position] = result if result.is_cpu else result.to(inputs[position].device)
+    return None, *results
+
+
+def _check_unchanged(function: Specializer, forward: _Forward, inputs: Tensors) -> None:
     function.refresh()
     if forward.declarations is not function.declarations and not function.declares_as_before(
         forward.declarations, *describe(inputs)
@@ -127,12 +144,6 @@ def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | Non
             f"a value that {name_of(function.fn)} reads was changed between its forward and "
             "backward passes; change it after backward, or pass it as an attribute"
         )
-    gradient = _gradient(function, forward, tuple(used), bool(saved))
-    gradients = apply(gradient, [*inputs, *map(_dense, used.values()), *saved])
-    for position, result in zip(forward.wrt, gradients, strict=True):
-        # A scalar on the host may meet tensors on a GPU.
-        results[position] = result if result.is_cpu else result.to(inputs[position].device)
-    return None, *results
 
 
 def _gradient(

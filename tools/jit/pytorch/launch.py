@@ -1,22 +1,18 @@
 """Run a function's kernel on tensors that hold values, in whatever order their axes lie."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from opkiln.dsl.dtypes import itemsize
-from opkiln.targets.memory import LARGE_BYTES
 from opkiln.tools.jit.function import describe
 from opkiln.tools.jit.layouts import Order
 from opkiln.tools.jit.pytorch.keys import record
 from opkiln.tools.jit.specializer import Specializer, remember
 from opkiln.tools.runtime.caller import call_directly, prepared_for
-from opkiln.tools.runtime.torch_tensors import TORCH
+from opkiln.tools.runtime.torch_tensors import TORCH, allocator, is_observed
 
-_CPU, _THREADS = torch.device("cpu"), TORCH.queue
+_THREADS = TORCH.queue
 
 
 class Launch(NamedTuple):
@@ -52,6 +48,34 @@ class Launch(NamedTuple):
         return outputs
 
 
+class Replay(NamedTuple):
+    """A call with no history to record, to be made again with no search for its launch."""
+
+    function: Specializer
+    launches: dict[Any, Launch]  # the function's, for as long as what it reads stays
+    launch: Launch
+    fits: Callable[..., bool]  # tensors of the same kinds and forms, in the same modes
+
+    @staticmethod
+    def of(function: Specializer, inputs: Sequence[torch.Tensor]) -> "Replay | None":
+        """Return the call that was just made, if it was one that can be repeated."""
+        if is_observed(inputs) or not (launch := function.launches.get(form_of(inputs))):
+            return None
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *inputs,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in inputs],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in inputs],
+        )
+        return Replay(function, function.launches, launch, guards.check)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        self.function.refresh()
+        is_same = self.function.launches is self.launches and not torch.is_grad_enabled()
+        if is_same and not is_observed(inputs) and self.fits(*inputs):
+            return self.launch(addresses) if (addresses := self.launch.addresses(inputs)) else None
+        return None
+
+
 def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return the outputs of `function`, or raise an error that says what is wrong with an input."""
     if outputs := repeat(function, inputs):
@@ -70,7 +94,7 @@ def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Ten
     if all(tensor.is_cpu and tensor.is_contiguous() for tensor in stored):
         prepared, results = prepared_for(kernel, tuple([tensor.shape for tensor in stored]))
         extents = [(tensor.element_size(), tensor.nbytes) for tensor in inputs]
-        allocators = [_allocator(*result) for result in results]
+        allocators = [allocator(*result) for result in results]
         remember(launches, form_of(inputs), Launch(prepared.run, extents, allocators))
     return [result] if single else list(result)
 
@@ -100,11 +124,3 @@ def _order_of(tensor: torch.Tensor) -> Order:
             return ()
         step *= tensor.shape[axis]
     return tuple(order)
-
-
-def _allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
-    if math.prod(shape) * itemsize(dtype) >= LARGE_BYTES:
-        return functools.partial(TORCH.empty, shape, dtype)
-    # PyTorch reads sizes that come one by one more quickly than a tuple of them.
-    sizes = shape or [()]
-    return functools.partial(torch.empty, *sizes, dtype=getattr(torch, dtype), device=_CPU)

@@ -78,6 +78,8 @@ def copies_by_axis(
             take(axis, extent if is_whole else _even(min(left, 4 if loops else spare), extent))
         elif savings[axis] > 0.5 and rank == 0 and is_cached:
             take(axis, _even(min(left, 4), extent))
+        elif savings[axis] > 0.5 and rank == 0 and lanes >= LINE:  # each load is a whole line
+            take(axis, _even(min(left, 2), extent))
     if vector is not None:
         # Then each copy picks its lanes in the same pattern at every step.
         if (step := math.lcm(period(writes, vector), lanes) // lanes) <= _LONGEST_UNROLLED_PERIOD:
