@@ -12,7 +12,13 @@ from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import transform
-from opkiln.schedules.analysis.costs import cost, outer_reductions, size_in_bytes
+from opkiln.schedules.analysis.costs import (
+    cost,
+    elements,
+    outer_reductions,
+    reduced_axes,
+    size_in_bytes,
+)
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, period, stride
 from opkiln.schedules.cpu.rules import grouping, nontemporal, partials, prefetching, tiling
@@ -30,7 +36,8 @@ _TILE_OPERATIONS = 1 << 19  # in one tile, at most
 _STRETCH = 2.5  # how much a tile may grow to hold whole planes
 _JAMMED = 4  # rows that share their loads
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
-_READ_AGAIN_KILOBYTES = 64  # in a tile of several stages, so that much of it stays in L1
+_SEVERAL_STAGES = 64 << 10  # bytes in a tile of them, at most
+_FEW_ROWS = 1024  # elements of each tensor, in a tile whose rows are read again
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
 
@@ -38,25 +45,15 @@ _FAR_BYTES = 4 << 20  # more than stays near a core
 class TileConfig:
     kilobytes: int  # that one tile touches
     prefetches: bool
+    by_rows: bool  # a tile may be a single row, and the next one is prefetched into L1 if both fit
     nontemporal_megabytes: int  # that the step touches, beyond which stores bypass caches; 0 never
 
 
 def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage]:
     """Add the group's step, and return the stages that then finish its partial reductions."""
     context = builder.context
-    is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
-    by_l2, few_rows = context.machine.l2_bytes // 8 >> 10, context.machine.l1_bytes // 2 >> 10
-    usual = min(by_l2, _READ_AGAIN_KILOBYTES) if len(group.stages) > 1 else by_l2
     along = partials.axes_for_runs(group, builder.choices)
-    config = builder.choices.pick(
-        "tiles",
-        TileConfig(
-            few_rows if along else usual, is_far, context.machine.nontemporal_megabytes * is_far
-        ),
-        kilobytes=(8, 16, 32, 64, 128, 256, 512, by_l2),
-        prefetches=(False, True),
-        nontemporal_megabytes=Sizes((0, _FAR_BYTES >> 20) if is_far else ()),
-    )
+    config = _config(builder, group, has_runs=bool(along))
     cuts = dict(zip(group.axes, _cut(group, config, along), strict=True))
     local = {
         tensor: _tile_of(builder, tensor, cuts)
@@ -88,7 +85,9 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
-        body = prefetching.across_tiles(context, body, cuts)
+        body = prefetching.across_tiles(
+            context, body, cuts, into_l1=_fits_l1(builder, group, cuts, config)
+        )
     if config.nontemporal_megabytes:
         body = nontemporal.past_caches(context, body, config.nontemporal_megabytes << 20)
     if local:
@@ -101,6 +100,56 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     return finishing
 
 
+def _config(builder: Builder, group: Group, *, has_runs: bool) -> TileConfig:
+    machine = builder.context.machine
+    is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
+    by_rows = _reads_rows_again(group) and not builder.choices.is_given("tiles")
+    size = machine.l2_bytes // 8
+    if by_rows:
+        largest = max(elements(t, Assume.TILED) for t in grouping.touched(group.stages))
+        size = min(_FEW_ROWS * footprint(group.stages) // max(largest, 1), _SEVERAL_STAGES)
+    elif has_runs:
+        size = machine.l1_bytes // 2
+    elif len(group.stages) > 1 and not _is_in_strips(group):
+        size = min(size, _SEVERAL_STAGES)
+    return builder.choices.pick(
+        "tiles",
+        TileConfig(max(size >> 10, 1), is_far, by_rows, machine.nontemporal_megabytes * is_far),
+        kilobytes=Sizes((8, 16, 32, 64, 128, 256, 512)),
+        prefetches=(False, True),
+        by_rows=(False, True) if group.stages[1:] else (),
+        nontemporal_megabytes=Sizes((0, _FAR_BYTES >> 20) if is_far else ()),
+    )
+
+
+def _fits_l1(
+    builder: Builder, group: Group, cuts: Mapping[SharedAxis, Cut], config: TileConfig
+) -> bool:
+    tiles = volume(tiling.outer_axes(list(cuts.values())), Assume.TILED)
+    return (
+        config.by_rows and 2 * footprint(group.stages) <= tiles * builder.context.machine.l1_bytes
+    )
+
+
+def _is_in_strips(group: Group) -> bool:
+    return any(axis.is_innermost for axis in group.axes)
+
+
+def _reads_rows_again(group: Group) -> bool:
+    """Return whether light stages pass over the same rows, as those of a normalisation do.
+
+    The shorter each pass, the more of the wait for the next row it can overlap.
+    """
+    points = {stage: volume([*stage.axes, *reduced_axes(stage.values)]) for stage in group.stages}
+    most = max(points.values())
+    passes = [stage for stage in group.stages if 4 * points[stage] > most]
+    has_windows = most > max(map(elements, grouping.touched(group.stages)))
+    if len(passes) < 2 or has_windows or _is_in_strips(group):
+        return False
+    values = [value for stage in passes for value in stage.values]
+    return bool(outer_reductions(values)) and not nest.has_long_chain(values)
+
+
 def _cut(group: Group, config: TileConfig, along: Sequence[SharedAxis]) -> list[Cut]:
     axes = [
         variable(next(iter(shared.of_stage.values())).data.name, shared.extent)
@@ -111,13 +160,16 @@ def _cut(group: Group, config: TileConfig, along: Sequence[SharedAxis]) -> list[
     count = max(by_size, work / _TILE_OPERATIONS, 1e-3)
     share = volume(axes, Assume.TILED) / count
     points = max(share, 1)
-    multiples = [_multiple(shared) for shared in group.axes]
+    multiples = [_multiple(shared, jams=not config.by_rows) for shared in group.axes]
     has_short_rows = axes and typical(axes[-1].extent) <= _WHOLE_ROW and group.axes[-1].is_innermost
     if has_short_rows and volume(axes[:-1]) >= ENOUGH_TILES:
         points = max(points, typical(axes[-1].extent, Assume.TILED))
     points = _rounded_up(axes, points)
     while not partials.fold_enough(
-        group, sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED), along
+        group,
+        sizes := tiling.box_sizes(axes, int(points), multiples, Assume.TILED),
+        along,
+        by_rows=config.by_rows,
     ):
         points *= 2
     fitting = _at_run_time(share, group)
@@ -147,11 +199,13 @@ def _at_run_time(points: float, group: Group) -> Expr:
     return above * math.ceil(elements) // below
 
 
-def _multiple(shared: SharedAxis) -> int:
+def _multiple(shared: SharedAxis, *, jams: bool) -> int:
     """Return the unit of a tile's length that keeps vectors, phases and shared loads whole."""
     periods = ((period(s.values, a), shared.scale(a.extent)) for s, a in shared.of_stage.items())
     step = math.lcm(*(own // math.gcd(own, scale) for own, scale in periods))
-    is_jammed = any(_shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items())
+    is_jammed = jams and any(
+        _shares_a_long_read(stage, axis) for stage, axis in shared.of_stage.items()
+    )
     run = grouping.CONTIGUOUS_RUN if shared.is_innermost else _JAMMED if is_jammed else 1
     return math.lcm(step if step <= 16 else 1, run)
 

@@ -46,15 +46,18 @@ def _axes_down_columns(group: Group) -> list[SharedAxis]:
     return folded if has_row and not any(axis.is_innermost for axis in folded) else []
 
 
-def fold_enough(group: Group, sizes: Sequence[int | None], along: Sequence[SharedAxis]) -> bool:
+def fold_enough(
+    group: Group, sizes: Sequence[int | None], along: Sequence[SharedAxis], *, by_rows: bool
+) -> bool:
     """Return whether partial results stay much smaller than what they are folded from."""
     counts = {
         axis: math.ceil(typical(axis.extent, Assume.TILED) / size)
         for axis, size in zip(group.axes, sizes, strict=True)
         if size is not None
     }
-    has_runs = any(counts.get(axis, 1) >= _SHORTEST_RUN for axis in along)
-    least = _LEAST_PARTIAL // _SHORTEST_RUN if has_runs else _LEAST_PARTIAL
+    tiles = max((counts.get(axis, 1) for axis in along), default=1)
+    run = min(tiles, _LEAST_PARTIAL if by_rows else _SHORTEST_RUN)
+    least = _LEAST_PARTIAL / run if run >= _SHORTEST_RUN else _LEAST_PARTIAL
     for stage in filter(group.is_partial, group.stages):
         total = volume(Reduction.of(outer_reductions(stage.values)[0]).axes, Assume.TILED)
         parts = math.prod(n for a, n in counts.items() if a.of_stage[stage] not in stage.axes)
@@ -70,7 +73,9 @@ def run_of_tiles(cuts: Mapping[SharedAxis, Cut], along: Sequence[SharedAxis]) ->
     if not long:
         return None
     count = index.product(axis.extent for axis in tiling.outer_axes(list(cuts.values())))
-    size = index.minimum(index.maximum(count // _ENOUGH_RUNS, _SHORTEST_RUN), _LONGEST_RUN)
+    rows = volume(tiling.inner_axes([cuts[axis] for axis in along]), Assume.TILED)
+    shortest = max(_LEAST_PARTIAL // max(rows, 1), _SHORTEST_RUN)
+    size = index.minimum(index.maximum(count // _ENOUGH_RUNS, shortest), _LONGEST_RUN)
     return Cut.of(long[-1], size)
 
 

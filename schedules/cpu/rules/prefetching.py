@@ -98,7 +98,7 @@ def _further(nest: Nest, offset: Expr) -> Expr:
 
 
 def across_tiles(
-    context: Context, nests: Sequence[Nest], cuts: Mapping[SharedAxis, Cut]
+    context: Context, nests: Sequence[Nest], cuts: Mapping[SharedAxis, Cut], *, into_l1: bool
 ) -> list[Nest]:
     """Prefetch a tile's outputs and the next tile's inputs while the tile is computed.
 
@@ -122,5 +122,6 @@ def across_tiles(
     for tensor in alike if costs else ():
         place, beside = max(costs, key=lambda host: costs[host] / (1 + len(hints[host[0]])))
         is_written_later = any(tensor in w.data for n in nests[place:] for w in n.writes)
-        hints[place].append(Prefetch(beside, tensor, ZERO if is_written_later else next_tile))
+        ahead = ZERO if is_written_later else next_tile
+        hints[place].append(Prefetch(beside, tensor, ahead, into_l1))
     return [replace(nest, prefetches=tuple(own)) for nest, own in zip(nests, hints, strict=True)]
