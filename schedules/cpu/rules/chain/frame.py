@@ -35,9 +35,10 @@ class ChainConfig:
 def heuristic(context: Context, sweep: Sweep, is_masked: bool) -> ChainConfig:
     domain = sweep.domain
     rows, batch = typical(domain.rows.extent, Assume.STORED), volume(domain.batch, Assume.SMALL)
-    depth = sum(volume(Reduction.of(e).axes) for e in domain.products(sweep.values))
-    tile = best_tile(context, "float32", 96, rows, depth)
-    size = 32 if is_masked else 96
+    products = domain.products([e for sink in sweep.sinks for e in sink.parts])
+    depth = sum(volume(Reduction.of(e).axes) for e in products)
+    size = 32 if is_masked else 96  # more rows would reach more tiles that a mask leaves out
+    tile = best_tile(context, "float32", 96, min(rows, size) if is_masked else rows, depth)
     while size > max(tile.columns, SIZES[0]) and batch * math.ceil(rows / size) < ENOUGH_TILES:
         size = SIZES[SIZES.index(size) - 1]
     parts = min(ENOUGH_TILES // batch, math.ceil(rows / size)) if sweep.folds_rows else 1
