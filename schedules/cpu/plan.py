@@ -33,6 +33,7 @@ from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.machine import Machine
 from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
+from opkiln.schedules.rewrites.cropping import crop_unread
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
 from opkiln.schedules.rewrites.few_filters import sum_channels_first
 from opkiln.schedules.rewrites.gaps import skip_gaps
@@ -120,6 +121,7 @@ def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
 
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
+    graph = _if_chosen(graph, crop_unread, choices, "unread", "cropped")
     layers = layers_of(graph, context.constants)
     sections = [] if context.is_frugal else sections_of(graph, context.constants, layers)
     if sections and choices.switch("sections", "apart"):
