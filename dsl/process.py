@@ -48,11 +48,12 @@ _recursion_lock = fork_safe_lock()
 def room_to_recurse() -> Iterator[None]:
     """Raise Python's recursion limit for a while. It is global, so threads take turns.
 
-    Garbage is collected less often meanwhile, which saves a sixth of the time.
+    Garbage is collected less often meanwhile, and old objects hardly at all: with PyTorch
+    imported, one pass over those takes as long as a small build.
     """
     with _recursion_lock:
         limit, thresholds = sys.getrecursionlimit(), gc.get_threshold()
-        gc.set_threshold(thresholds[0] and 50_000, *thresholds[1:])
+        gc.set_threshold(thresholds[0] and 50_000, 100, 100)
         sys.setrecursionlimit(max(limit, _FRAMES))
         try:
             yield

@@ -5,12 +5,14 @@ large arrays lie in blocks of huge pages, and a block is used again once nothing
 """
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import itertools
 import math
 import mmap
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ IDLE_BLOCKS = 2048
 DENSE = 0x101  # NumPy's flags NPY_ARRAY_C_CONTIGUOUS and NPY_ARRAY_ALIGNED
 
 _HUGE_PAGE = 2 << 20
+_WARMING_STEP = 8 << 20  # after each, the thread waits for the GIL
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_void_p.from_address
 
@@ -87,10 +90,54 @@ def zeros(sizes: Sequence[int]) -> list[np.ndarray]:
     """Return aligned arrays of so many bytes. They share fresh pages, so most of those are huge."""
     starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
     try:
-        whole = np.frombuffer(_Block(max(starts[-1], 1)).buffer, np.uint8)
+        block = _warm_block(starts[-1]) or _Block(max(starts[-1], 1))
     except (OSError, OverflowError) as error:
         raise AllocationError(f"could not allocate {starts[-1]:,} bytes") from error
+    whole = np.frombuffer(block.buffer, np.uint8)
     return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+@contextlib.contextmanager
+def warming(size: int) -> Iterator[None]:
+    """Have another thread touch about `size` fresh bytes, for a call of `zeros` in the block.
+
+    Under a hypervisor that takes free pages back, a first touch takes 3 s for each gigabyte.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, RuntimeError):  # no memory, or no thread
+            if size >= _WARMING_STEP:
+                stack.callback((warmer := _Warmer(size)).stop)
+                stack.callback(_WARMER.reset, _WARMER.set(warmer))
+        yield
+
+
+class _Warmer:
+    def __init__(self, size: int) -> None:
+        self.block: _Block | None = _Block(2 * size)  # what is never touched takes no memory
+        pages, self._is_over = np.frombuffer(self.block.buffer, np.uint8, size), False
+        self._thread = threading.Thread(target=self._touch, args=(pages,), daemon=True)
+        self._thread.start()
+
+    def _touch(self, pages: np.ndarray) -> None:
+        while pages.size and not self._is_over:
+            pages[: _WARMING_STEP : mmap.PAGESIZE] = 0
+            pages = pages[_WARMING_STEP:]
+
+    def stop(self) -> None:
+        self._is_over = True
+        self._thread.join()
+
+
+_WARMER = contextvars.ContextVar[_Warmer | None]("warmer", default=None)
+
+
+def _warm_block(size: int) -> "_Block | None":
+    if not (warmer := _WARMER.get()) or not (block := warmer.block) or size > block.size:
+        return None
+    warmer.stop()
+    warmer.block = None
+    block.release_after(size)
+    return block
 
 
 def copy(source: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -110,6 +157,12 @@ class _Block:
         start = -address(np.frombuffer(mapping, np.uint8)) % alignment
         # Were this an array, NumPy would make it the base of views, in place of their lease.
         self.buffer = (ctypes.c_char * size).from_buffer(mapping, start)
+        self._mapping, self._start = mapping, start
+
+    def release_after(self, size: int) -> None:
+        """Give the system back the pages after the first `size` bytes."""
+        if (end := self._start + size + -size % _HUGE_PAGE) < len(self._mapping):
+            self._mapping.madvise(mmap.MADV_DONTNEED, end)
 
 
 class _Pool:

@@ -97,6 +97,13 @@ class Expr:
         return variable.data in self.free
 
 
+class _Reference(weakref.ref[Expr]):
+    """A `weakref.KeyedRef`, without its constructor in Python."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+
 # Python 3.11 is slow to look up an enum's member, and the functions below run most of all.
 _VAR, _SYMBOL, _CONST, _SUM, _REDUCE = Op.VAR, Op.SYMBOL, Op.CONST, Op.SUM, Op.REDUCE
 _NOTHING: frozenset[Any] = frozenset()
@@ -111,6 +118,8 @@ def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> E
     """Return the one node with these fields, just as given."""
     # As keys, 0.0 would equal -0.0 and NaN nothing.
     key = (op, dtype, args, repr(data) if type(data) is float else data)
+    if (known := _nodes.get(key)) is not None and (found := known()) is not None:
+        return found
     with _lock:
         if (known := _nodes.get(key)) is None or (found := known()) is None:
             while _dead:
@@ -118,7 +127,8 @@ def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> E
                 if _nodes.get(gone.key, gone) is gone:
                     _nodes.pop(gone.key, None)
             found = _create(op, dtype, args, data)
-            _nodes[key] = weakref.KeyedRef(found, _dead.append, key)
+            known = _Reference(found, _dead.append)
+            known.key, _nodes[key] = key, known
         return found
 
 
@@ -133,7 +143,7 @@ def _create(op: Op, dtype: str, args: tuple[Expr, ...], data: Any) -> Expr:
         # A variable only stands for a position, even where its extent comes from data.
         if op is not _VAR and not arg.reads <= reads:
             reads = reads | arg.reads if reads else arg.reads
-    if op in (_VAR, _SYMBOL):
+    if op is _VAR or op is _SYMBOL:
         free = free | {data}
     elif op is _REDUCE:
         axes = args[1 + data.arity :]

@@ -9,10 +9,13 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms, walk
+from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms
 from opkiln.dsl.ir.ops import Law, Op
 from opkiln.dsl.ir.reductions import Reducer
 from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.process import room_to_recurse
+
+_NUMBERED = (Tensor, Token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,21 +27,25 @@ class Stage:
     values: tuple[Expr, ...]
     notes: tuple[str, ...] = ()  # for the plan's reader
 
-    @functools.cached_property
+    @property
     def reads(self) -> frozenset[Tensor]:
-        return frozenset[Tensor]().union(*(value.reads for value in self.values))
+        return self.values[0].reads if len(self.values) == 1 else self._all_reads
 
     @functools.cached_property
+    def _all_reads(self) -> frozenset[Tensor]:
+        return frozenset[Tensor]().union(*(value.reads for value in self.values))
+
+    @property
     def memo(self) -> dict[Hashable, Any]:
         """Return the results that analyses keep for this stage, each under a key of its own.
 
         They are not in a WeakKeyDictionary, as a Ctrl-C that arrives in its callback is lost.
         """
-        return {}
+        return vars(self).setdefault("memo", {})
 
     @property
     def label(self) -> str:
-        return ", ".join(dict.fromkeys(output.name for output in self.outputs))
+        return ", ".join({output.name: None for output in self.outputs})
 
     @property
     def parts(self) -> tuple["Stage", ...]:
@@ -74,6 +81,7 @@ class Graph:
         """Return the tensors that a run must write: the outputs, then the statuses."""
         return (*self.outputs, *self.statuses)
 
+    @room_to_recurse()
     def fingerprint(self) -> str:
         """Return a digest of all that is computed. The names of tensors and axes play no part."""
         digest = _Digest(self.dimensions)
@@ -118,23 +126,21 @@ class _Digest:
         return self.numbers.setdefault(thing, len(self.numbers))
 
     def of_tensor(self, tensor: Tensor) -> str:
-        return _hash([self.number(tensor), tensor.dtype, [self.of(e) for e in tensor.shape]])
+        return _hash([self.number(tensor), tensor.dtype, list(map(self.of, tensor.shape))])
 
-    def of(self, root: Expr) -> str:
-        if root not in self.known:
-            for e in walk(root):
-                if e not in self.known:
-                    self.known[e] = _hash([e.op.label, e.dtype, self._contents(e)])
-        return self.known[root]
+    def of(self, e: Expr) -> str:
+        if (digest := self.known.get(e)) is None:
+            digest = self.known[e] = _hash([e.op.label, e.dtype, self._contents(e)])
+        return digest
 
     def _contents(self, e: Expr) -> object:
-        args = [self.of(arg) for arg in e.args]
+        args, data = [self.of(arg) for arg in e.args], e.data
+        if isinstance(data, _NUMBERED) or e.op is Op.DIM:
+            return self.number(data), args
         if e.op is Op.SUM:
             return sorted(zip(args, terms(e)[0].values(), strict=True)), terms(e)[1]
-        if e.op is Op.DIM or isinstance(e.data, Tensor | Token):
-            return self.number(e.data), args
-        if isinstance(e.data, Reducer):
-            parts = (*e.data.left, *e.data.right, *e.data.results, *e.data.identity)
+        if isinstance(data, Reducer):
+            parts = (*data.left, *data.right, *data.results, *data.identity)
             return [self.of(part) for part in parts], args
         is_unordered = e.dtype == "index" and Law.COMMUTATIVE in e.op.row.laws
-        return e.data, sorted(args) if is_unordered else args
+        return data, sorted(args) if is_unordered else args

@@ -68,7 +68,12 @@ def in_units(stages: Sequence[Stage]) -> list[Stage | Recurrence]:
 
 
 def cycles_of(stages: Sequence[Stage]) -> list[list[Stage]]:
-    return [[stages[place] for place in cycle] for cycle in _cycles(_earlier(stages))]
+    read = set[Tensor]()
+    for stage in stages:
+        read |= stage.reads
+        if not read.isdisjoint(stage.outputs):
+            return [[stages[place] for place in cycle] for cycle in _cycles(_earlier(stages))]
+    return []
 
 
 def recurrences_of(stages: Sequence[Stage]) -> list[Recurrence]:

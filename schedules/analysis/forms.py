@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from opkiln.dsl.ir.copying import original_of, renaming_of
 from opkiln.dsl.ir.expr import Expr, Tensor, Token
+from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 
 _SUM = Op.SUM
@@ -21,6 +23,7 @@ class Form:
     def __init__(self, root: Any, role: Callable[[Tensor], Hashable]) -> None:
         """`role` gives what counts of a tensor, beyond its shape and its dtype."""
         self.tensors: list[Tensor] = []
+        self._leaves: list[Tensor | Token] = []
         self._role = role
         self._numbers: dict[int, int] = {}
         self._entries: list[Hashable] = []
@@ -52,6 +55,11 @@ class Form:
 
     def _entry(self, thing: Any) -> Any:
         kind: Any = type(thing)
+        if kind is Stage:
+            key, leaves = _of_stage(thing)
+            return key, *map(self._of, leaves)
+        if kind is Tensor or kind is Token:
+            self._leaves.append(thing)
         if kind is Tensor and thing.base is not None:  # it has no memory of its own
             return kind, thing.dtype, self._of(thing.shape), self._of(thing.base)
         if kind is Tensor:
@@ -60,6 +68,19 @@ class Form:
         if kind is Token:
             return kind
         return kind, *[self._of(getattr(thing, name)) for name in _fields(kind)]
+
+
+def _of_stage(stage: Stage) -> tuple[Hashable, list[Tensor | Token]]:
+    """Return the form of a stage alone, and its tensors and tokens. A copy is not read again."""
+    if _of_stage not in stage.memo:
+        if (original := original_of(stage)) is stage:
+            form = Form((stage.outputs, stage.axes, stage.values), lambda _: None)
+            key, leaves = frozenset([form.key]), form._leaves  # a frozenset keeps its hash
+        else:
+            key, theirs = _of_stage(original)
+            leaves = list(map(renaming_of(stage).get, theirs, theirs))
+        stage.memo[_of_stage] = key, leaves
+    return stage.memo[_of_stage]
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Where stored intermediates lie in one block of memory, which they take turns to use."""
 
+import functools
 import warnings
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
@@ -17,8 +18,12 @@ _ENORMOUS = 1 << 30  # bytes; a round figure
 
 
 def aligned_size(tensor: Tensor) -> Expr:
-    size = index.product(tensor.shape) * itemsize(tensor.dtype)
-    return index.round_up(size, ALIGNMENT)
+    return _aligned_size(tensor.shape, tensor.dtype)
+
+
+@functools.lru_cache(256)
+def _aligned_size(shape: tuple[Expr, ...], dtype: str) -> Expr:
+    return index.round_up(index.product(shape) * itemsize(dtype), ALIGNMENT)
 
 
 def warn_if_enormous(graph: Graph, stored: Sequence[Tensor]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.copying import each_stage
 from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, find, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
@@ -38,11 +39,12 @@ class _Factor(NamedTuple):
 
 
 def sum_channels_first(graph: Graph) -> Graph:
-    stages: list[Stage] = []
-    for stage in graph.stages:
-        *gaps, dense = with_no_gaps(stage)
-        stages += [*gaps, *parts] if len(parts := _parts(dense)) > 1 else [stage]
-    return replace(graph, stages=tuple(stages))
+    return each_stage(graph, _summed)
+
+
+def _summed(stage: Stage) -> list[Stage]:
+    *gaps, dense = with_no_gaps(stage)
+    return [*gaps, *parts] if len(parts := _parts(dense)) > 1 else [stage]
 
 
 def _parts(stage: Stage) -> list[Stage]:

@@ -7,6 +7,7 @@ finite. That depends only on the phase, so a small stage works it out.
 from dataclasses import replace
 
 from opkiln.dsl.ir import logic
+from opkiln.dsl.ir.copying import each_stage
 from opkiln.dsl.ir.expr import TRUE, Tensor, tokens, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import volume
@@ -22,8 +23,7 @@ from opkiln.schedules.analysis.strides import period
 
 def skip_gaps(graph: Graph) -> Graph:
     """Skip them in each stage but a contraction, whose rule has a way of its own."""
-    parts = ([stage] if is_contraction(stage) else with_no_gaps(stage) for stage in graph.stages)
-    return replace(graph, stages=tuple(part for own in parts for part in own))
+    return each_stage(graph, lambda s: [s] if is_contraction(s) else with_no_gaps(s))
 
 
 def with_no_gaps(stage: Stage) -> list[Stage]:

@@ -84,12 +84,21 @@ def arguments(
     """
     parameters = _signature(function).parameters
     options = {name: value for name, value in context.items() if name in parameters}
-    try:
-        _signature(function).bind(*inputs, **attributes, **options)
-    except TypeError as error:
-        raise UnsupportedError(f"its inputs and attributes do not fit: {error}") from None
+    _check_fit(function, len(inputs), tuple(attributes), tuple(options))
     converted = [
         x if x is None or form is None else form(x)
         for x, form in zip(inputs, forms(function, len(inputs)), strict=True)
     ]
     return converted, {**attributes, **options}
+
+
+@functools.lru_cache(1024)
+def _check_fit(
+    function: Callable[..., Any], inputs: int, attributes: Sequence[str], options: Sequence[str]
+) -> None:
+    try:
+        _signature(function).bind(
+            *range(inputs), **dict.fromkeys(attributes), **dict.fromkeys(options)
+        )
+    except TypeError as error:
+        raise UnsupportedError(f"its inputs and attributes do not fit: {error}") from None
