@@ -26,7 +26,6 @@ from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
 
-_KEPT_ARENA_BYTES = 64 << 10  # allocating a smaller one takes as long as its kernel may
 _BYTE = np.dtype(np.uint8)
 
 
@@ -89,7 +88,7 @@ class _BoundSteps:
         if fault := self._run(self._plan, table, start, queue.address if queue else None):
             index = ctypes.c_int64.from_address(start + (fault - 1) * STATUS_BYTES).value
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
-        if self._arena_bytes <= _KEPT_ARENA_BYTES:
+        if self._arena_bytes <= pool.KEPT_ARENA_BYTES:
             self._idle.append(arena)
 
     def on_arrays(
@@ -100,10 +99,8 @@ class _BoundSteps:
         places = [(origin, 0) for origin in range(1, arena)]
         places += [(0, address) for address in self._fixed]
         places += [(arena, offset) for offset in self._offsets]
-        if has_arena := bool(self._arena_bytes or self._offsets):
-            allocators = [*allocators, memory.allocator((self._arena_bytes + ALIGNMENT,), _BYTE)]
-        table = self._in_order(places)
-        return pool.shared().on_arrays(self._plan, table, inputs, allocators, has_arena=has_arena)
+        table, size = self._in_order(places), max(self._arena_bytes, bool(self._offsets))
+        return pool.shared().on_arrays(self._plan, table, inputs, allocators, size)
 
     def timed(self, addresses: list[int], counts: Sequence[int]) -> list[float]:
         """Run the steps in parts of `counts`, and return the seconds that each part takes."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl import process
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets import memory
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
@@ -25,6 +26,21 @@ Run = Callable[[int, bytes, int | None, int | None], int]
 _WATCHED_CYCLES = 1 << 20
 _CLAIM_CYCLES = 1 << 24
 _MASK_BITS = 1024  # of a cpu_set_t
+KEPT_ARENA_BYTES = 64 << 10  # allocating a smaller one takes as long as its kernel may
+
+_METH_O = 8
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
 def step(function: int, tasks: int, threads: int, start: int, cycles: int) -> ctypes.Structure:
@@ -71,22 +87,29 @@ class Pool:
         table: Sequence[tuple[int, int]],
         inputs: Sequence[np.ndarray],
         allocators: Sequence[Callable[[], np.ndarray]],
-        *,
-        has_arena: bool,
+        arena_bytes: int,
     ) -> Callable[[tuple[Any, ...]], tuple[np.ndarray, ...]]:
         """Return `arrays.call_on_arrays` for a short plan, and for arrays just like `inputs`."""
+        makes_arena = arena_bytes > KEPT_ARENA_BYTES
+        kept = memory.aligned_bytes(arena_bytes) if arena_bytes and not makes_arena else None
+        if makes_arena:
+            allocators = [*allocators, memory.allocator((arena_bytes + ALIGNMENT,), np.dtype("u1"))]
         forms = [n for a in inputs for n in (id(type(a)), id(a.dtype), a.ndim, *a.shape)]
         words = np.array([len(inputs), *forms], np.int64), np.array(table, np.int64)
         pointers = map(memory.address, words)
-        call = arrays.Call(plan, self._run_address, *pointers, len(table), has_arena)
-        pointed_at = call, words, [array.dtype for array in inputs]
+        arena = 0 if kept is None else memory.address(kept)
+        call = arrays.Call(plan, self._run_address, *pointers, len(table), arena, 0, makes_arena)
+        pointed_at = call, words, kept, [array.dtype for array in inputs]
         state = ctypes.addressof(call), tuple(allocators), pointed_at
-        return functools.partial(self._on_arrays, state)
+        return _new_builtin(ctypes.addressof(self._on_arrays), state, None)
 
     @functools.cached_property
-    def _on_arrays(self) -> Callable[[Any, Any], Any]:
+    def _on_arrays(self) -> ctypes.Structure:
+        """The definition of a built-in function, which is called in a fifth of ctypes' time."""
         (address,) = _loaded(arrays, ["call_on_arrays"])
-        return ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(address)
+        method = _MethodDef(b"call_on_arrays", address, _METH_O)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # the functions read it when freed
+        return method
 
     def _run_long(self, plan: int, buffers: bytes, arena: int | None, openmp: int | None) -> int:
         handles_signals = threading.get_ident() == threading.main_thread().ident

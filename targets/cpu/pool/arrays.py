@@ -5,20 +5,21 @@ turns these functions into machine code. They are entered with the GIL.
 """
 
 from opkiln.schedules.interface.program import ALIGNMENT
-from opkiln.targets.cpu.pool.translator import C_INT, C, Word, record, stack
+from opkiln.targets.cpu.pool.translator import C_INT, C, Word, atomic_swap, record, stack
 from opkiln.targets.memory import DENSE
 
 # `forms` has the count of inputs, and then each one's type, dtype, rank and extents.
 # `table` has a pair for each pointer of the plan's table: its origin, and an offset from that. The
 # origins are the null pointer, the inputs, the outputs and the arena.
-Call = record("plan run forms table table_length has_arena")
+# The arena is `kept_arena`, for the caller that sets `is_busy`; or else the last array, if any is.
+Call = record("plan run forms table table_length kept_arena is_busy makes_arena")
 # NumPy's ABI fixes these. They follow the object's header, which ends with its type.
 Array = record("kind data rank shape strides owner dtype flags")
 HEADER = object.__basicsize__ - 8
 
 
 def call_on_arrays(state: Word, arrays: Word) -> Word:
-    """Return a tuple of new arrays, the outputs and then any arena, or () for other inputs.
+    """Return a tuple of new arrays, the outputs and then any arena, or () if it cannot run.
 
     `state` is a tuple that begins with the address of a `Call`, and a tuple of allocators.
     """
@@ -28,7 +29,7 @@ def call_on_arrays(state: Word, arrays: Word) -> Word:
     if count != call.forms[0]:
         return C.PyTuple_New(0)
     made = C.PyTuple_Size(allocators)
-    origins = stack(1 + count + made)
+    origins = stack(2 + count + made)
     origins[0] = 0
     form = call.forms + 8
     for i in range(count):
@@ -47,16 +48,20 @@ def call_on_arrays(state: Word, arrays: Word) -> Word:
             return 0
         C.PyTuple_SetItem(results, i, array)
         origins[1 + count + i] = (array + HEADER).data
-    arena = 0
-    if call.has_arena:
+    arena = call.kept_arena
+    if arena and atomic_swap(call.is_busy, 1):
+        C.Py_DecRef(results)
+        return C.PyTuple_New(0)
+    if call.makes_arena:
         arena = (origins[count + made] + ALIGNMENT - 1) & -ALIGNMENT
-        origins[count + made] = arena
+    origins[1 + count + made - call.makes_arena] = arena
     table = stack(call.table_length)
     for i in range(call.table_length):
         table[i] = origins[call.table[2 * i]] + call.table[2 * i + 1]
     thread = C.PyEval_SaveThread()
     call.run(call.plan, table, arena, 0)
     C.PyEval_RestoreThread(thread)
+    call.is_busy = 0
     return results
 
 
