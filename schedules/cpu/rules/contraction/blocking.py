@@ -24,7 +24,9 @@ from opkiln.schedules.cpu.rules.contraction.sides import Sides
 # The block sizes that are tried. The model's figures, here and in formulas, are rough estimates.
 ROW_BLOCKS = (12, 24, 48, 72, 96, 120, 168, 264, 384, 576, 1152)
 COLUMN_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
-DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768)
+DEPTH_BLOCKS = (64, 128, 192, 256, 384, 512, 768, 1152)
+_ROOMY_L2 = 1 << 20  # bytes
+_FEW_ROWS = 64  # for which packing a panel takes much of the time, and a smaller one is quicker
 _TASK_CYCLES = 400  # to start a task
 _WRITE_CYCLES = 0.1  # for an output that goes straight from its register
 _STREAMED = 0.1  # the share of rows read in place that takes up room in L2
@@ -131,7 +133,9 @@ def _depth_block(sides: Sides) -> int:
 
     A matrix unit is too fast to take both its operands from L2.
     """
-    whole, usual = (DEPTH_BLOCKS[-1], 512) if sides.is_on_vectors else (384, 256)
+    has_room = sides.context.machine.l2_bytes >= _ROOMY_L2
+    deepest = 1152 if has_room and volume(sides.contraction.rows) > _FEW_ROWS else 768
+    whole, usual = (deepest, 512) if sides.is_on_vectors else (384, 256)
     return whole if volume(sides.depth) <= whole else usual
 
 
