@@ -96,6 +96,8 @@ def plan(
     if vector not in axes:
         return _reducing_along_lanes(context, axes, writes, lane, config)
     assert vector is not None
+    if vector.extent * 2 is lane.extent:  # a masked vector would reach into the next cache line
+        lane = variable("lane", vector.extent)
     width = lane.extent.data
     others, required = [axis for axis in axes if axis is not vector], {}
     if by_phase := phases.split(vector, width, writes):
