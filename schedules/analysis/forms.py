@@ -75,7 +75,8 @@ def _of_stage(stage: Stage) -> tuple[Hashable, list[Tensor | Token]]:
     if _of_stage not in stage.memo:
         if (original := original_of(stage)) is stage:
             form = Form((stage.outputs, stage.axes, stage.values), lambda _: None)
-            key, leaves = frozenset([form.key]), form._leaves  # a frozenset keeps its hash
+            key: Hashable = frozenset([form.key])  # which keeps its hash
+            leaves = form._leaves
         else:
             key, theirs = _of_stage(original)
             leaves = list(map(renaming_of(stage).get, theirs, theirs))

@@ -15,7 +15,7 @@ from opkiln.dsl.errors import ExecutionError, OutOfRangeError
 from opkiln.schedules.interface.footprint import workspace_bytes
 from opkiln.schedules.interface.formula import evaluate
 from opkiln.schedules.interface.program import ALIGNMENT, PACKED_READ_AHEAD, Interface, Step
-from opkiln.targets import memory
+from opkiln.targets import memory, pages
 from opkiln.targets.cpu import jit, pool
 from opkiln.targets.cpu.arena import STATUS_BYTES, THREADS, lay_out
 from opkiln.targets.cpu.openmp import OpenMP
@@ -188,7 +188,7 @@ def fixed_buffers(
     for own in filter(None, (sorted(packed & used), sorted(packed - used))):
         sizes = [size_of(interface.buffers[i], values) for i in own]
         # Zeros, so that gaps carry nothing of this process into a library.
-        buffers.update(zip(own, memory.zeros([*sizes, PACKED_READ_AHEAD]), strict=False))
+        buffers.update(zip(own, pages.zeros([*sizes, PACKED_READ_AHEAD]), strict=False))
     if interface.setup:
         _BoundSteps(interface, interface.setup, code, buffers, (), values).run([], None)
     return {i: array for i, array in buffers.items() if i in used}

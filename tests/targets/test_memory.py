@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opkiln
-from opkiln.targets import memory
+from opkiln.targets import memory, pages
 
 SHAPE, DTYPE = (1000, 1000), np.dtype(np.float32)
 
@@ -30,6 +30,7 @@ def test_a_block_is_used_again_once_its_array_is_gone():
         lambda array: array[5:].T[::2],
         lambda array: array.reshape(-1).view(np.int32).view(np.float32),
         memoryview,
+        lambda array: array.base,
         np.from_dlpack,
         lambda array: torch.from_numpy(array)[1:],
         lambda array: pickle.loads(pickle.dumps(array)),
@@ -49,10 +50,20 @@ def test_memory_that_is_still_referenced_is_never_handed_out(keep):
 def test_zeros_are_aligned_apart_and_never_from_a_used_block():
     memory.empty((1 << 20,), np.dtype(np.uint8)).fill(7)
     sizes = [5, 0, 1 << 20, 64, 3]
-    for size, array in zip(sizes, memory.zeros(sizes), strict=True):
+    for size, array in zip(sizes, pages.zeros(sizes), strict=True):
         assert array.nbytes == size and not array.any()
         assert size == 0 or memory.address(array) % 64 == 0
         array.fill(1)
+
+
+@pytest.mark.parametrize("megabytes", [1, 20, 50])
+def test_warmed_pages_are_zeros_and_are_given_out_once(megabytes):
+    with pages.warming(16 << 20):
+        arrays = [*pages.zeros([megabytes << 20]), *pages.zeros([1 << 20, 3])]
+        for array in arrays:
+            assert not array.any()
+            array.fill(1)
+    assert all(array.all() for array in arrays)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import copy
 import pickle
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -215,6 +216,22 @@ def test_a_repeated_call_with_constants_and_a_workspace_keeps_no_reference():
     gone = weakref.ref(sums)
     del sums
     assert gone() is None
+
+
+def test_repeated_calls_on_several_threads_share_no_workspace():
+    def layers(x):
+        return (x @ x.T) @ x
+
+    inputs = [np.full((48, 48), i, np.float32) for i in range(4)]
+    kernel = opkiln.build(layers, [(48, 48)])
+    repeated(kernel, inputs[0])
+    assert 0 < kernel.workspace_bytes <= 64 << 10
+
+    def always_right(x):
+        return all((kernel(x) == 48 * 48 * x[0, 0] ** 3).all() for _ in range(2000))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(always_right, inputs))
 
 
 def test_a_repeated_call_passes_on_a_lack_of_memory(kernel):

@@ -37,6 +37,36 @@ def test_permuted_inputs_and_heads_are_not_copied(monkeypatch):
     )
 
 
+def test_a_repeated_backward_pass_follows_what_has_changed():
+    factor = [2.0]
+    op = opkiln.op(lambda x: (x * x * factor[0], x.sin()))
+    x = torch.arange(9.0).reshape(3, 3).requires_grad_()
+    head = torch.arange(9.0).reshape(3, 3).cos()
+
+    def gradient(head, **options):
+        return torch.autograd.grad(op(x)[0], x, head, **options)[0]
+
+    for other in [head, head, head.T, head._neg_view(), head[0].expand(3, 3), head.to_sparse()]:
+        for given in (head, head, other):
+            assert_close(gradient(given), 4 * x * given.to_dense())
+    assert gradient(head, create_graph=True).requires_grad
+    assert_close(torch.autograd.grad(op(x)[1], x, head)[0], x.cos() * head)
+    y = op(x)[0]
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(y, x, head)
+    assert "opkiln::call" in [event.name for event in profile.events()]
+
+    y, factor[0] = op(x)[0], 3.0
+    with pytest.raises(opkiln.Error, match="changed between its forward and backward"):
+        y.backward(head)
+    for _ in range(3):
+        assert_close(gradient(head), 6 * x * head)
+    y = op(x)[0]
+    x.untyped_storage().resize_(0)
+    with pytest.raises(opkiln.Error, match="storage was freed"):
+        y.backward(head)
+
+
 def test_a_depthwise_convolution_of_channels_last():
     w = torch.ones(3, 1, 3, 3)
     assert_close(ops.conv2d(IMAGE, w, groups=3), functional.conv2d(IMAGE, w, groups=3))

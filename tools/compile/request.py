@@ -16,7 +16,7 @@ from opkiln.dsl.te.reader import Extern, read_pieces
 from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
 from opkiln.schedules.interface.limits import Limits
 from opkiln.schedules.interface.program import Program
-from opkiln.targets import memory
+from opkiln.targets import pages
 from opkiln.targets.interface.image import Image
 from opkiln.targets.interface.target import Compiled, Target
 from opkiln.targets.registry import resolve
@@ -118,7 +118,7 @@ class Request:
     def kernel(self, config: str | None, *, is_measured: bool = False) -> Kernel:
         """Return the kernel. A measured one is not reproducible: another plan may win next time."""
         # Packing the constants will need about as much memory again.
-        with BUILDING, memory.warming(sum(values.nbytes for values in self.constants.values())):
+        with BUILDING, pages.warming(sum(values.nbytes for values in self.constants.values())):
             compiled = self.compile(config)
             if is_measured:
                 compiled = replace(compiled, image=replace(compiled.image, reproducible=False))

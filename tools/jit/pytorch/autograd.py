@@ -112,27 +112,38 @@ def _save(ctx: Any, function: Specializer, forward: _Forward, *tensors: torch.Te
 
 
 def _backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    forward = ctx.forward
-    used = {i: head for i, head in enumerate(heads) if head is not None and forward.floating[i]}
-    results: list[torch.Tensor | None] = [None] * (len(ctx.needs_input_grad) - 1)
+    forward, results = ctx.forward, [None] * len(ctx.needs_input_grad)
+    used = {i: _dense(h) for i, h in enumerate(heads) if h is not None and forward.floating[i]}
     if not used:
-        return None, *results
+        return tuple(results)
     kept = ctx.saved_tensors  # once only: activation checkpointing refuses a second look
-    inputs = kept[: len(results)]
+    inputs, saved = kept[: len(results) - 1], kept[len(results) - 1 :]
+    is_plain = not torch.is_grad_enabled() and forward_ad._current_level < 0
+    replay = forward.backwards.get(tuple(used)) if is_plain else None
+    if not (gradients := replay and replay([*inputs, *used.values(), *saved])):
+        gradients = _gradients(ctx.function, forward, inputs, used, saved)
+    for position, gradient in zip(forward.wrt, gradients):  # noqa: B905
+        results[position + 1] = gradient
+    return tuple(results)
+
+
+def _gradients(
+    function: Specializer,
+    forward: _Forward,
+    inputs: Tensors,
+    heads: dict[int, torch.Tensor],
+    saved: Tensors,
+) -> Tensors:
+    _check_unchanged(function, forward, inputs)
     # What was saved has no history, so a gradient that needs one starts from the inputs.
-    saved = () if torch.is_grad_enabled() else kept[len(results) :]
-    tensors, outputs = [*inputs, *map(_dense, used.values()), *saved], tuple(used)
-    replay = forward.backwards.get(outputs) if forward_ad._current_level < 0 else None
-    if not (gradients := replay and replay(tensors)):
-        _check_unchanged(ctx.function, forward, inputs)
-        gradient = _gradient(ctx.function, forward, outputs, bool(saved))
-        gradients = apply(gradient, tensors)
-        if forward.launch and not torch.is_grad_enabled():
-            forward.backwards[outputs] = Replay.of(gradient, tensors)
-    for position, result in zip(forward.wrt, gradients, strict=True):
-        # A scalar on the host may meet tensors on a GPU.
-        results[position] = result if result.is_cpu else result.to(inputs[position].device)
-    return None, *results
+    saved = () if torch.is_grad_enabled() else saved
+    gradient = _gradient(function, forward, tuple(heads), bool(saved))
+    tensors = [*inputs, *heads.values(), *saved]
+    results = zip(forward.wrt, apply(gradient, tensors), strict=True)
+    if forward.launch and not torch.is_grad_enabled():
+        forward.backwards[tuple(heads)] = Replay.of(gradient, tensors)
+    # A scalar on the host may meet tensors on a GPU.
+    return [result if result.is_cpu else result.to(inputs[i].device) for i, result in results]
 
 
 def _check_unchanged(function: Specializer, forward: _Forward, inputs: Tensors) -> None:

@@ -24,6 +24,12 @@ class Launch(NamedTuple):
 
     def addresses(self, inputs: Sequence[torch.Tensor]) -> list[int] | None:
         """Return the inputs' addresses, or None unless all their values lie there."""
+        for tensor in inputs:
+            if tensor.is_neg() or not tensor.is_cpu:
+                return None
+        return self.addresses_of_plain(inputs)
+
+    def addresses_of_plain(self, inputs: Sequence[torch.Tensor]) -> list[int] | None:
         found = []
         try:
             for tensor, (element, span) in zip(inputs, self.extents):  # noqa: B905
@@ -31,7 +37,7 @@ class Launch(NamedTuple):
                 # Its storage may be absent, or have been freed or shrunk.
                 if address <= offset or offset + span > tensor.untyped_storage().nbytes():
                     return None
-                if address % element or tensor.is_neg() or not tensor.is_cpu:
+                if address % element:
                     return None
                 found.append(address)
         except RuntimeError:  # it is sparse, or wraps another
@@ -59,7 +65,8 @@ class Replay(NamedTuple):
     @staticmethod
     def of(function: Specializer, inputs: Sequence[torch.Tensor]) -> "Replay | None":
         """Return the call that was just made, if it was one that can be repeated."""
-        if is_observed(inputs) or not (launch := function.launches.get(form_of(inputs))):
+        launch = None if is_observed(inputs) else function.launches.get(form_of(inputs))
+        if not (launch and launch.addresses(inputs)):
             return None
         guards = torch._C._dynamo.guards.TensorGuards(
             *inputs,
@@ -70,10 +77,10 @@ class Replay(NamedTuple):
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         self.function.refresh()
-        is_same = self.function.launches is self.launches and not torch.is_grad_enabled()
-        if is_same and not is_observed(inputs) and self.fits(*inputs):
-            return self.launch(addresses) if (addresses := self.launch.addresses(inputs)) else None
-        return None
+        if self.function.launches is not self.launches or not self.fits(*inputs) or is_observed(()):
+            return None
+        addresses = self.launch.addresses_of_plain(inputs)
+        return self.launch(addresses) if addresses else None
 
 
 def run(function: Specializer, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
