@@ -41,9 +41,9 @@ def test_values(pattern, sizes):
 
 def test_a_config_with_no_word_of_it_keeps_its_tiles():
     kernel = opkiln.build(STEP, shapes(4096, 768), target=ZEN_5)
-    assert "write layer_norm for i1 < 768" in kernel.explain()
+    assert "write d_tensors0 for i1 < 768" in kernel.explain()
     config = json.loads(kernel.config.to_json())
     for fields in config["choices"].values():
         fields.pop("by_rows", None)
     earlier = opkiln.build(STEP, shapes(4096, 768), target=ZEN_5, config=json.dumps(config))
-    assert "write layer_norm for i0 < 4" in earlier.explain()
+    assert "write d_tensors0 for i0 < 4" in earlier.explain()
