@@ -50,7 +50,7 @@ def allocator(
     if size < LARGE_BYTES and wrap is None:
         return functools.partial(np.empty, shape, dtype)
     # Sizes are rounded up to one of eight per doubling, so that near sizes share blocks.
-    size += -size % max(1 << size.bit_length() >> 4, HUGE_PAGE if size >= HUGE_PAGE else 1)
+    size += -size % max((1 << size.bit_length()) // 16, HUGE_PAGE if size >= HUGE_PAGE else 1)
     return functools.partial(_leased, shape, dtype, size, wrap or np.asarray)
 
 

@@ -71,7 +71,7 @@ _WARMER = contextvars.ContextVar[_Warmer | None]("warmer", default=None)
 
 @contextlib.contextmanager
 def warming(size: int) -> Iterator[None]:
-    """Have another thread touch about `size` fresh bytes, for a call of `zeros` in the block.
+    """Have another thread touch about `size` fresh bytes, which the next `zeros` may take.
 
     Under a hypervisor that takes free pages back, a first touch takes 3 s for each gigabyte.
     """

@@ -37,7 +37,7 @@ def each_stage(graph: Graph, rewrite: Callable[[Stage], list[Stage]]) -> Graph:
 @dataclass(frozen=True)
 class Copied:
     stages: list[Stage]
-    tensors: Mapping[Any, Any]  # and tokens, by the original's
+    renaming: Mapping[Any, Any]  # its tensors and tokens, by the original's
     nodes: dict[Expr, Expr]  # likewise, for those that differ
 
 

@@ -26,6 +26,7 @@ from opkiln.targets.interface.target import PreparedCall
 
 CODES_REMEMBERED = 64
 
+_KEPT_ARENA_BYTES = 64 << 10  # allocating a smaller one takes as long as its kernel may
 _BYTE = np.dtype(np.uint8)
 
 
@@ -79,16 +80,12 @@ class _BoundSteps:
         self._idle: list[tuple[np.ndarray | None, int, list[int]]] = []
 
     def run(self, addresses: list[int], queue: OpenMP | None) -> None:
-        try:
-            arena = self._idle.pop()
-        except IndexError:
-            arena = self._new_arena()
-        _, start, pointers = arena
+        _, start, pointers = arena = self._take_arena()
         table = self._pack(*self._in_order(addresses + pointers))
         if fault := self._run(self._plan, table, start, queue.address if queue else None):
             index = ctypes.c_int64.from_address(start + (fault - 1) * STATUS_BYTES).value
             raise OutOfRangeError(self._messages[fault - 1].replace("{index}", str(index)))
-        if self._arena_bytes <= pool.KEPT_ARENA_BYTES:
+        if self._arena_bytes <= _KEPT_ARENA_BYTES:
             self._idle.append(arena)
 
     def on_arrays(
@@ -99,12 +96,16 @@ class _BoundSteps:
         places = [(origin, 0) for origin in range(1, arena)]
         places += [(0, address) for address in self._fixed]
         places += [(arena, offset) for offset in self._offsets]
-        table, size = self._in_order(places), max(self._arena_bytes, bool(self._offsets))
-        return pool.shared().on_arrays(self._plan, table, inputs, allocators, size)
+        if makes_arena := self._arena_bytes > _KEPT_ARENA_BYTES:
+            allocators = [*allocators, memory.allocator((self._arena_bytes + ALIGNMENT,), _BYTE)]
+        table, kept = self._in_order(places), None if makes_arena else self._take_arena()[0]
+        return pool.shared().on_arrays(
+            self._plan, table, inputs, allocators, kept, makes_arena=makes_arena
+        )
 
     def timed(self, addresses: list[int], counts: Sequence[int]) -> list[float]:
         """Run the steps in parts of `counts`, and return the seconds that each part takes."""
-        _arena, start, pointers = self._new_arena()
+        _arena, start, pointers = self._take_arena()
         table, has_tasks = self._pack(*self._in_order(addresses + pointers)), iter(self._has_tasks)
         part, times = native.Plan.from_buffer_copy(self._pointed_at[0]), []
         for count in counts:
@@ -114,8 +115,13 @@ class _BoundSteps:
             part.steps += part.step_count * native.STEP_BYTES
         return times
 
-    def _new_arena(self) -> tuple[np.ndarray | None, int, list[int]]:
+    def _take_arena(self) -> tuple[np.ndarray | None, int, list[int]]:
         """Return an arena, its start, and the pointers that a call does not bring."""
+        if self._idle:
+            try:
+                return self._idle.pop()
+            except IndexError:  # another thread was quicker
+                pass
         if not (self._arena_bytes or self._offsets):
             return None, 0, self._fixed
         arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)

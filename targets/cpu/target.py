@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tvm
 
@@ -20,6 +20,7 @@ from opkiln.targets.interface.target import Compiled
 
 @dataclass(frozen=True)
 class CpuTarget:
+    device: ClassVar[str] = "cpu"
     processor: Processor
 
     def schedule(

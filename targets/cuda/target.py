@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tvm
 
@@ -29,6 +29,7 @@ _OLDEST = 70
 
 @dataclass(frozen=True)
 class CudaTarget:
+    device: ClassVar[str] = "cuda"
     gpu: Gpu
     architectures: tuple[str, ...]  # the oldest first
     is_emulated: bool

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -57,6 +57,8 @@ class Compiled:
 
 class Target(Hashable, Protocol):
     """A machine to build for. Equal targets make equal images of a graph."""
+
+    device: ClassVar[str]  # as for an `Executable`
 
     def schedule(
         self, graph: Graph, fixed: frozenset[int], limits: Limits, config: str | None, strict: bool

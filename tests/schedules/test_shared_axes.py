@@ -1,6 +1,7 @@
 """Stages share a loop where one takes several steps for each of another's, and nowhere else."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def test_stages_with_the_same_loops_share_a_nest_unless_one_needs_the_other():
     x = torch.randn(300, 1000)
     kernel = opkiln.build(moments, [x.shape])
     nests = [line for line in kernel.explain().splitlines() if line.lstrip().startswith("write")]
-    assert [line.partition(" for ")[0].count(",") for line in nests] == [1, 0]
+    assert [re.split(" for |, reducing", line)[0].count(",") for line in nests] == [1, 0]
     for actual, wanted in zip(kernel(x.numpy()), moments(x.double()), strict=True):
         assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6)
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
+from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import is_factorable
 from opkiln.dsl.te.reader import Extern, read_pieces
 from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
@@ -117,12 +119,22 @@ class Request:
 
     def kernel(self, config: str | None, *, is_measured: bool = False) -> Kernel:
         """Return the kernel. A measured one is not reproducible: another plan may win next time."""
-        # Packing the constants will need about as much memory again.
-        with BUILDING, pages.warming(sum(values.nbytes for values in self.constants.values())):
+        with BUILDING, pages.warming(self._bytes_to_pack()):
             compiled = self.compile(config)
             if is_measured:
                 compiled = replace(compiled, image=replace(compiled.image, reproducible=False))
             return kernel_of(self.target, compiled)
+
+    def _bytes_to_pack(self) -> int:
+        """Estimate the host memory for packed constants: as much as those that a sum reads."""
+        if self.target.device != "cpu" or not self.constants:
+            return 0
+        summed = set[Tensor]()
+        for stage in reversed(self.graph.stages):
+            is_view = len(stage.reads) == 1 and stage.outputs[0] in summed
+            if is_view or stage.values[0].op is Op.RESULT:
+                summed |= stage.reads
+        return sum(a.nbytes for i, a in self.constants.items() if self.graph.inputs[i] in summed)
 
     def keep(self, image: Image) -> None:
         """Store an image that was compiled elsewhere, as that of its own config."""

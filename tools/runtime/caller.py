@@ -62,17 +62,18 @@ class Caller(HeldById):
         ]
         prepared, results = self._prepare(tuple([array.shape for array in dense]))
         self._latest = prepared
-        if form is not None and all(map(operator.is_, dense, arrays)):
-            if len(self._known_forms) >= _SHAPES_REMEMBERED:
-                self._known_forms.clear()
-            allocators = [allocator(shape, numpy_dtype(dtype)) for shape, dtype in results]
-            native = prepared.on_arrays and prepared.on_arrays(arrays, allocators)
-            self._known_forms[form] = Known(prepared, allocators, native)
         if given is None:
             outputs = [library.empty(shape, dtype) for shape, dtype in results]
         else:
             outputs = self._destinations(library, given, arrays, results)
         prepared.run([*map(library.address, dense + outputs)], library.queue)
+        is_new = form is not None and form not in self._known_forms
+        if is_new and all(map(operator.is_, dense, arrays)):
+            if len(self._known_forms) >= _SHAPES_REMEMBERED:
+                self._known_forms.clear()
+            allocators = [allocator(shape, numpy_dtype(dtype)) for shape, dtype in results]
+            native = prepared.on_arrays and prepared.on_arrays(arrays, allocators)
+            self._known_forms[form] = Known(prepared, allocators, native)
         if given is not None:
             for destination, output in zip(given, outputs, strict=True):
                 if destination is not output:

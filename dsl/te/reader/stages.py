@@ -215,7 +215,7 @@ class StageReader:
         made = original.copier.copy(dict(zip(original.inputs, inputs, strict=True)), copy.texts)
         self.stages += made.stages
         self.operations |= dict.fromkeys(made.stages, copy.original)
-        return [made.tensors[tensor] for tensor in original.outputs]
+        return [made.renaming[tensor] for tensor in original.outputs]
 
     def _read_scan(self, scan: Any, reader: ExpressionReader) -> Sequence[Tensor]:
         """Read the step as if the states were given, and then close the loop."""

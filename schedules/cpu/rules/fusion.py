@@ -36,8 +36,8 @@ _TILE_OPERATIONS = 1 << 19  # in one tile, at most
 _STRETCH = 2.5  # how much a tile may grow to hold whole planes
 _JAMMED = 4  # rows that share their loads
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
-_SEVERAL_STAGES = 64 << 10  # bytes in a tile of them, at most
-_FEW_ROWS = 1024  # elements of each tensor, in a tile whose rows are read again
+_GROUP_TILE_BYTES = 64 << 10  # at most, for several stages: much of it then stays in L1
+_ROW_TILE_ELEMENTS = 1024  # of each tensor, in a tile whose rows are read again
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
 
@@ -45,7 +45,9 @@ _FAR_BYTES = 4 << 20  # more than stays near a core
 class TileConfig:
     kilobytes: int  # that one tile touches
     prefetches: bool
-    by_rows: bool  # a tile may be a single row, and the next one is prefetched into L1 if both fit
+    # A tile may be a single row, even if rows could share loads or fold into a partial result.
+    # The next tile is prefetched into L1, if both fit.
+    by_rows: bool
     nontemporal_megabytes: int  # that the step touches, beyond which stores bypass caches; 0 never
 
 
@@ -103,15 +105,17 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
 def _config(builder: Builder, group: Group, *, has_runs: bool) -> TileConfig:
     machine = builder.context.machine
     is_far = footprint(group.stages, Assume.LONG) > _FAR_BYTES
+    # A whole config with no word of `by_rows` is for a plan without it.
     by_rows = _reads_rows_again(group) and not builder.choices.is_given("tiles")
     size = machine.l2_bytes // 8
     if by_rows:
         largest = max(elements(t, Assume.TILED) for t in grouping.touched(group.stages))
-        size = min(_FEW_ROWS * footprint(group.stages) // max(largest, 1), _SEVERAL_STAGES)
+        size = _ROW_TILE_ELEMENTS * footprint(group.stages) // max(largest, 1)
+        size = min(size, _GROUP_TILE_BYTES)
     elif has_runs:
         size = machine.l1_bytes // 2
     elif len(group.stages) > 1 and not _is_in_strips(group):
-        size = min(size, _SEVERAL_STAGES)
+        size = min(size, _GROUP_TILE_BYTES)
     return builder.choices.pick(
         "tiles",
         TileConfig(max(size >> 10, 1), is_far, by_rows, machine.nontemporal_megabytes * is_far),

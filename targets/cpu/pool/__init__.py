@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl import process
-from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.targets import memory
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
@@ -26,7 +25,6 @@ Run = Callable[[int, bytes, int | None, int | None], int]
 _WATCHED_CYCLES = 1 << 20
 _CLAIM_CYCLES = 1 << 24
 _MASK_BITS = 1024  # of a cpu_set_t
-KEPT_ARENA_BYTES = 64 << 10  # allocating a smaller one takes as long as its kernel may
 
 _METH_O = 8
 _new_builtin = ctypes.PYFUNCTYPE(
@@ -87,13 +85,14 @@ class Pool:
         table: Sequence[tuple[int, int]],
         inputs: Sequence[np.ndarray],
         allocators: Sequence[Callable[[], np.ndarray]],
-        arena_bytes: int,
+        kept: np.ndarray | None,
+        *,
+        makes_arena: bool,
     ) -> Callable[[tuple[Any, ...]], tuple[np.ndarray, ...]]:
-        """Return `arrays.call_on_arrays` for a short plan, and for arrays just like `inputs`."""
-        makes_arena = arena_bytes > KEPT_ARENA_BYTES
-        kept = memory.aligned_bytes(arena_bytes) if arena_bytes and not makes_arena else None
-        if makes_arena:
-            allocators = [*allocators, memory.allocator((arena_bytes + ALIGNMENT,), np.dtype("u1"))]
+        """Return `arrays.call_on_arrays` for a short plan, and for arrays just like `inputs`.
+
+        Its arena is `kept`, or if it `makes_arena` comes from the last of the allocators.
+        """
         forms = [n for a in inputs for n in (id(type(a)), id(a.dtype), a.ndim, *a.shape)]
         words = np.array([len(inputs), *forms], np.int64), np.array(table, np.int64)
         pointers = map(memory.address, words)

@@ -11,7 +11,7 @@ from opkiln.targets.memory import DENSE
 # `forms` has the count of inputs, and then each one's type, dtype, rank and extents.
 # `table` has a pair for each pointer of the plan's table: its origin, and an offset from that. The
 # origins are the null pointer, the inputs, the outputs and the arena.
-# The arena is `kept_arena`, for the caller that sets `is_busy`; or else the last array, if any is.
+# A small arena is kept, and belongs to the caller that sets `is_busy`. Each call makes a large one.
 Call = record("plan run forms table table_length kept_arena is_busy makes_arena")
 # NumPy's ABI fixes these. They follow the object's header, which ends with its type.
 Array = record("kind data rank shape strides owner dtype flags")
@@ -53,8 +53,9 @@ def call_on_arrays(state: Word, arrays: Word) -> Word:
         C.Py_DecRef(results)
         return C.PyTuple_New(0)
     if call.makes_arena:
-        arena = (origins[count + made] + ALIGNMENT - 1) & -ALIGNMENT
-    origins[1 + count + made - call.makes_arena] = arena
+        made -= 1  # the last array is no output
+        arena = origins[1 + count + made]
+    origins[1 + count + made] = arena = (arena + ALIGNMENT - 1) & -ALIGNMENT
     table = stack(call.table_length)
     for i in range(call.table_length):
         table[i] = origins[call.table[2 * i]] + call.table[2 * i + 1]
