@@ -121,6 +121,7 @@ def _member(module: Any, dotted_name: str) -> Any:
 
 
 def _call_on_torch(*arguments: Any) -> Any:
-    import opkiln.tools.jit.pytorch.calls as calls  # three times as quick as `from ... import`
-
-    return calls.call(*arguments)
+    # Even an import that has been done takes a tenth of a call.
+    if (call := getattr(sys.modules.get("opkiln.tools.jit.pytorch.calls"), "call", None)) is None:
+        from opkiln.tools.jit.pytorch.calls import call
+    return call(*arguments)
