@@ -121,7 +121,8 @@ def _member(module: Any, dotted_name: str) -> Any:
 
 
 def _call_on_torch(*arguments: Any) -> Any:
-    # Even an import that has been done takes a tenth of a call.
-    if (call := getattr(sys.modules.get("opkiln.tools.jit.pytorch.calls"), "call", None)) is None:
+    # Even an import that has been done takes microseconds once a kernel has emptied the caches.
+    call: Any = getattr(sys.modules.get("opkiln.tools.jit.pytorch.calls"), "call", None)
+    if call is None:
         from opkiln.tools.jit.pytorch.calls import call
     return call(*arguments)

@@ -123,9 +123,10 @@ def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> E
     with _lock:
         if (known := _nodes.get(key)) is None or (found := known()) is None:
             while _dead:
-                gone: Any = _dead.pop()
-                if _nodes.get(gone.key, gone) is gone:
-                    _nodes.pop(gone.key, None)
+                gone = _dead.pop()
+                stale = getattr(gone, "key", None)  # a Ctrl-C may have come before it had one
+                if _nodes.get(stale) is gone:
+                    del _nodes[stale]
             found = _create(op, dtype, args, data)
             known = _Reference(found, _dead.append)
             known.key, _nodes[key] = key, known
