@@ -13,7 +13,8 @@ from opkiln.dsl.ir.copying import original_of
 from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, constant_of, find, integer, node, variable
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.rewrite import substitute_all, transform
+from opkiln.dsl.ir.recurrences import redirected
+from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.costs import outer_reductions, reduced_axes
 
 _MOST_KEPT = 0.75  # of an axis; a smaller saving may not repay rows of an odd length
@@ -66,11 +67,11 @@ def _reads_all(stage: Stage) -> bool:
 
 
 def _boxes_read(stage: Stage) -> list[tuple[Tensor, _Box]]:
-    loads = [e for e in find(Op.LOAD, *stage.values) if e.data.base is None]
-    found = [(e.data, tuple(map(_span, e.args, e.data.shape))) for e in loads]
+    loads = find(Op.LOAD, *stage.values)
+    found = [(e.data, tuple(map(_span, e.args, e.data.shape))) for e in loads if not e.data.base]
     # What is read in another way: as the length of a reduction, or as another dtype.
     others = {t for axis in reduced_axes(stage.values) for t in axis.extent.reads}
-    others |= {e.data.base for e in find(Op.LOAD, *stage.values) if e.data.base}
+    others |= {e.data.base for e in loads if e.data.base}
     return found + [(tensor, _whole(tensor.shape)) for tensor in others]
 
 
@@ -113,12 +114,10 @@ def _reading(stage: Stage, moved: Mapping[Tensor, tuple[Tensor, _Box]]) -> Stage
     """Return `stage`, reading the cropped tensors in place of the whole ones."""
 
     def from_cropped(e: Expr) -> Expr | None:
-        if e.op is not Op.LOAD or e.data not in moved:
+        if e.data not in moved:
             return None
         tensor, box = moved[e.data]
         place = (position - span.origin for position, span in zip(e.args, box, strict=True))
         return node(Op.LOAD, e.dtype, tuple(place), tensor)
 
-    if stage.reads.isdisjoint(moved):
-        return stage
-    return replace(stage, values=tuple(transform(stage.values, from_cropped)))
+    return stage if stage.reads.isdisjoint(moved) else redirected(stage, from_cropped)

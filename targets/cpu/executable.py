@@ -117,11 +117,10 @@ class _BoundSteps:
 
     def _take_arena(self) -> tuple[np.ndarray | None, int, list[int]]:
         """Return an arena, its start, and the pointers that a call does not bring."""
-        if self._idle:
-            try:
-                return self._idle.pop()
-            except IndexError:  # another thread was quicker
-                pass
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
         if not (self._arena_bytes or self._offsets):
             return None, 0, self._fixed
         arena = memory.empty((self._arena_bytes + ALIGNMENT,), _BYTE)

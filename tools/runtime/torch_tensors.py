@@ -131,6 +131,7 @@ class TorchOnGpu(Torch):
             raise ArgumentError(f"{name} is on {tensor.device}; other arrays are on {self._device}")
 
 
+@functools.lru_cache(256)
 def allocator(shape: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
     """Return a function that allocates one kind of tensor on the host."""
     if math.prod(shape) * itemsize(dtype) < memory.LARGE_BYTES:

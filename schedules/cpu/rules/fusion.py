@@ -87,9 +87,9 @@ def apply(builder: Builder, group: Group, read_later: Set[Tensor]) -> list[Stage
     if config.prefetches and len(body) == 1:
         body = [prefetching.along_streams(context, body[0])]
     elif config.prefetches:
-        body = prefetching.across_tiles(
-            context, body, cuts, into_l1=_fits_l1(builder, group, cuts, config)
-        )
+        room = volume(outer, Assume.TILED) * context.machine.l1_bytes
+        into_l1 = config.by_rows and 2 * footprint(group.stages) <= room
+        body = prefetching.across_tiles(context, body, cuts, into_l1=into_l1)
     if config.nontemporal_megabytes:
         body = nontemporal.past_caches(context, body, config.nontemporal_megabytes << 20)
     if local:
@@ -123,15 +123,6 @@ def _config(builder: Builder, group: Group, *, has_runs: bool) -> TileConfig:
         prefetches=(False, True),
         by_rows=(False, True) if group.stages[1:] else (),
         nontemporal_megabytes=Sizes((0, _FAR_BYTES >> 20) if is_far else ()),
-    )
-
-
-def _fits_l1(
-    builder: Builder, group: Group, cuts: Mapping[SharedAxis, Cut], config: TileConfig
-) -> bool:
-    tiles = volume(tiling.outer_axes(list(cuts.values())), Assume.TILED)
-    return (
-        config.by_rows and 2 * footprint(group.stages) <= tiles * builder.context.machine.l1_bytes
     )
 
 

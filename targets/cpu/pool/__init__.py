@@ -104,7 +104,7 @@ class Pool:
 
     @functools.cached_property
     def _on_arrays(self) -> ctypes.Structure:
-        """The definition of a built-in function, which is called in a fifth of ctypes' time."""
+        """The definition of a built-in function, which is quicker to call than one of ctypes."""
         (address,) = _loaded(arrays, ["call_on_arrays"])
         method = _MethodDef(b"call_on_arrays", address, _METH_O)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # the functions read it when freed
