@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -9,13 +10,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 _IMPORTING_PROCESS = os.getpid()  # `import opkiln` loads this module at once
 _PR_SET_PDEATHSIG = 1
 _FRAMES = 30_000  # some thirty for each level of the deepest expression that is allowed
 _prctl = ctypes.CDLL(None).prctl
+_locks: list[threading.RLock] = []
+_held_for_fork = contextlib.ExitStack()
+_T = TypeVar("_T")
 
 
 def is_forked() -> bool:
@@ -29,18 +33,53 @@ def is_forked() -> bool:
 
 
 def fork_safe_lock() -> threading.RLock:
-    """Return a lock that a fork waits for, so that no child inherits it locked."""
-    lock = threading.RLock()
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    """Return a lock that a fork waits for, so that no child inherits it locked.
+
+    Hold one while in a library that has locks of its own and runs without the GIL.
+    """
+    _locks.append(lock := threading.RLock())
     return lock
+
+
+def _take_all_locks() -> None:
+    """Hold no lock while waiting for another, as threads may nest them in any order."""
+    awaited = _locks[0]
+    while True:
+        with contextlib.ExitStack() as taken:
+            taken.enter_context(awaited)
+            for awaited in _locks:
+                if not awaited.acquire(blocking=False):
+                    break
+                taken.callback(awaited.release)
+            else:
+                _held_for_fork.push(taken.pop_all())
+                return
+
+
+def _release_all_locks() -> None:
+    _held_for_fork.pop_all().close()
+
+
+os.register_at_fork(
+    before=_take_all_locks, after_in_parent=_release_all_locks, after_in_child=_release_all_locks
+)
+
+
+class cached_property(functools.cached_property[_T]):
+    """As on Python 3.12. That of 3.11 has one lock for all instances, which a fork may inherit."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 def after_each_fork(function: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=function)
 
 
+# Builds take turns: they are mostly Python, and threads that want one kernel then share its build.
+BUILDING = fork_safe_lock()
 _recursion_lock = fork_safe_lock()
 
 

@@ -7,13 +7,13 @@ constructors of the sibling modules, which keep them canonical.
 import functools
 import itertools
 import operator
-import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.process import fork_safe_lock
 
 # The dtype of positions and sizes: integers that are taken never to overflow.
 INDEX = "index"
@@ -111,7 +111,7 @@ _NOTHING: frozenset[Any] = frozenset()
 _nodes: dict[Hashable, Any] = {}  # weak references
 _dead: list[Any] = []  # those of them whose nodes are gone
 _serial_of = operator.attrgetter("serial")
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def node(op: Op, dtype: str, args: tuple[Expr, ...] = (), data: Any = None) -> Expr:

@@ -3,7 +3,6 @@
 The only cycles are those of `recurrences`.
 """
 
-import functools
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from opkiln.dsl.ir.expr import Expr, Tensor, Token, terms
 from opkiln.dsl.ir.ops import Law, Op
 from opkiln.dsl.ir.reductions import Reducer
 from opkiln.dsl.ir.rewrite import substitute
-from opkiln.dsl.process import room_to_recurse
+from opkiln.dsl.process import cached_property, room_to_recurse
 
 _NUMBERED = (Tensor, Token)
 
@@ -31,7 +30,7 @@ class Stage:
     def reads(self) -> frozenset[Tensor]:
         return self.values[0].reads if len(self.values) == 1 else self._all_reads
 
-    @functools.cached_property
+    @cached_property
     def _all_reads(self) -> frozenset[Tensor]:
         return frozenset[Tensor]().union(*(value.reads for value in self.values))
 

@@ -23,6 +23,7 @@ from opkiln.dsl.errors import Error, UnsupportedError
 from opkiln.dsl.notation import custom, methods, table
 from opkiln.dsl.notation.operands import dtype_name, plain
 from opkiln.dsl.notation.overwriting import key_in_place, new_value, overwrite, refusal
+from opkiln.dsl.process import cached_property
 from opkiln.dsl.te.tracing.guards import Guards
 from opkiln.dsl.te.tracing.questions import forgive_probe
 from opkiln.dsl.te.tracing.state import DECLARING, Overwrite, current
@@ -123,7 +124,7 @@ class Recipe:
     dtype: Any
     depth: int
 
-    @functools.cached_property
+    @cached_property
     def _tensor(self) -> Any:
         def made(value: Any) -> Any:
             return value._tensor if isinstance(value, Recipe) else value

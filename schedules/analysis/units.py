@@ -1,12 +1,12 @@
 """Several stages that one rule computes together, standing in a graph as one."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Stage
+from opkiln.dsl.process import cached_property
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -20,7 +20,7 @@ class Unit(Stage):
         notes = tuple(note for stage in members for note in stage.notes)
         return cls(outputs, (), values, notes, members=tuple(members), **fields)
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> frozenset[Tensor]:
         return frozenset[Tensor]().union(*(e.reads for e in self.values)) - set(self.outputs)
 

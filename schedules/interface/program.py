@@ -1,10 +1,10 @@
 """The result of scheduling: functions to compile, and plain data on how to call them."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from opkiln.dsl.process import cached_property
 from opkiln.schedules.interface.choices import Settings, Space
 from opkiln.schedules.interface.formula import Formula
 
@@ -112,7 +112,7 @@ class Program:
     space: Settings  # the legal values of each setting in `config`, while the others stay
     reproducible: bool  # the same bits on every run, with any number of threads
 
-    @functools.cached_property
+    @cached_property
     def functions(self) -> dict[str, Any]:
         """All the functions. They are kept, as their LLVM IR holds their objects' addresses."""
         found: dict[str, Any] = {}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from opkiln.dsl.errors import UnsupportedError
+from opkiln.dsl.process import fork_safe_lock
 from opkiln.targets.cpu import codegen
 from opkiln.targets.cpu.processor import this_processor
 
@@ -18,6 +19,7 @@ define i32 @__tvm_ffi_table(ptr %self, ptr %arguments, i32 %count, ptr %result) 
 """
 _CALLED = re.compile(r"\tbl?\t([A-Za-z_]\w*)$|[\t *](\w+)@(?:PLT|GOTPCREL)", re.MULTILINE)
 _PROCESS = ctypes.CDLL(None)
+_IN_LLVM = fork_safe_lock()
 
 
 class Code:
@@ -25,8 +27,9 @@ class Code:
 
     def __init__(self, ir: str, functions: Sequence[str]) -> None:
         entry = _ENTRY.format(table=codegen.function_table(functions))
-        self._module = codegen.parse(ir + entry, this_processor())
-        table = (ctypes.c_void_p * len(functions)).from_address(self._module["table"]())
+        with _IN_LLVM:
+            self._module = codegen.parse(ir + entry, this_processor())
+            table = (ctypes.c_void_p * len(functions)).from_address(self._module["table"]())
         self.addresses: dict[str, int] = dict(zip(functions, table, strict=True))
 
 

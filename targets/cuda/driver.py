@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl.errors import ArgumentError
+from opkiln.dsl.process import cached_property
 from opkiln.schedules.interface.program import NO_FAULT
 from opkiln.targets import memory
 from opkiln.targets.cuda import compilers
@@ -52,17 +53,17 @@ class RealGpu:
     def _attribute(self, which: Constant) -> int:
         return get(c_int, "cuDeviceGetAttribute", which, self._device)
 
-    @functools.cached_property
+    @cached_property
     def _context(self) -> int:
         """The primary context, which PyTorch, CuPy and the CUDA runtime also use."""
         return get(c_void_p, "cuDevicePrimaryCtxRetain", self._device)
 
-    @functools.cached_property
+    @cached_property
     def _own_stream(self) -> int:
         """A stream that waits for no other, and that no graph captures."""
         return get(c_void_p, "cuStreamCreate", Constant.CU_STREAM_NON_BLOCKING)
 
-    @functools.cached_property
+    @cached_property
     def _pool(self) -> int | None:
         """A pool that keeps its memory. The default one gives it back at each synchronisation."""
         if not self._attribute(Constant.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED):

@@ -1,13 +1,13 @@
 """Run an image on a device: evaluate its formulas, check its limits and start its kernels."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from opkiln.dsl.errors import ExecutionError, OutOfRangeError
+from opkiln.dsl.process import fork_safe_lock
 from opkiln.schedules.interface.formula import Formula, evaluate
 from opkiln.schedules.interface.gpu import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
 from opkiln.schedules.interface.program import ALIGNMENT, NO_FAULT, Interface
@@ -16,6 +16,8 @@ from opkiln.targets.cuda.device import Device, Loaded
 from opkiln.targets.cuda.transfers import allocated, on_gpu
 from opkiln.targets.interface.image import Image, passed_buffers, size_of
 from opkiln.targets.interface.target import PreparedCall
+
+_LOADING = fork_safe_lock()
 
 
 class Executable:
@@ -31,7 +33,6 @@ class Executable:
         self.passed = passed_buffers(self.interface, constants)
         self._constants = constants
         self._loaded: dict[Device, Loaded] = {}
-        self._lock = threading.Lock()
 
     def workspace_bytes(self, dimensions: Mapping[str, int]) -> int:
         return evaluate(self.interface.workspace_bytes, dimensions)
@@ -40,10 +41,11 @@ class Executable:
         return PreparedCall(_BoundSteps(self, dimensions).run, self.workspace_bytes(dimensions))
 
     def loaded_on(self, device: Device) -> Loaded:
-        with self._lock:
-            if device not in self._loaded:
-                self._loaded[device] = device.load(self.code, self._constants)
-            return self._loaded[device]
+        if device not in self._loaded:
+            with _LOADING:
+                if device not in self._loaded:
+                    self._loaded[device] = device.load(self.code, self._constants)
+        return self._loaded[device]
 
 
 class _BoundSteps:

@@ -1,5 +1,6 @@
 """Threads, forks, signals, exits, huge arrays and long lives."""
 
+import contextlib
 import gc
 import mmap
 import multiprocessing
@@ -19,6 +20,7 @@ import opkiln
 from opkiln import ops
 from opkiln.targets.cpu import executable
 from opkiln.tools.compile import request
+from opkiln.tools.compile.cache.records import Record, Records
 from opkiln.tools.jit import function
 
 X = np.arange(300 * 1000, dtype=np.float32).reshape(300, 1000) % 17
@@ -53,22 +55,69 @@ def test_eight_threads_build_and_call_at_once():
         assert all(threads.map(work, range(8)))
 
 
-def test_a_forked_pool_builds_and_calls_while_the_parent_is_busy():
-    assert sums_are_right(300)
+@contextlib.contextmanager
+def repeating(work):
     done = threading.Event()
 
     def keep_busy():
         while not done.is_set():
-            opkiln.build(plus, [X.shape])(X)
+            work()
 
     with ThreadPoolExecutor(1) as thread:
         busy = thread.submit(keep_busy)
         try:
-            with multiprocessing.get_context("fork").Pool(2) as pool:
-                assert all(pool.map_async(sums_are_right, [300, 299, 298, 297]).get(60))
+            yield
         finally:
             done.set()
         busy.result()
+
+
+def test_a_forked_pool_builds_and_calls_while_the_parent_is_busy():
+    assert sums_are_right(300)
+    with (
+        repeating(lambda: opkiln.build(plus, [X.shape])(X)),
+        multiprocessing.get_context("fork").Pool(2) as pool,
+    ):
+        assert all(pool.map_async(sums_are_right, [300, 299, 298, 297]).get(60))
+
+
+def test_a_fork_reads_the_records_that_another_thread_was_reading(tmp_path):
+    records, record = Records(tmp_path, tolerant=False), Record("key", "plus", "{}", 1.0, 2.0)
+    records.store(record)
+
+    def read():
+        sys.exit(records.find("key") != record)
+
+    with repeating(records.all):
+        for _ in range(30):  # with no lock around SQLite, several of these hang
+            child = multiprocessing.get_context("fork").Process(target=read, daemon=True)
+            child.start()
+            child.join(30)
+            assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("order", ["first, second", "second, first"])
+def test_a_fork_waits_for_locks_that_are_nested_in_either_order(order):
+    script = f"""
+        import os, threading, time
+        from opkiln.dsl import process
+        first, second = process.fork_safe_lock(), process.fork_safe_lock()
+        (outer, inner), inside, steps = ({order}), threading.Event(), []
+
+        def work():
+            with outer:
+                inside.set()
+                time.sleep(0.1)  # for the fork to begin
+                with inner:
+                    steps.append("done")
+
+        threading.Thread(target=work).start()
+        inside.wait()
+        if os.fork() == 0:
+            print(*steps, outer.acquire(False), inner.acquire(False))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    assert subprocess.check_output(command, text=True, timeout=30) == "done True True\n"
 
 
 def test_an_op_can_be_sent_to_a_spawned_process():

@@ -5,7 +5,6 @@ that lies across a kink, is halved until the elements to blame are found.
 """
 
 import enum
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from opkiln.dsl.errors import OutOfRangeError
 from opkiln.dsl.evaluator import Estimate, Evaluator
+from opkiln.dsl.process import cached_property
 
 _STEP = 1e-6  # relative to an element's size
 _AGREEMENT = 1e-6  # relative to the sum's size
@@ -40,11 +40,11 @@ class Loss:
     arrays: Sequence[np.ndarray]
     heads: Sequence[np.ndarray]
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> list[Estimate]:
         return self.forward.estimates(self.arrays, rounding=False)
 
-    @functools.cached_property
+    @cached_property
     def noise(self) -> float:
         """The rounding error of the loss. Where terms cancel, it follows their size."""
         total = 0.0

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.dsl import process
 from opkiln.dsl.errors import ArgumentTypeError, UnsupportedError
 from opkiln.dsl.ir.expr import Tensor
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import is_factorable
+from opkiln.dsl.process import BUILDING, cached_property
 from opkiln.dsl.te.reader import Extern, read_pieces
 from opkiln.dsl.te.trace import Shape, check_shapes, name_of, trace
 from opkiln.schedules.interface.limits import Limits
@@ -30,8 +30,6 @@ from opkiln.tools.policy import Policy, Strategy
 from opkiln.tools.runtime.kernel import Kernel, kernel_of
 
 IMAGES_REMEMBERED = 128
-# Builds take turns: they are mostly Python, and threads that want one kernel then share its build.
-BUILDING = process.fork_safe_lock()
 # By cache folder and key, each image with its planner; the least recently used first.
 _images: dict[tuple[Path, str], tuple[Image, Callable[[], Program]]] = {}
 
@@ -93,14 +91,12 @@ class Request:
                 f"{purpose}; build the stages before and after that one as operators of their own"
             )
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The key of the tuning record: a digest of what is computed, and for which target."""
-        with BUILDING:  # on Python 3.11, cached_property's own lock would deadlock with this one
-            if "_key" not in vars(self):
-                where = type(self.target).__name__, self.target, self.limits
-                vars(self)["_key"] = digest(self.graph.fingerprint(), set(self.constants), *where)
-        return vars(self)["_key"]
+        where = type(self.target).__name__, self.target, self.limits
+        with BUILDING:
+            return digest(self.graph.fingerprint(), set(self.constants), *where)
 
     def schedule(self, config: str | None, *, strict: bool = True) -> Program:
         with BUILDING:

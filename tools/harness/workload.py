@@ -10,6 +10,7 @@ import numpy as np
 from opkiln.dsl.dtypes import FLOATS, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.evaluator import Estimate, Evaluator
+from opkiln.dsl.process import cached_property
 from opkiln.dsl.te.trace import check_dtypes, trace
 from opkiln.tools.check.reference import call_reference, typical_error
 from opkiln.tools.gradients import value_and_grad
@@ -56,7 +57,7 @@ class Workload:
         )
         self._specs = case.inputs or ["random"] * count
 
-    @functools.cached_property
+    @cached_property
     def evaluator(self) -> Evaluator | None:
         try:
             return Evaluator(self.declaration.inputs, self.declaration.outputs)

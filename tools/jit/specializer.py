@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opkiln.dsl.autodiff.joint import Label
+from opkiln.dsl.process import BUILDING
 from opkiln.dsl.te.nodes import operations_in_order
 from opkiln.dsl.te.trace import Declaration, name_of, trace
 from opkiln.tools.build import announced
-from opkiln.tools.compile.request import BUILDING
 from opkiln.tools.jit.captures.reads import Reads
 from opkiln.tools.jit.captures.watching import Captures
 from opkiln.tools.jit.chooser import Axes, Call, Chooser, Dynamic, fingerprint

@@ -20,11 +20,11 @@ from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.operands import dtype_name
 from opkiln.dsl.notation.stages import stage
 from opkiln.dsl.operators.sizes import shape_of, wide
-from opkiln.dsl.process import room_to_recurse
+from opkiln.dsl.process import BUILDING, room_to_recurse
 from opkiln.dsl.te.trace import Shape
 from opkiln.dsl.te.tracing.state import current
 from opkiln.dsl.te.tracing.templates import traced_once
-from opkiln.tools.compile.request import BUILDING, Request
+from opkiln.tools.compile.request import Request
 
 _LONGEST_NAME = 200
 _WEIGHT_GROWTH = 0.12  # with code and padding, a library is within 1.15 times its weights

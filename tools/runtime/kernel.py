@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 from numpy import ndarray
 
 from opkiln.dsl.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from opkiln.dsl.process import BUILDING
 from opkiln.schedules.interface.program import Program
 from opkiln.targets.export.naming import library_path, named_kernels
 from opkiln.targets.interface.image import Image
@@ -125,7 +126,8 @@ class Kernel(Caller):
         For CUDA it is "cu" (the default), "ptx" or "tir".
         """
         target, compiled = self._built("show its source")
-        return target.source(compiled, kind)
+        with BUILDING:
+            return target.source(compiled, kind)
 
     def export(
         self, path: str | os.PathLike[str], *, also: Mapping[str, "Kernel"] | None = None
@@ -147,7 +149,8 @@ class Kernel(Caller):
             if other_target != target:
                 raise ArgumentError(f"also[{name!r}] was built for another target than this kernel")
         file = library_path(path)
-        target.export(file, named_kernels(file, main, compiled))
+        with BUILDING:
+            target.export(file, named_kernels(file, main, compiled))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{b.name}: {b.dtype}{list(b.shape)}" for b in self._inputs)

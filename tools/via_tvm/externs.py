@@ -3,10 +3,11 @@
 from tvm import te
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.dsl.process import BUILDING
 from opkiln.dsl.te.reader import Extern
 from opkiln.targets.cpu.packed import cause_of
 from opkiln.targets.cpu.processor import Processor
-from opkiln.tools.compile.request import BUILDING, Request
+from opkiln.tools.compile.request import Request
 from opkiln.tools.runtime.kernel import Kernel
 from opkiln.tools.via_tvm.parts import (
     Part,

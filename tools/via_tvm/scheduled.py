@@ -20,9 +20,9 @@ from opkiln.dsl.errors import (
     OutOfRangeError,
 )
 from opkiln.dsl.ir.graph import needed_stages
-from opkiln.dsl.process import room_to_recurse
+from opkiln.dsl.process import BUILDING, room_to_recurse
 from opkiln.dsl.te.trace import name_of
-from opkiln.tools.compile.request import BUILDING, Request
+from opkiln.tools.compile.request import Request
 from opkiln.tools.measure.comparison import as_tuple, disagreement
 from opkiln.tools.measure.samples import concrete, sample_inputs
 from opkiln.tools.runtime.kernel import Kernel

@@ -1,6 +1,5 @@
 """A scan, as the rules get it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from opkiln.dsl.ir.recurrences import (
     flattened,
     lag_of,
 )
+from opkiln.dsl.process import cached_property
 from opkiln.schedules.analysis.scans.readers import MOST_LAG, Reader
 from opkiln.schedules.analysis.scans.sequences import SequenceAxis
 from opkiln.schedules.analysis.units import Unit
@@ -47,11 +47,11 @@ class Scan(Unit):
     def recurrences(self) -> list[Recurrence]:
         return [each for each in (self.replayed, self.recurrence) if each is not None]
 
-    @functools.cached_property
+    @cached_property
     def directions(self) -> dict[Tensor, int]:
         return {t: direction_of(each) for each in self.recurrences for t in each.tensors}
 
-    @functools.cached_property
+    @cached_property
     def halos(self) -> dict[Tensor, int | None]:
         """Return how many steps back each tensor is read; None if that is far, or varies."""
         lags = {t: [reader.reach.get(t, 0) for reader in self.readers] for t in self.directions}

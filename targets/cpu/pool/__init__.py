@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.dsl import process
+from opkiln.dsl.process import cached_property
 from opkiln.targets import memory
 from opkiln.targets.cpu import cores
 from opkiln.targets.cpu.jit import Code
@@ -102,7 +103,7 @@ class Pool:
         state = ctypes.addressof(call), tuple(allocators), pointed_at
         return _new_builtin(ctypes.addressof(self._on_arrays), state, None)
 
-    @functools.cached_property
+    @cached_property
     def _on_arrays(self) -> ctypes.Structure:
         """The definition of a built-in function, which is quicker to call than one of ctypes."""
         (address,) = _loaded(arrays, ["call_on_arrays"])

@@ -5,9 +5,10 @@ import sqlite3
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opkiln.dsl.errors import ExecutionError
+from opkiln.dsl.process import fork_safe_lock
 from opkiln.tools.compile.cache.folder import create, warn_once
 from opkiln.tools.text import printable
 
@@ -28,7 +29,8 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-_LOCK_SECONDS = 10
+_SETTINGS: dict[str, Any] = {"timeout": 10, "isolation_level": "IMMEDIATE"}
+_IN_SQLITE = fork_safe_lock()
 
 
 class Record(NamedTuple):
@@ -80,7 +82,7 @@ class Records:
     def _read(self, query: str, *parameters: str) -> list[tuple]:
         with self._handling_trouble():
             if self._path.exists():
-                with contextlib.closing(self._connect()) as database:
+                with self._connected() as database:
                     if self._version(database):
                         return database.execute(query, parameters).fetchall()
         return []
@@ -88,13 +90,15 @@ class Records:
     def _write(self, statement: str, rows: Iterable[tuple]) -> None:
         with self._handling_trouble():
             create(self._folder)
-            with contextlib.closing(self._connect()) as database, database:
+            with self._connected() as database, database:
                 if not self._version(database):
                     database.executescript(_SCHEMA)
                 database.executemany(statement, rows)
 
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, timeout=_LOCK_SECONDS, isolation_level="IMMEDIATE")
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        with _IN_SQLITE, contextlib.closing(sqlite3.connect(self._path, **_SETTINGS)) as database:
+            yield database
 
     def _version(self, database: sqlite3.Connection) -> int:
         """Return the database's format, or 0 if it has no tables yet."""

@@ -38,7 +38,7 @@ _WRAPPED = {
     BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
+    functools.cached_property: ("func",),  # noqa: TID251
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),

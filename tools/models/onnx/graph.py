@@ -1,6 +1,5 @@
 """Declaring a graph, node by node."""
 
-import functools
 from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from tvm import te
 from opkiln.dsl.dtypes import SUPPORTED, numpy_dtype
 from opkiln.dsl.errors import ArgumentError, UnsupportedError
 from opkiln.dsl.operators.sizes import wide
+from opkiln.dsl.process import cached_property
 from opkiln.dsl.te.tracing.state import current
 from opkiln.tools.models.declaring import Nodes, shown
 from opkiln.tools.models.onnx import operators, patterns, reading, table, values  # noqa: F401
@@ -161,7 +161,7 @@ class _Reader:
             return _FAILED
         return te.placeholder(list(map(wide, shape)), dtype)
 
-    @functools.cached_property
+    @cached_property
     def _types(self) -> dict[str, Any]:
         try:
             graph = onnx.shape_inference.infer_shapes(self.source.model).graph

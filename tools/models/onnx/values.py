@@ -1,6 +1,5 @@
 """What flows between nodes: a `te.Tensor`, a constant NumPy array, or one of these."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from opkiln.dsl.ir.expr import Expr, constant_of
 from opkiln.dsl.notation import call, sizes
 from opkiln.dsl.notation.sizes import axis_of
 from opkiln.dsl.operators.sizes import Shape, shape_of
+from opkiln.dsl.process import cached_property
 from opkiln.tools.models.declaring import constant
 
 
@@ -44,7 +44,7 @@ class Quantised:
     axis: int  # along which `scale` and `zero` lie, if they are vectors
     dtype: str
 
-    @functools.cached_property
+    @cached_property
     def real(self) -> te.Tensor:
         x = tensor(self.values)
         scale, zero = (along(v, self.axis, x.ndim) for v in (self.scale, self.zero))
