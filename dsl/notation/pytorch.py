@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tvm import ir, te, tirx
 
 from opkiln.dsl.errors import Error, UnsupportedError
-from opkiln.dsl.notation import custom, methods, table
+from opkiln.dsl.notation import custom, deferring, methods, table
 from opkiln.dsl.notation.operands import dtype_name, plain
 from opkiln.dsl.notation.overwriting import key_in_place, new_value, overwrite, refusal
 from opkiln.dsl.process import cached_property
@@ -183,7 +183,10 @@ class _Declaring(TorchFunctionMode):
             forgive_probe()
             return declared(function, args, options)
         args, options = _mapped((args, options), _concrete)
-        result = function(*args, **options)
+        if _may_change_memory(getattr(function, "__name__", ""), options):
+            result = function(*args, **options)
+        else:
+            result = deferring.call(_key_of(function)[0], function, args, options)
         _remember(function, args, options, leaves, result)
         return result
 
@@ -208,14 +211,13 @@ def _remember(function: Any, args: Any, options: Any, leaves: list[Any], result:
     for part, made in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
         if not isinstance(made, torch.Tensor):
             continue
-        is_captured_memory = any(s is made or s is made._base for s in sources)
         if refused:
             recipes[id(made)] = weakref.ref(made), refused[0]
         elif is_formula:
             given = _mapped((args, options), _as_argument)
             recipe = Recipe(function, given, part, made.dtype, max(depths, default=0) + 1)
             recipes[id(made)] = weakref.ref(made), recipe
-        elif is_own and not is_captured_memory:
+        elif is_own and not any(s is made or s is made._base for s in sources):  # not captured
             recipes[id(made)] = weakref.ref(made), _AS_IT_IS
 
 

@@ -1,0 +1,155 @@
+"""Large torch tensors that a declaration makes, computed only if something reads their values.
+
+With fixed sizes, a mask or a bias over all pairs of tokens would take gigabytes at each trace, and
+the kernel needs only its recipe.
+"""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from opkiln.dsl.notation import pointwise, table
+
+LARGE = 1 << 20  # elements
+_MOST_CALLS = 64  # behind one tensor, where a shared one counts at each use
+
+_FILLS = ("zeros", "ones", "full")
+_VIEWS = ("__getitem__", "unsqueeze", "squeeze", "expand", "view", "transpose", "permute", "T")
+_CONVERSIONS = ("to", "type_as", "bool", "int", "long", "half", "bfloat16", "float", "double")
+_SAME_SHAPE = (*_CONVERSIONS, "tril", "triu", "zeros_like", "ones_like", "full_like")
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "requires_grad")
+_QUESTIONS = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
+_QUESTIONS |= {torch.Tensor.dim, torch.Tensor.size, torch.Tensor.numel}
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """A call whose result never changes: its tensors are other such calls, or private copies."""
+
+    function: Any
+    arguments: Any  # positional, and by keyword
+    dtype: torch.dtype  # of the result, whatever the default has become
+    count: int  # of this call and those behind it
+
+    def evaluate(self) -> torch.Tensor:
+        args, options = tree_map_only(_Call, _Call.evaluate, self.arguments)
+        return self.function(*args, **options).to(self.dtype)
+
+
+class Deferred(torch.Tensor):
+    """A tensor with no memory. Asked for more than its type, it turns into a plain tensor."""
+
+    _call: _Call
+    _viewed: torch.Tensor | None = None  # whose memory it shares
+    _computed: torch.Tensor | None = None
+
+    def __new__(cls, shape: Any, dtype: torch.dtype) -> "Deferred":
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in _QUESTIONS:
+            tree_map_only(Deferred, _make_plain, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Serve TorchScript and C++, which hold the tensor as it is."""
+        args, kwargs = tree_map_only(Deferred, _values, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _values(tensor: Any) -> torch.Tensor:
+    if type(tensor) is not Deferred:
+        return tensor
+    if tensor._computed is None:
+        call, (args, options) = tensor._call, tensor._call.arguments
+        with torch._C.DisableTorchFunction():
+            if tensor._viewed is None:
+                tensor._computed = call.evaluate()
+            else:
+                tensor._computed = call.function(_values(tensor._viewed), *args[1:], **options)
+    return tensor._computed
+
+
+def _make_plain(tensor: Any) -> None:
+    """Do as `torch.utils.swap_tensors`, which would refuse a tensor with a weak reference."""
+    if type(tensor) is Deferred:
+        _make_plain(tensor._viewed)
+        torch._C._swap_tensor_impl(tensor, _values(tensor))
+        del tensor._call, tensor._viewed, tensor._computed
+        tensor.__class__ = torch.Tensor
+
+
+def _is_unread(tensor: Any) -> bool:
+    """Return whether a tensor is deferred, and nothing can have changed it since its call."""
+    if type(tensor) is not Deferred or tensor._computed is not None:
+        return False
+    return tensor._viewed is None or _is_unread(tensor._viewed)
+
+
+def call(key: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Return the result of a call that changes no memory. `key` is its name in the table."""
+    leaves, made = tree_leaves((args, options)), None
+    count = 1 + sum(leaf._call.count for leaf in leaves if type(leaf) is Deferred)
+    is_plain = not options.get("requires_grad") and str(options.get("device") or "cpu") == "cpu"
+    if key in table.FUNCTIONS and is_plain and count <= _MOST_CALLS and all(map(_may_wait, leaves)):
+        # The call itself will say what is wrong with it.
+        with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
+            made = _stand_in(key, function, args, options)
+    if made is None:
+        return function(*args, **options)
+    if not any(made is leaf for leaf in leaves):
+        frozen = tree_map_only(torch.Tensor, _frozen, (args, options))
+        made._call = _Call(function, frozen, made.dtype, count)
+        made._viewed = args[0] if key.rpartition(".")[2] in _VIEWS else None
+    return made
+
+
+def _may_wait(argument: Any) -> bool:
+    """Return whether an argument's present value is cheap to keep."""
+    if not isinstance(argument, torch.Tensor):
+        return not isinstance(argument, np.ndarray)
+    if type(argument) is not torch.Tensor:
+        return _is_unread(argument)
+    is_plain = argument.is_cpu and argument.layout is torch.strided and not argument.is_nested
+    return is_plain and not argument.requires_grad and argument.numel() < LARGE
+
+
+def _frozen(tensor: torch.Tensor) -> Any:
+    return tensor._call if isinstance(tensor, Deferred) else tensor.clone()
+
+
+def _stand_in(key: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Return a `Deferred` like the result, or the argument that is the result, or None."""
+    tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, torch.Tensor)]
+    name = key.rpartition(".")[2]
+    if name in _FILLS and not tensors:
+        like = function(*args, **options | {"device": "meta"})
+        return Deferred(like.shape, like.dtype) if like.numel() >= LARGE else None
+    if name in _VIEWS and len(tensors) == 1 and _is_unread(args[0]):
+        whole = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")
+        like = function(whole, *args[1:], **options)
+        return Deferred(like.shape, like.dtype) if like._base is whole else None
+    if table.FUNCTIONS[key].__module__ == pointwise.__name__:
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    else:
+        shape = args[0].shape if name in _SAME_SHAPE and args else ()
+    if math.prod(shape) < LARGE:
+        return None
+    # One element gives the dtype. On "meta", arithmetic would import Dynamo, which takes a second.
+    small, named = tree_map_only(torch.Tensor, _one_element, (args, options))
+    sample = function(*small, **named)
+    if small and sample is small[0]:
+        return args[0]
+    return Deferred(shape, sample.dtype) if type(sample) is torch.Tensor and sample.is_cpu else None
+
+
+def _one_element(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.ones((1,) * tensor.ndim, dtype=tensor.dtype)
