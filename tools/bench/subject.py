@@ -122,6 +122,8 @@ def _in_pytorch(row: Row, arrays: Sequence[np.ndarray], variant: str) -> Built:
     }
     forward = functools.partial(op(_operator(row), dynamic=dynamic), **row.attrs)
     call = torch_forms.step(forward, list(map(from_numpy, arrays)), len(row.shapes))
+    # PyTorch imports SymPy in its first backward pass, whoever's that is.
+    torch_forms.step(lambda x: -x, [from_numpy(np.ones(1, np.float32))] * 2, 1)()
     start = time.perf_counter()
     call()
     first = time.perf_counter()

@@ -1,11 +1,13 @@
 """Reductions over a vector's lanes, by shuffles: of all of them, or of those up to each."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import Expr, symbol, tokens
+from opkiln.dsl.ir.expr import Expr, find, symbol, tokens
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reducer, Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
@@ -19,12 +21,27 @@ def applies(scope: Scope, e: Expr) -> bool:
     return reduction.axes == (scope.shared.lane,) or _direction(scope, reduction) != 0
 
 
-def emit(scope: Scope, e: Expr) -> None:
-    reduction = Reduction.of(e)
-    direction = _direction(scope, reduction)
-    results = _running(scope, reduction, direction) if direction else _total(scope, reduction)
-    for i, value in enumerate(results):
-        scope.known[e, Op.RESULT, i] = scope.bind(value)
+def emit(scope: Scope, nodes: Sequence[Expr]) -> None:
+    """Compute some reductions. If there are several, they are totals with one reducer."""
+    reductions = [Reduction.of(e) for e in nodes]
+    direction = _direction(scope, reductions[0])
+    made = [_running(scope, reductions[0], direction)] if direction else _totals(scope, reductions)
+    for e, results in zip(nodes, made, strict=True):
+        for i, value in enumerate(results):
+            scope.known[e, Op.RESULT, i] = scope.bind(value)
+
+
+def emit_totals(scope: Scope, roots: Sequence[Expr]) -> None:
+    """Compute together the totals over all lanes that have a reducer in common."""
+    groups: dict[tuple[Scope, Reducer], list[Expr]] = defaultdict(list)
+    for e in find(Op.REDUCE, *roots, skip=(Op.REDUCE,)):
+        reduction, home = Reduction.of(e), scope.home(e)
+        if reduction.axes == (scope.shared.lane,) and (e, Op.RESULT, 0) not in home.known:
+            groups[home, reduction.reducer].append(e)
+    for (home, _), members in groups.items():
+        if len(members) > 1:
+            home.neighbours = scope.neighbours
+            emit(home, members)
 
 
 def _direction(scope: Scope, reduction: Reduction) -> int:
@@ -37,15 +54,25 @@ def _direction(scope: Scope, reduction: Reduction) -> int:
     return next((d for d in (1, -1) if reduction.where is logic.not_negative((lane - axis) * d)), 0)
 
 
-def _total(scope: Scope, reduction: Reduction) -> list[Value]:
-    """Fold a vector's halves together until its first lane holds the result."""
-    lanes = reduction.axes[0].extent.data
-    values = [scope.value(v, lanes) for v in replace(reduction, axes=()).results()]
+def _totals(scope: Scope, reductions: Sequence[Reduction]) -> list[list[Value]]:
+    """Fold each vector's halves together until one lane holds its result.
+
+    A fold frees half of the lanes, so two vectors go through it as one.
+    """
+    lanes, reducer = reductions[0].axes[0].extent.data, reductions[0].reducer
+    vectors = [[scope.value(v, lanes) for v in replace(r, axes=()).results()] for r in reductions]
+    places = [(i, 0) for i in range(len(vectors))]  # each result's vector and lane
     for distance in (lanes >> step for step in range(1, lanes.bit_length())):
-        picks = [i ^ distance for i in range(lanes)]
-        swapped = [scope.bind(tir.shuffle([value], picks)) for value in values]
-        values = _combined(scope, reduction.reducer, values, swapped)
-    return [tir.shuffle([value], [0]) for value in values]
+        near = [i + (lanes - distance) * bool(i & distance) for i in range(lanes)]
+        far, swapped = [i + distance for i in near], [i ^ distance for i in range(lanes)]
+        folded = []
+        for a, b in itertools.zip_longest(vectors[::2], vectors[1::2]):
+            sources = list(zip(a, b, strict=True) if b else zip(a))
+            left = [scope.bind(tir.shuffle(source, near)) for source in sources] if b else a
+            right = [scope.bind(tir.shuffle(source, far if b else swapped)) for source in sources]
+            folded.append(_combined(scope, reducer, left, right))
+        vectors, places = folded, [(i // 2, lane + i % 2 * distance) for i, lane in places]
+    return [[tir.shuffle([value], [lane]) for value in vectors[i]] for i, lane in places]
 
 
 def _running(scope: Scope, reduction: Reduction, direction: int) -> list[Value]:

@@ -12,7 +12,8 @@ from tvm import tirx
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.bounds import least
-from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, terms
+from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, find, terms
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import replace, substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.cpu.emit import tir
@@ -55,10 +56,13 @@ class Access:
         lane, pattern = scope.shared.lane, by_lane(scope, varying)
         return cls(lane, base, varying, pattern, logic.all_of(uniform), valid, logic.all_of(masked))
 
-    def offsets(self) -> list[Expr]:
-        """Return each lane's offset. An invalid lane gets the offset of a valid one."""
+    def in_each_lane(self, e: Expr) -> list[Expr]:
+        """Return `e` in each lane. An invalid lane gets that of a valid one."""
         usable = np.where(self.valid, np.arange(len(self.valid)), np.argmax(self.valid))
-        return [self.base + substitute(self.varying, {self.lane: int(lane)}) for lane in usable]
+        return [substitute(e, {self.lane: int(lane)}) for lane in usable]
+
+    def offsets(self) -> list[Expr]:
+        return [self.base + own for own in self.in_each_lane(self.varying)]
 
     @property
     def is_regular(self) -> bool:
@@ -140,10 +144,8 @@ def _vector(scope: Scope, e: Expr, access: Access) -> Value:
             return _shuffled(scope, e.data, access, span)
         if span <= _MOST_LOADS * lanes:
             return _shuffled_under_mask(scope, e.data, access, span)
-    is_unguarded = access.masked is TRUE and access.uniform is TRUE
-    if is_unguarded and (column := _transposed(scope, e, access)) is not None:
-        return column
-    return _gathered(scope, e, access)
+    column = _transposed(scope, e, access)
+    return _gathered(scope, e, access) if column is None else column
 
 
 def _run(scope: Scope, tensor: Tensor, start: Expr, count: int) -> Value:
@@ -216,7 +218,10 @@ def _shuffled_under_mask(scope: Scope, tensor: Tensor, access: Access, span: int
 def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
     """Load a column by transposing rows, if the body needs four neighbouring columns."""
     lanes, (offset, guard) = len(access.valid), e.args
-    if lanes % _BLOCK or not access.is_regular:
+    unknown = logic.all_of([access.uniform, access.masked])
+    if lanes % _BLOCK or not access.is_regular or unknown.reads or find(Op.SYMBOL, unknown):
+        return None
+    if unknown is not TRUE and not _holds(scope, e.data, _BLOCK):  # for the lanes that are off
         return None
 
     def is_needed(shift: int) -> bool:
@@ -230,7 +235,8 @@ def _transposed(scope: Scope, e: Expr, access: Access) -> Value | None:
         return None
     key = (fetch(e.data, offset - column, guard), "columns")
     if key not in scope.known:
-        quarters = [_run(scope, e.data, start - column, _BLOCK) for start in access.offsets()]
+        starts = zip(access.in_each_lane(unknown), access.offsets(), strict=True)
+        quarters = [_run(scope, e.data, select(ok, at - column, 0), _BLOCK) for ok, at in starts]
         rows = [scope.bind(tir.shuffle(quarters[i::_BLOCK], range(lanes))) for i in range(_BLOCK)]
         scope.known[key] = _transpose_squares(scope, rows)
     return scope.known[key][column]

@@ -255,6 +255,7 @@ class _Loops:
                 groups[scope.home(e), Reduction.of(e).axes].append(e)
         for (home, _), members in groups.items():
             _reduce(home, members)
+        across_lanes.emit_totals(scope, effects)
         for effect in effects:
             if effect.op is Op.WRITE:
                 write(scope, effect)
@@ -284,7 +285,7 @@ def _loops_in(scope: Scope, roots: Sequence[Expr]) -> Iterator[Expr]:
 def _reduce(scope: Scope, nodes: Sequence[Expr]) -> None:
     """Compute reductions over the same axes in one loop."""
     if across_lanes.applies(scope, nodes[0]):
-        across_lanes.emit(scope, nodes[0])
+        across_lanes.emit(scope, nodes[:1])
         return
     accumulators, effects = {}, []
     for e in dict.fromkeys(nodes):
