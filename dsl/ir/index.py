@@ -155,7 +155,7 @@ def ceildiv(a: Index, b: Index) -> Expr:
     return floordiv(add(a, add(b, -1)), b)
 
 
-def round_up(a: Index, multiple: int) -> Expr:
+def round_up(a: Index, multiple: Expr | int) -> Expr:
     return multiply(ceildiv(a, multiple), multiple)
 
 

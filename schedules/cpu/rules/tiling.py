@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opkiln.dsl.ir import index
@@ -46,6 +46,11 @@ class Cut:
         return self.outer * self.size
 
     @property
+    def span(self) -> Expr:
+        """Return the distance from the box at `outer` to the next."""
+        return self.size
+
+    @property
     def position(self) -> Expr:
         return self.origin + self.inner
 
@@ -63,6 +68,41 @@ class Cut:
     def most_boxes(self) -> Expr:
         """Return a bound on the number of boxes, which stays tight where `size` is a formula."""
         return index.ceildiv(index.upper_bound(self.axis.extent) or self.axis.extent, self.size)
+
+
+class _UnevenCut(Cut):
+    """A given number of boxes, whose lengths differ by at most one. `size` is a bound on them."""
+
+    @property
+    def origin(self) -> Expr:
+        return _start(self.axis, self.outer, 0)
+
+    @property
+    def span(self) -> Expr:
+        return index.minimum(self.size, _start(self.axis, self.outer, 1) - self.origin)
+
+
+def _start(axis: Expr, outer: Expr, later: int) -> Expr:
+    return (outer + later) * axis.extent // index.maximum(outer.extent, 1)
+
+
+def shared_evenly(cuts: Sequence[Cut], others: Expr, threads: int) -> list[Cut]:
+    """Cut a run-time axis into a few more boxes, so that no thread waits for another's last.
+
+    Each box is `others` tasks.
+    """
+    place = next((i for i, c in enumerate(cuts) if ZERO not in (c.outer, c.inner)), None)
+    if place is None or threads == 1 or cuts[place].outer.extent.op is Op.CONST:
+        return list(cuts)
+    cut, rest = cuts[place], [*cuts[:place], *cuts[place + 1 :]]
+    others *= index.product(axis.extent for axis in outer_axes(rest))
+    step = index.ceildiv(integer(threads), index.maximum(others, 1))
+    count = index.minimum(index.round_up(cut.outer.extent, step), cut.axis.extent)
+    outer = variable(cut.outer.data.name, count)
+    uneven = _UnevenCut(cut.axis, outer, cut.inner, cut.size)
+    length = index.minimum(uneven.span, cut.axis.extent - uneven.origin)
+    uneven = replace(uneven, inner=variable(cut.inner.data.name, length))
+    return [*cuts[:place], uneven, *cuts[place + 1 :]]
 
 
 def outer_axes(cuts: Sequence[Cut]) -> list[Expr]:

@@ -38,9 +38,15 @@ class Task:
         self.builder, self.convolution, self.config = builder, convolution, config
         self.context, self.slides = builder.context, convolution.slides
         self.lanes = self.context.lanes("float32")
-        self.patches = tiling.fitted_box(convolution.patch_axes, config.patches)
         self.columns = tiling.cut_box(convolution.columns, config.columns)
         self.channels = tiling.bounded_box(convolution.channels, config.depth)
+        self.divides_columns = config.divides_columns or bool(tiling.outer_axes(self.channels))
+        others = [*convolution.batch, *tiling.outer_axes(self.columns) * self.divides_columns]
+        self.patches = tiling.shared_evenly(
+            tiling.fitted_box(convolution.patch_axes, config.patches),
+            index.product(axis.extent for axis in others),
+            self.context.machine.threads,
+        )
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.lanes)
         self.axes = TileAxes.covering(
             tile, tiling.points(self.patches), tiling.points(self.columns)
@@ -60,7 +66,7 @@ class Task:
         tasks = [*self.convolution.batch, *tiling.outer_axes(self.patches)]
         columns, steps = tiling.outer_axes(self.columns), tiling.outer_axes(self.channels)
         body = self._summed(steps, [copy, transform, *multiply], products)
-        if steps or self.config.divides_columns:
+        if self.divides_columns:
             return loops([*tasks, *columns], [*body, *finish], parallel=True)
         return loops(tasks, [copy, transform, *loops(columns, [*multiply, *finish])], parallel=True)
 
@@ -168,7 +174,7 @@ class Task:
         cells, moved = [], tiling.positions([*self.rows, *self.columns])
         for slide, cut in self.plane:
             origin = cut.origin * slide.outputs
-            length = index.minimum(cut.size * slide.outputs, slide.row.extent - origin)
+            length = index.minimum(cut.span * slide.outputs, slide.row.extent - origin)
             cells.append(variable(slide.row.data.name, length))
             moved[slide.row] = origin + cells[-1]
         total = load(pixels, self._in_pixels(cells, tiling.flat_position(self.columns)))
