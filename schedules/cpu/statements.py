@@ -152,7 +152,8 @@ def tensors_of(statements: Sequence[Statement]) -> list[Tensor]:
     for statement in statements:
         if isinstance(statement, Nest):
             roots = [*statement.writes, *(axis.extent for axis in statement.axes)]
-            found.update(dict.fromkeys(hint.tensor for hint in statement.prefetches))
+            hinted = (hint.tensor.base or hint.tensor for hint in statement.prefetches)
+            found.update(dict.fromkeys(hinted))
             found.update(dict.fromkeys(t for write in statement.writes for t in write.data))
         else:
             roots = [_head_of(statement)]

@@ -126,6 +126,18 @@ def test_each_instruction_with_tails_on_every_axis(instruction):
     agree(built(instruction, linear, [x, w])(x, w), exact(x) @ exact(w).T)
 
 
+@on(["vdpbf16ps", "vpdpbusd", "vpmaddwd"])
+@pytest.mark.parametrize(("batch", "depth"), [(7, 1024), (3, 1108), ("n", 1100)])
+def test_a_few_tokens_by_dot_products(instruction, batch, depth):
+    dtype = ROWS[instruction].right
+    x, w = values((20, depth), dtype), values((1001, depth), dtype)
+    settings = {} if batch == "n" else {"0.dots.0": {"is_used": True}}
+    kernel = built(instruction, linear, [x, w], [(batch, depth), w.shape], settings)
+    assert "dot products" in kernel.explain()
+    for tokens in (1, 2, 12, 13, 20) if batch == "n" else (batch,):
+        agree(kernel(x[:tokens], w), exact(x[:tokens]) @ exact(w).T)
+
+
 @on(["vpdpbusd", "vpmaddwd", "usmmla"])
 @pytest.mark.parametrize(("left", "right"), SIGNS)
 def test_every_mix_of_signs_is_exact(instruction, left, right):

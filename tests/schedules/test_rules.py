@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 import warnings
@@ -25,7 +26,6 @@ from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.interface import choices
 from opkiln.schedules.interface.choices import dump
 from opkiln.schedules.interface.program import PACKED_READ_AHEAD
-from opkiln.targets.cpu import processor
 from opkiln.tools.bench import declarations
 from opkiln.tools.compile.request import Request
 
@@ -102,18 +102,41 @@ def test_a_users_pool_gets_the_plan_of_the_built_in_one():
     assert loops_of(mine) == loops_of(built_in)
 
 
-@pytest.fixture(
-    params=[(32, 16), (64, 32), (16, 32)], ids=["like AVX2", "like AVX-512", "like NEON"]
-)
-def any_machine(request, monkeypatch):
-    """Plans for each register file, run here: LLVM splits or widens their vectors."""
-    here, (vector_bytes, registers) = processor.this_processor(), request.param
-    machine = dataclasses.replace(
-        here.machine, vector_bytes=vector_bytes, vector_registers=registers
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_winograd_shares_a_run_time_image_among_threads(threads):
+    (w,) = gaussian((20, 32, 3, 3))
+    kernel = opkiln.build(
+        ops.conv2d,
+        [("n", 32, "h", "w"), w.shape],
+        attrs={"padding": 1},
+        constants={1: w},
+        target={"kind": "llvm", "num-cores": threads},
     )
-    monkeypatch.setattr(
-        processor, "_this_processor", lambda threads: dataclasses.replace(here, machine=machine)
-    )
+    assert "Winograd F(" in kernel.explain()
+    for batch, height, width in itertools.product((0, 1, 2), (1, 5, 17, 28, 55), (3, 21, 56)):
+        (x,) = gaussian((batch, 32, height, width))
+        expected = functional.conv2d(*(torch.tensor(a).double() for a in (x, w)), padding=1)
+        assert_allclose(kernel(x), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_a_transposed_read_at_a_run_time_edge(any_machine, dtype):
+    kernel = opkiln.build(lambda x: ops.pad(x, (0, 0, 1, 2)).T, [("n", 24)], dtype)
+    for rows in (0, 1, 3, 13, 14, 15, 37):
+        x = np.arange(1, rows * 24 + 1).reshape(rows, 24).astype(dtype)
+        assert_array_equal(kernel(x), np.pad(x, [(1, 2), (0, 0)]).T)
+
+
+def test_rows_whose_lanes_are_folded_together_keep_their_own_totals(any_machine):
+    def totals(x, y, z):
+        return x.sum(1), y.sum(1), z.sum(1), x.amax(1), y.argmax(1)
+
+    kernel = opkiln.build(totals, [("n", "k")] * 3)
+    for shape in ((1, 1), (7, 49), (9, 200)):
+        x, y, z = np.random.default_rng(0).integers(-9, 9, (3, *shape)).astype("float32")
+        expected = x.sum(1), y.sum(1), z.sum(1), x.max(1), y.argmax(1)
+        for actual, wanted in zip(kernel(x, y, z), expected, strict=True):
+            assert_array_equal(actual, wanted)
 
 
 def test_winograd_with_ragged_edges(any_machine):
@@ -351,17 +374,6 @@ def test_a_run_time_batch_of_one_gets_a_narrow_tile(any_machine, depth, swapped)
     for batch in (0, 1, 2, 4, 5, 8, 9, 16, 17, 1153):
         (x,) = gaussian((batch, depth), seed=1)
         assert_allclose(kernel(x), x.astype("float64") @ w, rtol=0, atol=5e-4)
-
-
-@pytest.mark.parametrize("depth", [700, 1100])
-def test_a_single_token_meets_large_rows_by_dot_products(any_machine, depth):
-    (w,) = gaussian((3001, depth))
-    kernel = opkiln.build(lambda x, w: (x @ w.T).relu(), [("b", "n", depth), w.shape])
-    assert "if there is one column" in kernel.explain()
-    assert kernel.workspace_bytes < w.nbytes / 2  # the large operand is not packed
-    for sizes in ((1, 1), (1, 0), (0, 1), (2, 1), (1, 2), (3, 50)):
-        (x,) = gaussian((*sizes, depth), seed=1)
-        assert_allclose(kernel(x, w), np.maximum(x.astype("float64") @ w.T, 0), rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("tile_rows", [1, 5, 8])

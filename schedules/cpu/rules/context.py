@@ -1,7 +1,8 @@
 """What a rule may read (`Context`), and what its `apply` adds to (`Builder`)."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.schedules.analysis.costs import size_in_bytes
 from opkiln.schedules.analysis.matching import Decision
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.cpu.statements import Plan, Statement
+from opkiln.schedules.cpu.statements import Plan, Statement, loops
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.interface.limits import Limits
@@ -75,6 +76,14 @@ class Builder(ABC):
         """Add a step to the current group. One that touches only constants runs at build time."""
         group, tensors = self.plan.groups[-1], self.plan.shared_tensors(statements)
         (group.setup if self.plan.constants.issuperset(tensors) else group.steps).append(statements)
+
+    @contextlib.contextmanager
+    def repeating_steps(self, axis: Expr) -> Iterator[None]:
+        """Make `axis` one more loop over the tasks of the steps that are added in the block."""
+        steps = self.plan.groups[-1].steps
+        first = len(steps)
+        yield
+        steps[first:] = [loops([axis], step, parallel=True) for step in steps[first:]]
 
     def remark(self, text: str) -> None:
         self.plan.groups[-1].remarks.append(text)

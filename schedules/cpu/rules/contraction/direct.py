@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkiln.dsl.ir import logic
-from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir import index, logic
+from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.dsl.ir.graph import Stage
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import Assume, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import is_nan
 from opkiln.schedules.analysis import contractions
 from opkiln.schedules.analysis.contractions import Contraction
@@ -14,7 +15,7 @@ from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import Builder, Context
-from opkiln.schedules.cpu.rules.contraction import task
+from opkiln.schedules.cpu.rules.contraction import dots, task
 from opkiln.schedules.cpu.rules.contraction.estimates import PLAIN, Estimate, estimates
 from opkiln.schedules.cpu.rules.contraction.sides import Sides
 from opkiln.schedules.cpu.rules.vectorise import nest
@@ -44,6 +45,7 @@ class InstructionConfig:
 class Match:
     estimates: dict[str, Estimate]  # the best for each instruction, and the best of all first
     can_split: bool  # its depth may be summed in parts, if it is deep
+    is_whole: bool  # else it is part of another rule's task
 
 
 def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Declined:
@@ -63,32 +65,70 @@ def match(context: Context, axes: Sequence[Expr], store: Store) -> Match | Decli
     if best.unguarded.hazards and not is_whole:
         return Declined("it is guarded, and only a tile of it is computed")
     is_slower = nest.cycles(context, readings[0].axes, readings[0].store) < best.cycles
+    if is_whole and (narrow := _way_for_dots(best)) and _has_few_columns(narrow, Assume.TYPICAL):
+        is_slower = False
     # A stored config keeps its rule, whatever today's estimates say.
-    if is_whole and context.is_given("layout") != context.is_given("tiles"):
+    is_ours = context.is_given("layout") or context.is_given("dots")
+    if is_whole and is_ours != context.is_given("tiles"):
         is_slower = context.is_given("tiles")
     if is_slower:
         return Declined("a plain nest of loops is estimated to be faster")
     is_free = best.declared.reduction.reducer.reorderable
     is_constant = store.tensors[0] in context.constants
-    return Match(ranked, is_whole and is_free and not is_constant)
+    return Match(ranked, is_whole and is_free and not is_constant, is_whole)
 
 
 def apply(builder: Builder, axes: Sequence[Expr], store: Store, found: Match) -> list[Statement]:
-    _, declared, unguarded, ways = found.estimates[_instruction(builder, list(found.estimates))]
-    can_split = found.can_split and volume(ways[0].depth) >= _DEEP // 8
+    estimate = found.estimates[_instruction(builder, list(found.estimates))]
+    if instruction := estimate.sides[0].instruction:
+        builder.remark(f"instruction {instruction.label}")
+    narrow = _way_for_dots(estimate) if found.is_whole else None
+    if narrow and dots.count(narrow).op is Op.CONST:
+        is_usual = _has_few_columns(narrow) and not builder.choices.group_omits("dots")
+        if builder.choices.switch("dots", "is_used", is_usual):
+            return _by_dots(builder, narrow)
+    elif narrow and _has_few_columns(narrow):
+        # Of the two ways, the one that does not suit a call's sizes has no tasks.
+        excess = dots.count(narrow) - dots.most_columns(builder.context)
+        is_many = index.minimum(index.maximum(excess, 0), 1)
+        with builder.repeating_steps(variable("many_columns", is_many)):
+            builder.add_step(_by_tiles(builder, estimate, found.can_split))
+        with builder.repeating_steps(few := variable("few_columns", 1 - is_many)):
+            return loops([few], _by_dots(builder, narrow), parallel=True)
+    return _by_tiles(builder, estimate, found.can_split)
+
+
+def _way_for_dots(estimate: Estimate) -> Sides | None:
+    return None if estimate.unguarded.hazards else next(filter(dots.fit, estimate.sides), None)
+
+
+def _has_few_columns(sides: Sides, sizes: Assume = Assume.SINGLE) -> bool:
+    return volume(sides.contraction.columns, sizes) <= dots.most_columns(sides.context)
+
+
+def _by_dots(builder: Builder, sides: Sides) -> list[Statement]:
+    _add_sums(builder, sides)
+    builder.remark("a few columns are taken as dot products")
+    return dots.plan(builder, sides)
+
+
+def _add_sums(builder: Builder, sides: Sides) -> None:
+    if sides.sums:
+        if builder.context.is_constant(*sides.sums.values, *sides.sums.axes):
+            builder.plan.constants.update(sides.sums.outputs)
+        builder.add_stage(sides.sums)
+
+
+def _by_tiles(builder: Builder, estimate: Estimate, can_split: bool) -> list[Statement]:
+    _, declared, unguarded, ways = estimate
+    can_split = can_split and volume(ways[0].depth) >= _DEEP // 8
     layout = builder.choices.pick(
         "layout",
         LayoutConfig(False, _depth_parts(ways[0]) if can_split else 1),
         swapped=(len(ways) > 1,),
         depth_parts=(1, 2, 4, 8) if can_split else (),
     )
-    sides = ways[layout.swapped]
-    if sides.instruction:
-        builder.remark(f"instruction {sides.instruction.label}")
-    if sides.sums:
-        if builder.context.is_constant(*sides.sums.values, *sides.sums.axes):
-            builder.plan.constants.update(sides.sums.outputs)
-        builder.add_stage(sides.sums)
+    _add_sums(builder, sides := ways[layout.swapped])
     is_hazardous = _any_not_finite(builder, unguarded.hazards) if unguarded.hazards else None
     if layout.depth_parts > 1:
         finishing = _sum_in_parts(builder, sides, layout.depth_parts)

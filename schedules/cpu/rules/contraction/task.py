@@ -17,7 +17,7 @@ from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute, transform
 from opkiln.dsl.ir.values import cast, load
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset, stride
+from opkiln.schedules.analysis.strides import by_stride, flat_offset, principal_offset
 from opkiln.schedules.analysis.windows import region_of
 from opkiln.schedules.cpu.rules import tiling
 from opkiln.schedules.cpu.rules.context import LINE, Builder
@@ -132,32 +132,7 @@ class _Task:
     def body(self) -> list[Statement]:
         if isinstance(self.axes.tile, MatrixTile):
             return self._on_tiles(self.axes.tile)
-        if (dots := self._dot_products()) is None:
-            return self._on_vectors()
-        is_single = logic.is_zero(index.product(a.extent for a in self.contraction.columns) - 1)
-        return [
-            *when(is_single, [dots], "if there is one column"),
-            *when(logic.negate(is_single), self._on_vectors(), "if there are more"),
-        ]
-
-    def _dot_products(self) -> Nest | None:
-        """Return the nest for a single column, if that may meet large rows that lie along the sum.
-
-        Broadcasting their elements one by one would take twice as long as they do to arrive.
-        """
-        contraction, sides = self.contraction, self.sides
-        is_along = all(
-            sides.is_read_in_place(e) and stride(flat_offset(e), sides.depth[-1]) == 1
-            for e in sides.left
-        )
-        is_plain = not sides.instruction and contraction.reduction.reducer.reorderable
-        if not (
-            is_plain and is_along and self._may_be_single(contraction.columns, contraction.rows)
-        ):
-            return None
-        store = contraction.store.at(tiling.positions([*self.rows, *self.columns]))
-        store = store.at(dict.fromkeys(tiling.inner_axes(self.columns), ZERO))
-        return nest.plan(self.context, tiling.inner_axes(self.rows), store)
+        return self._on_vectors()
 
     def _may_be_single(self, side: Sequence[Expr], other: Sequence[Expr]) -> bool:
         is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= _LARGE_MATRIX
