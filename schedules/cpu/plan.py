@@ -24,6 +24,7 @@ from opkiln.schedules.cpu.rules import scatter, streaming, winograd
 from opkiln.schedules.cpu.rules.chain import instruction
 from opkiln.schedules.cpu.rules.context import Context, Rule
 from opkiln.schedules.cpu.rules.contraction import direct
+from opkiln.schedules.cpu.rules.contraction.dots import most_columns
 from opkiln.schedules.cpu.rules.dispatch import Dispatcher
 from opkiln.schedules.cpu.rules.grouping import group_stages
 from opkiln.schedules.cpu.statements import Plan, nests_of
@@ -54,6 +55,7 @@ from opkiln.schedules.rewrites.scans.directions import align_recurrences
 from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
 from opkiln.schedules.rewrites.sections import Rewritten, by_sections, sections_of
 from opkiln.schedules.rewrites.separable import separate_windows
+from opkiln.schedules.rewrites.vector_products import doubling_vectors
 from opkiln.schedules.rewrites.widening import widen_long_scatters
 
 # Tried in order. A stage that all decline is tiled, alone or with its neighbours, and given a nest.
@@ -140,6 +142,9 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     )
     graph = _if_chosen(graph, sum_channels_first, choices, "few_filters", "channels_first")
     graph = _if_chosen(graph, skip_gaps, choices, "gaps", "skipped")
+    if any(row.total == "int32" for row in context.machine.instructions):
+        doubled = doubling_vectors(context.constants, domains, in_place=most_columns(context) > 1)
+        graph = _if_chosen(graph, doubled, choices, "vector_products", "doubled")
     graph = outside_scans(graph, weights_along_sums(context.constants))
     return with_sweeps(graph, domains)
 

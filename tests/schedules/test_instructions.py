@@ -138,6 +138,25 @@ def test_a_few_tokens_by_dot_products(instruction, batch, depth):
         agree(kernel(x[:tokens], w), exact(x[:tokens]) @ exact(w).T)
 
 
+@on(["vpdpbusd", "vpmaddwd", "tdpbusd"])
+@pytest.mark.parametrize("shape", [(515,), (1, 515), (1, 1, 515)])
+def test_a_single_token_by_constant_weights(instruction, shape):
+    def layer(x, w, scale):
+        return ((x.int() - 3) @ w.int()).float() * scale
+
+    x, w, scale = values(shape, "uint8"), values((515, 601), "int8"), np.arange(601, dtype="f")
+    shapes, dtypes = [shape, w.shape, scale.shape], ["uint8", "int8", "float32"]
+    kernel = opkiln.build(layer, shapes, dtypes, constants={1: w})
+    assert "  instruction " in kernel.explain()
+    assert_array_equal(kernel(x, scale), ((exact(x) - 3) @ exact(w)).astype("f") * scale)
+
+
+@on(["vpdpbusd"])
+def test_a_single_token_by_weights_that_are_passed(instruction):
+    x, w = values((1, 1024), "int8"), values((2101, 1024), "int8")
+    agree(opkiln.build(linear, [x.shape, w.shape], "int8")(x, w), exact(x) @ exact(w).T)
+
+
 @on(["vpdpbusd", "vpmaddwd", "usmmla"])
 @pytest.mark.parametrize(("left", "right"), SIGNS)
 def test_every_mix_of_signs_is_exact(instruction, left, right):
