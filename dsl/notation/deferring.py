@@ -6,6 +6,7 @@ the kernel needs only its recipe.
 
 import contextlib
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opkiln.dsl.notation import pointwise, table
+from opkiln.dsl.te.tracing.state import current
 
 LARGE = 1 << 20  # elements
 _MOST_CALLS = 64  # behind one tensor, where a shared one counts at each use
@@ -46,10 +48,14 @@ class Deferred(torch.Tensor):
 
     _call: _Call
     _viewed: torch.Tensor | None = None  # whose memory it shares
+    _views: list[weakref.ref["Deferred"]]
     _computed: torch.Tensor | None = None
 
     def __new__(cls, shape: Any, dtype: torch.dtype) -> "Deferred":
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        made = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        torch._C._set_throw_on_mutable_data_ptr(made)  # the declaration is then traced again
+        made._views = []
+        return made
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,17 +71,24 @@ class Deferred(torch.Tensor):
         return function(*args, **kwargs)
 
 
-def _values(tensor: Any) -> torch.Tensor:
+def _values(tensor: Any) -> Any:
     if type(tensor) is not Deferred:
         return tensor
-    if tensor._computed is None:
-        call, (args, options) = tensor._call, tensor._call.arguments
-        with torch._C.DisableTorchFunction():
-            if tensor._viewed is None:
-                tensor._computed = call.evaluate()
-            else:
-                tensor._computed = call.function(_values(tensor._viewed), *args[1:], **options)
+    if tensor._viewed is not None:
+        _values(tensor._viewed)
+    elif tensor._computed is None:
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            _fill(tensor, tensor._call.evaluate())
     return tensor._computed
+
+
+def _fill(tensor: Deferred, values: torch.Tensor) -> None:
+    """Give a tensor its values, and its views theirs, before its layout can change."""
+    tensor._computed = values
+    for reference in tensor._views:
+        if (view := reference()) is not None:
+            args, options = view._call.arguments
+            _fill(view, view._call.function(values, *args[1:], **options))
 
 
 def _make_plain(tensor: Any) -> None:
@@ -83,33 +96,49 @@ def _make_plain(tensor: Any) -> None:
     if type(tensor) is Deferred:
         _make_plain(tensor._viewed)
         torch._C._swap_tensor_impl(tensor, _values(tensor))
-        del tensor._call, tensor._viewed, tensor._computed
+        del tensor._call, tensor._viewed, tensor._views, tensor._computed
         tensor.__class__ = torch.Tensor
 
 
 def _is_unread(tensor: Any) -> bool:
     """Return whether a tensor is deferred, and nothing can have changed it since its call."""
-    if type(tensor) is not Deferred or tensor._computed is not None:
-        return False
-    return tensor._viewed is None or _is_unread(tensor._viewed)
+    return type(tensor) is Deferred and tensor._computed is None
+
+
+def settle() -> None:
+    """Make plain the tensors that outlive the declaration."""
+    for reference in current().deferred or ():
+        _make_plain(reference())
 
 
 def call(key: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
-    """Return the result of a call that changes no memory. `key` is its name in the table."""
-    leaves, made = tree_leaves((args, options)), None
+    """Return the result of a call. `key` is its name in the table, if it changes no memory."""
+    leaves, made, deferred = tree_leaves((args, options)), None, current().deferred
     count = 1 + sum(leaf._call.count for leaf in leaves if type(leaf) is Deferred)
-    is_plain = not options.get("requires_grad") and str(options.get("device") or "cpu") == "cpu"
-    if key in table.FUNCTIONS and is_plain and count <= _MOST_CALLS and all(map(_may_wait, leaves)):
+    is_wanted = deferred is not None and key in table.FUNCTIONS and count <= _MOST_CALLS
+    if is_wanted and _is_plain(options) and all(map(_may_wait, leaves)):
         # The call itself will say what is wrong with it.
         with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
             made = _stand_in(key, function, args, options)
-    if made is None:
+    if made is None or deferred is None:
+        for leaf in () if function in _QUESTIONS else leaves:
+            _make_plain(leaf)  # a setter would not ask its value's class
         return function(*args, **options)
     if not any(made is leaf for leaf in leaves):
         frozen = tree_map_only(torch.Tensor, _frozen, (args, options))
         made._call = _Call(function, frozen, made.dtype, count)
         made._viewed = args[0] if key.rpartition(".")[2] in _VIEWS else None
+        deferred.append(weakref.ref(made))
+        if made._viewed is not None:
+            args[0]._views.append(deferred[-1])
     return made
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    """Return whether a call makes an ordinary tensor, in the modes that a later one will have."""
+    is_usual = torch.get_default_dtype() is torch.float32 and not torch.is_inference_mode_enabled()
+    is_here = str(options.get("device") or "cpu") == "cpu"
+    return is_usual and is_here and not options.get("requires_grad")
 
 
 def _may_wait(argument: Any) -> bool:
@@ -132,6 +161,8 @@ def _stand_in(key: str, function: Any, args: Any, options: dict[str, Any]) -> An
     name = key.rpartition(".")[2]
     if name in _FILLS and not tensors:
         like = function(*args, **options | {"device": "meta"})
+        if name == "full":
+            function((1,), *args[1:], **options)  # "meta" would let a value overflow
         return Deferred(like.shape, like.dtype) if like.numel() >= LARGE else None
     if name in _VIEWS and len(tensors) == 1 and _is_unread(args[0]):
         whole = torch.empty(args[0].shape, dtype=args[0].dtype, device="meta")

@@ -183,10 +183,8 @@ class _Declaring(TorchFunctionMode):
             forgive_probe()
             return declared(function, args, options)
         args, options = _mapped((args, options), _concrete)
-        if _may_change_memory(getattr(function, "__name__", ""), options):
-            result = function(*args, **options)
-        else:
-            result = deferring.call(_key_of(function)[0], function, args, options)
+        is_pure = not _may_change_memory(function, options)
+        result = deferring.call(_key_of(function)[0] if is_pure else "", function, args, options)
         _remember(function, args, options, leaves, result)
         return result
 
@@ -203,7 +201,7 @@ def _remember(function: Any, args: Any, options: Any, leaves: list[Any], result:
     is_formula = bool(depths) or not tensors or any(isinstance(leaf, ir.Node) for leaf in leaves)
     is_formula &= max(depths, default=0) < _DEEPEST_RECIPE
     is_formula &= not any(tensor.requires_grad for tensor in tensors)
-    if _may_change_memory(name, options):
+    if _may_change_memory(function, options):
         _forget_recipes()
         is_formula, result = False, args[0] if result is None else result
     elif any(result is tensor for tensor in tensors):
@@ -231,7 +229,9 @@ def _as_argument(value: Any) -> Any:
     return recipe if isinstance(recipe := _recipe_of(value), Recipe) else value
 
 
-def _may_change_memory(name: str, options: Any) -> bool:
+def _may_change_memory(function: Any, options: Any) -> bool:
+    if (name := getattr(function, "__name__", "")) == "__set__":  # of a property
+        return function.__self__.__name__ == "data"
     is_operator = name.startswith("__i") and name[3:-2] in methods.OPERATORS
     is_method = name.endswith("_") and not name.endswith("__")
     is_asked = options.get("inplace") or options.get("out") is not None
@@ -356,3 +356,4 @@ def watching() -> Iterator[None]:
         _Declaring(),
     ):
         yield
+    deferring.settle()

@@ -28,6 +28,7 @@ Shape: TypeAlias = tuple[int | str, ...]
 MAX_RANK = 32
 MAX_ELEMENTS = 2**59  # so that a size in bytes fits an int64
 _REMARK = re.compile(r"\n# Metadata omitted.*? to show it\.")
+_NO_MEMORY = "Cannot access data pointer"  # what PyTorch says to C++ that reads a deferred tensor
 _MOST_ASSERTIONS = 32  # on run-time sizes, each of which takes a trace to find
 
 
@@ -76,12 +77,15 @@ def trace(
 def _call_guarded(
     fn: Callable[..., Any], inputs: Sequence[te.Tensor], attrs: Mapping[str, Any], guards: Guards
 ) -> tuple[Trace, Any]:
-    errors = []
+    errors, defers = [], True
     for _ in range(_MOST_ASSERTIONS):
         try:
-            with _tracing(inputs, guards) as state:
+            with _tracing(inputs, guards, defers=defers) as state:
                 result = call_declaring(fn, inputs, attrs)
         except Error as error:
+            if defers and _NO_MEMORY in str(error):
+                defers = False
+                continue
             errors.append(error)
             if (other := guards.meeting_the_assertion(error)) is None:
                 raise
@@ -94,9 +98,11 @@ def _call_guarded(
 
 
 @contextlib.contextmanager
-def _tracing(inputs: Sequence[Any], guards: Guards | None) -> Iterator[Trace]:
+def _tracing(
+    inputs: Sequence[Any], guards: Guards | None, *, defers: bool = False
+) -> Iterator[Trace]:
     has_float64 = any(isinstance(t, te.Tensor) and str(t.dtype) == "float64" for t in inputs)
-    outer = TRACE.set(state := Trace(guards, has_float64))
+    outer = TRACE.set(state := Trace(guards, has_float64, [] if defers else None))
     try:
         with patched():
             yield state

@@ -119,12 +119,12 @@ def test_winograd_shares_a_run_time_image_among_threads(threads):
         assert_allclose(kernel(x), expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_transposed_read_at_a_run_time_edge(any_machine, dtype):
-    kernel = opkiln.build(lambda x: ops.pad(x, (0, 0, 1, 2)).T, [("n", 24)], dtype)
-    for rows in (0, 1, 3, 13, 14, 15, 37):
-        x = np.arange(1, rows * 24 + 1).reshape(rows, 24).astype(dtype)
-        assert_array_equal(kernel(x), np.pad(x, [(1, 2), (0, 0)]).T)
+    kernel = opkiln.build(lambda x: x @ x.T, [("n", 7)], dtype)
+    for rows in (0, 1, 3, 13, 16, 17, 37):
+        x = np.arange(rows * 7).reshape(rows, 7).astype(dtype)
+        assert_array_equal(kernel(x), x @ x.T)
 
 
 def test_rows_whose_lanes_are_folded_together_keep_their_own_totals(any_machine):

@@ -26,6 +26,8 @@ class Overwrite(NamedTuple):
 class Trace:
     guards: Guards | None  # None if an op is called on tensors that opkiln did not make
     has_float64: bool  # among the inputs
+    # Weak references to the torch tensors that have no values yet. None if all are to be computed.
+    deferred: list[Any] | None = None
     widenings: Widenings = field(default_factory=Widenings)
     # By handle, each float32 expression made of Python's numbers and integers alone. If those
     # integers are sizes, it is the rounded form of the float64 expression beside it.

@@ -1,12 +1,11 @@
 """Large tensors that a declaration makes in plain PyTorch."""
 
-import copy
-import pickle
-
 import numpy as np
 import pytest
 import torch
+from torch.utils import dlpack
 
+from opkiln.dsl.errors import ArgumentError
 from opkiln.dsl.evaluator import evaluate
 from opkiln.dsl.notation import deferring
 from opkiln.dsl.te.trace import trace
@@ -71,6 +70,37 @@ def by_a_script():
     return script(table).tolist() + (table * 2).tolist()
 
 
+def as_the_data_of_another():
+    other = torch.empty(6, 6)
+    other.data = torch.ones(6, 6).tril()
+    return other
+
+
+def viewed_before_its_layout_changes():
+    table = distances()
+    row = table[None][0, 2]
+    table.t_()
+    return table + 10 * row
+
+
+def read_in_inference_mode():
+    table = distances().float()
+    with torch.inference_mode():
+        largest = float(table.max())
+    return table.div_(largest)
+
+
+def under_another_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    thirds = distances() / 3
+    torch.set_default_dtype(torch.float32)
+    return torch.full((6, 6), float(thirds[1, 0]) * 3e9 - 1e9 + 1)
+
+
+def through_its_pointer():
+    return dlpack.from_dlpack(dlpack.to_dlpack(distances())).flip(0)
+
+
 MADE = {
     "a number": lambda: torch.full((6, 6), float((distances() ** 2).sum())),
     "no recipe": lambda: torch.linalg.inv(distances().abs() + torch.eye(6)),
@@ -80,7 +110,9 @@ MADE = {
     "positions": lambda: torch.stack(torch.where(distances() >= -9)).sum(0).view(6, 6),
     "a script": lambda: torch.tensor(by_a_script()).view(2, 6, 6).sum(0),
     **{f.__name__: f for f in (with_its_source_changed, changed_after_a_use, in_a_long_loop)},
-    **{f.__name__: f for f in (changed_through_a_view, changed_by_numpy)},
+    **{f.__name__: f for f in (changed_through_a_view, changed_by_numpy, through_its_pointer)},
+    **{f.__name__: f for f in (as_the_data_of_another, viewed_before_its_layout_changes)},
+    **{f.__name__: f for f in (read_in_inference_mode, under_another_default_dtype)},
 }
 
 
@@ -101,16 +133,22 @@ def test_a_deferred_tensor_has_the_values_of_plain_pytorch(name):
     declared = trace(declare, [(6, 6)])
     (actual,) = evaluate(declared.inputs, declared.outputs, [np.zeros((6, 6), "float32")])
     np.testing.assert_allclose(actual, expected.float(), rtol=1e-6)
-    assert kept[0].dtype == expected.dtype and torch.equal(kept[0], expected)
+    assert kept[-1].dtype == expected.dtype and torch.equal(kept[-1], expected)
 
 
 @pytest.mark.usefixtures("_all_is_large")
-@pytest.mark.parametrize(
-    "use",
-    [np.asarray, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t)), torch.nn.Parameter],
-)
-def test_a_tensor_that_outlives_the_declaration_turns_into_a_plain_one(use):
+def test_a_tensor_that_outlives_the_declaration_is_a_plain_one():
     kept = []
-    trace(lambda x: kept.append(distances().float()) or x + kept[0], [(6, 6)])
-    assert type(kept[0]) is deferring.Deferred
-    assert use(kept[0]).tolist() == distances().tolist() and type(kept[0]) is torch.Tensor
+
+    def declare(x):
+        kept.append(distances().float()[1:])
+        assert type(kept[0]) is deferring.Deferred
+        return x + kept[0]
+
+    trace(declare, [(5, 6)])
+    assert type(kept[0]) is torch.Tensor and kept[0].tolist() == distances()[1:].tolist()
+
+
+def test_a_value_that_overflows_is_refused():
+    with pytest.raises(ArgumentError, match="overflow"):
+        trace(lambda x: x + torch.full((1024, 1024), 300, dtype=torch.uint8)[0], [(1024,)])

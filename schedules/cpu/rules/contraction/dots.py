@@ -19,10 +19,11 @@ from opkiln.schedules.analysis.costs import cost, size_in_bytes
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import flat_offset, stride
 from opkiln.schedules.cpu.rules import tiling
-from opkiln.schedules.cpu.rules.context import LINE, Builder, Context
-from opkiln.schedules.cpu.rules.contraction.sides import Sides
+from opkiln.schedules.cpu.rules.context import Builder, Context
+from opkiln.schedules.cpu.rules.contraction.sides import LARGE_MATRIX, Sides
 from opkiln.schedules.cpu.rules.vectorise import accumulation, nest
 from opkiln.schedules.cpu.statements import Nest, Prefetch, Statement, loops, when
+from opkiln.schedules.interface.program import ALIGNMENT
 from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import fetch_at, flatten
 
@@ -30,7 +31,6 @@ from opkiln.schedules.lowering.memory import fetch_at, flatten
 _MOST_COLUMNS = 16  # that a tuner may try
 _FEW_COLUMNS = 12  # up to which this beats a register tile, with vectors of a whole line
 _LEAST_ROWS, _LEAST_VECTORS = 64, 8  # the second along the sum, to pay for folding the lanes
-_LARGE_MATRIX = 1 << 18  # elements, for which a run-time batch is worth a second kernel
 _LIGHT = 4  # the cost of an element of the rows, which each tile of columns computes again
 _SIDE = 4  # of a tile of totals
 _TASK_ELEMENTS, _TASK_ROWS = 1 << 15, (16, 64)
@@ -50,7 +50,7 @@ def fit(sides: Sides) -> bool:
         and volume(contraction.columns, Assume.SINGLE) <= _MOST_COLUMNS
         and rows >= _LEAST_ROWS
         and depth >= _LEAST_VECTORS * context.lanes(sides.dtype)
-        and (count(sides).op is Op.CONST or rows * depth >= _LARGE_MATRIX)
+        and (count(sides).op is Op.CONST or rows * depth >= LARGE_MATRIX)
         and all(stride(flat_offset(e), axis) == 1 for e in loads if e.uses(axis))
         and cost(sides.left) <= _LIGHT
         and not context.is_constant(*sides.left)  # packed once, that makes the better columns
@@ -63,7 +63,7 @@ def count(sides: Sides) -> Expr:
 
 def most_columns(context: Context) -> int:
     """Return up to how many columns dot products are the faster."""
-    return _FEW_COLUMNS if context.lanes("float32") >= LINE else 1
+    return _FEW_COLUMNS if context.machine.vector_bytes >= ALIGNMENT else 1
 
 
 def plan(builder: Builder, sides: Sides) -> list[Statement]:

@@ -18,7 +18,8 @@ from opkiln.schedules.lowering.memory import with_fetches
 
 # Rows this far apart along the depth would each fall on a page of their own.
 FAR_STRIDE = 512
-# These two are rough estimates.
+# These are rough estimates.
+LARGE_MATRIX = 1 << 18  # elements, for which a small run-time batch is worth code of its own
 _OTHER_OPERATION = 0.6  # beside a multiply-add, which fewer of the core's units can do
 _WORTH_UNPACKING = 0.75  # the share of an operand's bytes that its parts may take
 

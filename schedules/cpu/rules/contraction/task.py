@@ -25,13 +25,12 @@ from opkiln.schedules.cpu.rules.contraction import blocking, registers
 from opkiln.schedules.cpu.rules.contraction.blocking import BlockConfig
 from opkiln.schedules.cpu.rules.contraction.panels import Panels
 from opkiln.schedules.cpu.rules.contraction.registers import MatrixTile, RegisterTile, TileAxes
-from opkiln.schedules.cpu.rules.contraction.sides import Sides
+from opkiln.schedules.cpu.rules.contraction.sides import LARGE_MATRIX, Sides
 from opkiln.schedules.cpu.rules.vectorise import nest
 from opkiln.schedules.cpu.statements import Nest, Statement, loops, when
 from opkiln.schedules.lowering.memory import fetch, fetch_at, flatten
 
-_LARGE_MATRIX = 1 << 18  # elements; a rough estimate
-_SHALLOW = 128  # terms; likewise
+_SHALLOW = 128  # terms; a rough estimate
 _WHOLE = 1 << 20  # a block that cuts nothing
 
 
@@ -135,7 +134,7 @@ class _Task:
         return self._on_vectors()
 
     def _may_be_single(self, side: Sequence[Expr], other: Sequence[Expr]) -> bool:
-        is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= _LARGE_MATRIX
+        is_large = volume([*other, *self.sides.depth], Assume.SINGLE) >= LARGE_MATRIX
         return is_large and volume(side, Assume.SINGLE) == 1
 
     def _on_vectors(self) -> list[Statement]:
