@@ -44,7 +44,7 @@ def along_streams(context: Context, nest: Nest) -> Nest:
         if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
     # The rows of a shortcut are too short to be streams.
-    each = tuple(Prefetch(t, t, index.integer(_AHEAD), into_l1=True) for t in reads)
+    each = tuple(Prefetch(t, t, index.integer(2 * _AHEAD), into_l1=True) for t in reads)
     nest = _throughout(nest, each)
     return replace(nest, prefetches=tuple(hints), steps=_steps_in_a_line(nest, hints))
 
