@@ -21,6 +21,7 @@ _LONGEST_UNROLLED_PERIOD = 8
 _LARGEST_BODY = 900  # nodes, with all unrolled copies
 _LONGEST_WHOLE = 8  # steps of an axis that is fully unrolled
 _PER_ROW = 8  # registers for each copy of a row
+_LONG_ROW = 4096  # elements
 _COSTLY = 8  # operations that are worth sharing between copies
 
 
@@ -78,7 +79,7 @@ def copies_by_axis(
             take(axis, extent if is_whole else _even(min(left, 4 if loops else spare), extent))
         elif savings[axis] > 0.5 and rank == 0 and is_cached:
             take(axis, _even(min(left, 4), extent))
-        elif savings[axis] > 0.5 and rank == 0 and lanes >= LINE:  # each load is a whole line
+        elif savings[axis] > 0.5 and rank == 0 and _waits_for_loads(vector, lanes, writes):
             take(axis, _even(min(left, 2), extent))
     if vector is not None:
         # Then each copy picks its lanes in the same pattern at every step.
@@ -89,6 +90,13 @@ def copies_by_axis(
         fits = room // math.prod(unroll.values())
         take(vector, min(wanted, fits, HIDES_LATENCY, math.ceil(typical(vector.extent) / lanes)))
     return unroll
+
+
+def _waits_for_loads(vector: Expr | None, lanes: int, writes: Sequence[Expr]) -> bool:
+    """Return whether each load is a whole line, and they are a window's or from beyond L1."""
+    tensors = [e.data for e in find(Op.FETCH, *writes)]
+    is_long = vector is not None and typical(vector.extent) >= _LONG_ROW
+    return lanes >= LINE and (is_long or len(set(tensors)) < len(tensors))
 
 
 def _even(most: int, extent: int) -> int:
