@@ -143,5 +143,6 @@ def _tiles(
     read = dict.fromkeys(e.data for e in find(Op.LOAD, *sides.left))
     far = [tensor for tensor in read if size_in_bytes(tensor) > context.machine.l2_bytes]
     hints = [Prefetch(t, t, integer(_AHEAD // itemsize(t.dtype)), into_l1=True) for t in far]
+    hints = hints if width > 1 else []  # one column is quick enough for the hardware to follow
     writes, unroll = reductions.rewrite(flatten(store), along_lanes), {down: height, across: width}
     return Nest((down, across), tuple(writes), lane, None, unroll, tuple(hints))
