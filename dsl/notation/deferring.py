@@ -119,7 +119,8 @@ def call(key: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     if is_wanted and _is_plain(options) and all(map(_may_wait, leaves)):
         # The call itself will say what is wrong with it.
         with contextlib.suppress(RuntimeError, ValueError, TypeError, IndexError):
-            made = _stand_in(key, function, args, options)
+            tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            made = _stand_in(key, function, args, options, tensors)
     if made is None or deferred is None:
         for leaf in () if function in _QUESTIONS else leaves:
             _make_plain(leaf)  # a setter would not ask its value's class
@@ -155,9 +156,10 @@ def _frozen(tensor: torch.Tensor) -> Any:
     return tensor._call if isinstance(tensor, Deferred) else tensor.clone()
 
 
-def _stand_in(key: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
+def _stand_in(
+    key: str, function: Any, args: Any, options: dict[str, Any], tensors: list[torch.Tensor]
+) -> Any:
     """Return a `Deferred` like the result, or the argument that is the result, or None."""
-    tensors = [leaf for leaf in tree_leaves((args, options)) if isinstance(leaf, torch.Tensor)]
     name = key.rpartition(".")[2]
     if name in _FILLS and not tensors:
         like = function(*args, **options | {"device": "meta"})

@@ -34,8 +34,9 @@ def doubling_vectors(
         maps = {s.outputs[0]: s for s in whole if not outer_reductions(s.values)}
         stages = []
         for stage in graph.stages:
-            is_held = any(domain.holds(stage) for domain in domains)
-            stages += [stage] if is_held else _doubled(stage, maps, constants, in_place)
+            parts = _doubled(stage, maps, constants, in_place)
+            is_held = len(parts) > 1 and any(domain.holds(stage) for domain in domains)
+            stages += [stage] if is_held else parts
         if len(stages) == len(graph.stages):
             return graph
         return replace(graph, stages=tuple(needed_stages(stages, graph.results)))

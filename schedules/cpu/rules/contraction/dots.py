@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, Expr, Tensor, find, integer, variable
+from opkiln.dsl.ir.expr import ONE, TRUE, Expr, Tensor, find, integer, variable
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, Values
@@ -84,7 +84,7 @@ def plan(builder: Builder, sides: Sides) -> list[Statement]:
     def multiply(width: int) -> Nest:
         return _tiles(sides, total, totals, rows, column, width)
 
-    is_single = logic.below(columns, 2) if most > 1 else logic.below(0, 1)
+    is_single = logic.below(columns, 2) if most > 1 else TRUE
     width = math.ceil(most / math.ceil(most / _SIDE))
     store = contraction.finished([load(totals, [column, tiling.flat_position(rows)])])
     store = store.at(tiling.positions(rows) | at_column)

@@ -41,10 +41,10 @@ class Task:
         self.columns = tiling.cut_box(convolution.columns, config.columns)
         self.channels = tiling.bounded_box(convolution.channels, config.depth)
         self.divides_columns = config.divides_columns or bool(tiling.outer_axes(self.channels))
-        others = [*convolution.batch, *tiling.outer_axes(self.columns) * self.divides_columns]
+        divided = tiling.outer_axes(self.columns) if self.divides_columns else []
         self.patches = tiling.shared_evenly(
             tiling.fitted_box(convolution.patch_axes, config.patches),
-            index.product(axis.extent for axis in others),
+            index.product(axis.extent for axis in (*convolution.batch, *divided)),
             self.context.machine.threads,
         )
         tile = RegisterTile(config.tile_rows, config.tile_vectors, self.lanes)
