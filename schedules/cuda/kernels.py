@@ -57,6 +57,8 @@ class Kernel:
     shared: list[Tensor] = field(default_factory=list)
     private: list[Tensor] = field(default_factory=list)  # each thread's own
     is_reproducible: bool = True
+    residents: int = 1  # blocks for which a multiprocessor's registers must suffice
+    alignment: int = BANKS_BYTES  # of each shared array
 
     @classmethod
     def of(cls, blocks: Expr, threads: int) -> "Kernel":
@@ -68,10 +70,10 @@ class Kernel:
 
     @property
     def shared_bytes(self) -> int:
-        return (
-            sum(-(-t.shape[0].data * itemsize(t.dtype) // BANKS_BYTES) for t in self.shared)
-            * BANKS_BYTES
-        )
+        return sum(map(self.room_for, self.shared))
+
+    def room_for(self, shared: Tensor) -> int:
+        return -(-shared.shape[0].data * itemsize(shared.dtype) // self.alignment) * self.alignment
 
     def new_shared(self, name: str, size: int, dtype: str) -> Tensor:
         self.shared.append(Tensor(name, (integer(size),), dtype))

@@ -1,16 +1,15 @@
 """Have TVM print low-level functions as CUDA, and keep the text with how to launch it."""
 
 import os
-from importlib import resources
 
 import tvm
 import tvm_ffi
 
 from opkiln.dsl import process
 from opkiln.dsl.errors import ExecutionError
-from opkiln.schedules.interface.grid import Launch, first_level, mma_struct
-from opkiln.schedules.interface.instructions import GPU, Instruction
+from opkiln.schedules.interface.grid import Launch
 from opkiln.targets.cuda.code import LATCH, Code
+from opkiln.targets.cuda.prelude import prelude_for
 
 # Where there is a driver, TVM would otherwise compile the text itself, with fast math.
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
@@ -24,33 +23,7 @@ def generate(module: tvm.IRModule) -> Code:
     kernels = "".join(_print(name, functions[name]) for name in ordered)
     launches = {name: Launch.of(functions[name]) for name in ordered}
     has_checks = any(launch.checks for launch in launches.values())
-    return Code(_prelude(kernels + LATCH * has_checks) + kernels, launches)
-
-
-def _prelude(kernels: str) -> str:
-    """Return the device functions that `kernels` call, and those that they do in turn."""
-    folder = resources.files(__package__)
-    common, *sections = folder.joinpath("prelude.h").read_text().split("//---")
-    for header in ("instructions.h", "tiles.h"):
-        sections += folder.joinpath(header).read_text().split("//---")[1:]
-    sections += map(_mma_section, GPU)
-    needed = ""
-    for section in reversed(sections):
-        names, _, text = section.partition("\n")
-        if any(name in kernels or name in needed for name in names.split()):
-            needed = text + needed
-    return f"{common}{needed}\n"
-
-
-def _mma_section(row: Instruction) -> str:
-    name, total = mma_struct(row), 'float, "+f"' if row.total == "float32" else 'int, "+r"'
-    # The text may be compiled again, for an older GPU than it was planned for.
-    level = first_level(row)
-    return (
-        f"{name},\n#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < {10 * level}\n"
-        f'#error "tensor cores take {row.left} only from sm_{level}; build for this GPU\'s arch"\n'
-        f'#endif\nOPKILN_MMA({name}, "{row.intrinsic}", {total})\n'
-    )
+    return Code(prelude_for(kernels + LATCH * has_checks) + kernels, launches)
 
 
 def _print(name: str, function: tvm.tirx.PrimFunc) -> str:

@@ -65,6 +65,8 @@ def compile_for(source: str, architecture: str) -> Binary:
     """Return a cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
     if version() is None:
         raise ExecutionError(MISSING)
+    # Code for sm_90a has wgmma, and runs on the same GPUs.
+    architecture = "sm_90a" if architecture == "sm_90" else architecture
     data, log = (_with_nvrtc if _nvrtc() else _with_nvcc)(source, architecture)
     if data is None:
         raise ExecutionError(f"{version()} could not compile for {architecture}:\n{log.strip()}")

@@ -171,12 +171,18 @@ class _Loaded:
             for name in code.functions
         }
         self._latches: dict[int, ctypes.c_int64] = {}
+        self._dynamic_bytes = {name: each.dynamic_bytes for name, each in code.launches.items()}
+        for name, size in self._dynamic_bytes.items():
+            if size:
+                most = Constant.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call("cuFuncSetAttribute", self._functions[name], most, size)
 
     def launch(
         self, name: str, blocks: int, threads: int, spans: list[Span], sizes: list[int], stream: int
     ) -> None:
         grid, block, table = (blocks, 1, 1), (threads, 1, 1), argument_table(spans, sizes)
-        call("cuLaunchKernel", self._functions[name], *grid, *block, 0, stream, table, None)
+        shared = self._dynamic_bytes.get(name, 0)
+        call("cuLaunchKernel", self._functions[name], *grid, *block, shared, stream, table, None)
 
     def latch(self, check: int, status: Span, stream: int) -> None:
         if check not in self._latches:

@@ -1,5 +1,57 @@
 // The instructions that CUDA C++ has no function for. The emulator has its own of each.
 
+//--- OPKILN_SHARED
+#ifndef OPKILN_EMULATED
+extern __shared__ __align__(1024) char opkiln_dynamic_memory[];
+#define OPKILN_SHARED(offset, bytes) ((void *)(opkiln_dynamic_memory + (offset)))
+#endif
+
+//--- opkiln_maximum opkiln_minimum
+// A NaN wins, and -0 is less than +0.
+OPKILN_INLINE float opkiln_maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800 && !defined(OPKILN_EMULATED)
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  if (a == b) return opkiln_bits<float>(opkiln_bits<uint>(a) & opkiln_bits<uint>(b));
+  return a > b || a != a ? a : b;
+#endif
+}
+OPKILN_INLINE float opkiln_minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800 && !defined(OPKILN_EMULATED)
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return -opkiln_maximum(-a, -b);
+#endif
+}
+
+//--- opkiln_to_bfloat16
+// Rounds two numbers to nearest, or else towards zero, into the halves of a word.
+template <bool IsNearest> OPKILN_INLINE uint opkiln_to_bfloat16_pair(float low, float high) {
+  uint pair = 0;
+#if __CUDA_ARCH__ >= 800 && !defined(OPKILN_EMULATED)
+  if (IsNearest) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  for (int i = 0; i < 2; ++i) {
+    float x = i ? high : low;
+    uint bits = opkiln_bits<uint>(x);
+    pair |= (x != x ? 0x7fff : (bits + IsNearest * (0x7fff + (bits >> 16 & 1))) >> 16) << 16 * i;
+  }
+#endif
+  return pair;
+}
+OPKILN_INLINE ushort opkiln_to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800 && !defined(OPKILN_EMULATED)
+  ushort bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  return opkiln_to_bfloat16_pair<true>(x, 0);
+#endif
+}
+
 //--- opkiln_copy_async opkiln_commit opkiln_wait
 #ifndef OPKILN_EMULATED
 // Starts a copy to shared memory. Unless `is_real`, it reads nothing and writes zeros.
@@ -70,4 +122,24 @@ OPKILN_INLINE uint opkiln_to_tf32(float x) {
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));        \
     }                                                                                      \
   };
+#endif
+
+//--- OPKILN_HAS_WGMMA opkiln_publish
+// Only sm_90a has wgmma. Code that was planned for it runs on mma.sync anywhere else.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define OPKILN_HAS_WGMMA 1
+OPKILN_INLINE uint opkiln_shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+// Lets wgmma see what this thread has written or copied to shared memory, after the next barrier.
+OPKILN_INLINE void opkiln_publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+OPKILN_INLINE void opkiln_wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+OPKILN_INLINE void opkiln_wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> OPKILN_INLINE void opkiln_wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+// Keeps the compiler from moving a use of the register past those instructions.
+OPKILN_INLINE void opkiln_pin(float &x) { asm volatile("" : "+f"(x)::"memory"); }
+OPKILN_INLINE void opkiln_pin(int &x) { asm volatile("" : "+r"(x)::"memory"); }
+OPKILN_INLINE void opkiln_pin(uint &x) { asm volatile("" : "+r"(x)::"memory"); }
+#elif !OPKILN_HAS_WGMMA
+OPKILN_INLINE void opkiln_publish() {}
 #endif

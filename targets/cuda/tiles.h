@@ -13,16 +13,20 @@ template <class T, int LineStride, int ElementStride> struct opkiln_strided {
 
 //--- opkiln_swizzled
 // The 16-byte chunks of each line are permuted, so that no access below meets a bank twice. The
-// pattern repeats every 16 lines, and but for bytes that are not deep, every 8.
-template <class T, int Width, bool IsDeep> struct opkiln_swizzled {
-  typedef T Bits;
+// pattern repeats every 16 lines, and but for bytes that are not deep, every 8. Lines of more than
+// 128 bytes are cut into panels. For halves and deep bytes, that is the layout which wgmma reads.
+template <class T, int Lines, int Width, bool IsDeep> struct opkiln_swizzled {
+  typedef T Bits, Value;
+  typedef opkiln_swizzled Plane;
   static constexpr bool is_deep = IsDeep;
-  static constexpr uint width = Width, chunk = 16 / sizeof(T), chunks = Width / chunk;
+  static constexpr uint pieces = 1, size = Lines * Width, chunk = 16 / sizeof(T);
+  static constexpr uint width = Width < 8 * chunk ? Width : 8 * chunk, panel = Lines * width;
   OPKILN_INLINE uint at(uint line, uint element) {
-    if (sizeof(T) == 1 && !IsDeep) line = (line & ~14u) | (line >> 1 & 6) | (line << 2 & 8);
-    uint row = chunks < 8 ? line * chunks / 8 : line;
-    uint key = (row ^ (row << 2 & 4)) & (chunks < 8 ? chunks - 1 : 7);
-    return line * Width + (element ^ key * chunk);
+    constexpr bool is_mixed = sizeof(T) == 1 && !IsDeep;
+    if (is_mixed) line = (line & ~14u) | (line >> 1 & 6) | (line << 2 & 8);
+    uint row = line / (8 * chunk / width);
+    if (is_mixed || sizeof(T) == 4) row ^= row << 2 & 4;
+    return element / width * panel + line * width + (element % width ^ row % (width / chunk) * chunk);
   }
   OPKILN_INLINE const T *find(const T *tile, uint place, uint term) {
     return tile + (IsDeep ? at(place, term) : at(term, place));
@@ -102,12 +106,14 @@ OPKILN_INLINE void opkiln_multiply(Total *totals, const typename Left::Bits *lef
 
 //--- opkiln_multiply_floats
 // The same for one row of fragments, with no rounding of operands, and the terms in order.
-template <int Columns, int Depth, class Left, class Right>
-OPKILN_INLINE void opkiln_multiply_floats(float *totals, const float *left, uint row, const float *right, uint column) {
+template <class LeftKind, class RightKind, int Columns, int Depth, class Left, class Right>
+OPKILN_INLINE void opkiln_multiply_floats(float *totals, const typename Left::Bits *left, uint row,
+                                          const typename Right::Bits *right, uint column) {
   row += threadIdx.x % 32 / 4, column += threadIdx.x % 4 * 2;
 #pragma unroll 2
   for (int k = 0; k < Depth; k += 4) {
-    alignas(16) float a[2][4], b[4];
+    alignas(16) typename Left::Value a[2][4];
+    alignas(16) typename Right::Value b[4];
     Left::template read<4, true>(a[0], left, row, k);
     Left::template read<4, true>(a[1], left, row + 8, k);
 #pragma unroll
@@ -116,7 +122,7 @@ OPKILN_INLINE void opkiln_multiply_floats(float *totals, const float *left, uint
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float &total = totals[j / 2 * 4 + i / 4 * 2 + j % 2];
-        total = fmaf(a[i / 4][i % 4], b[i % 4], total);
+        total = fmaf(LeftKind::widen(a[i / 4][i % 4]), RightKind::widen(b[i % 4]), total);
       }
     }
   }
@@ -211,7 +217,7 @@ OPKILN_INLINE void opkiln_weigh_floats(float *totals, const float *weights, cons
       }
 #pragma unroll
       for (int f = 0; f < 2 * Features; ++f) {
-        alignas(8) typename Tile::Bits b[2];
+        alignas(8) typename Tile::Value b[2];
         Tile::template read<2, false>(b, tile, 8 * f + threadIdx.x % 4 * 2, j / 2 * 8 + 2 * owner + j % 2);
 #pragma unroll
         for (int i = 0; i < 4; ++i)

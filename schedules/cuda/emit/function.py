@@ -17,7 +17,7 @@ from opkiln.schedules.cuda.emit import memory
 from opkiln.schedules.cuda.emit.operations import index_type, operation
 from opkiln.schedules.cuda.emit.scope import Environment, Scope, call, convert, memory_type, number
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Loop, Statement
-from opkiln.schedules.interface.gpu import BANKS_BYTES, VECTOR_BYTES
+from opkiln.schedules.interface.gpu import STATIC_SHARED_BYTES, VECTOR_BYTES
 from opkiln.schedules.lowering.memory import with_fetches
 from opkiln.schedules.lowering.tir import Value, sequence
 
@@ -44,8 +44,7 @@ def emit_kernel(
             (number(2**60, "int64"),), dtype, label, data_alignment=itemsize(dtype), layout=None
         )
         scope.statements.append(tirx.DeclBuffer(buffers[tensor], data=pointers[-1]))
-    for t in kernel.shared:
-        buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "shared", BANKS_BYTES)
+    buffers |= _shared_arrays(scope, kernel)
     for t in kernel.private:
         buffers[t] = scope.allocate(t.name, t.shape[0].data, t.dtype, "local", VECTOR_BYTES)
     _emit_all(scope, kernel.body)
@@ -55,9 +54,28 @@ def emit_kernel(
         axis = tirx.IterVar(None, var, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(axis, "thread_extent", number(extent), body)
     attributes = {"global_symbol": name, "calling_conv": _DEVICE_KERNEL, "tirx.noalias": True}
-    # Unless told that one block will do, ptxas spills a few registers to fit in one more.
-    attributes["tirx.launch_bounds_min_blocks_per_sm"] = 1
+    # Unless told how many blocks will do, ptxas spills a few registers to fit in one more.
+    attributes["tirx.launch_bounds_min_blocks_per_sm"] = kernel.residents
     return tirx.PrimFunc([*pointers, *sizes.values()], body).with_attr(attributes)
+
+
+def _shared_arrays(scope: Scope, kernel: Kernel) -> dict[Tensor, Any]:
+    """Declare the arrays, or where they are too large for that, find them in dynamic memory."""
+    buffers, offset = {}, 0
+    for t in kernel.shared:
+        size, dtype = t.shape[0].data, memory_type(t.dtype)
+        if kernel.shared_bytes <= STATIC_SHARED_BYTES:
+            buffers[t] = scope.allocate(t.name, size, t.dtype, "shared", kernel.alignment)
+            continue
+        pointer = tirx.Var(t.name, ir.PointerType(ir.PrimType(dtype), "global"))
+        place = number(offset), number(size * itemsize(dtype))
+        buffers[t] = tirx.decl_buffer((number(size),), dtype, t.name, layout=None)
+        scope.statements += [
+            tirx.Bind(pointer, tirx.call_extern(pointer.ty, "OPKILN_SHARED", *place)),
+            tirx.DeclBuffer(buffers[t], data=pointer),
+        ]
+        offset += kernel.room_for(t)
+    return buffers
 
 
 def _compute(scope: Scope, e: Expr) -> Value:

@@ -37,6 +37,8 @@ def operation(scope: Scope, e: Expr) -> Value:
         return _index(scope, e)
     if e.op is Op.CONST:
         return _constant(e)
+    if (function := _by_instruction(e)) is not None:
+        return call(register_type(e.dtype), function, *map(scope.value, e.args))
     if (simpler := arithmetic.expand(e)) is not None:
         return scope.value(simpler)
     args, dtype = [scope.value(arg) for arg in e.args], register_type(e.dtype)
@@ -60,6 +62,14 @@ def operation(scope: Scope, e: Expr) -> Value:
     if e.op in (Op.SHUFFLE, Op.POPCOUNT, Op.CLZ):
         return call(dtype, f"opkiln_{e.op}", *args)
     return call(dtype, _LIBRARY[e.op] + "f" * (e.dtype == "float32"), *args)
+
+
+def _by_instruction(e: Expr) -> str | None:
+    """Return the device function for what would be expanded, but is one instruction on a GPU."""
+    if e.op in (Op.MIN, Op.MAX) and e.dtype == "float32":
+        return f"opkiln_{e.op}imum"
+    is_rounding = e.op is Op.CAST and e.dtype == "bfloat16" and e.args[0].op is not Op.ROUNDED
+    return "opkiln_to_bfloat16" if is_rounding and e.args[0].dtype == "float32" else None
 
 
 def _constant(e: Expr) -> Value:

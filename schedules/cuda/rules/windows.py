@@ -27,7 +27,7 @@ from opkiln.schedules.cuda.rules.threads import (
     writes_of,
 )
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
+from opkiln.schedules.interface.gpu import STATIC_SHARED_BYTES, WARP
 from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
 # These figures are rough estimates.
@@ -70,7 +70,7 @@ def match(context: Context, stage: Stage) -> Match | Declined:
     is_inside = logic.all_of(logic.below(moved[axis], axis.extent) for axis in inner)
     store, points = Store.of(stage).at(moved).only_where(is_inside), list(inner.values())
 
-    regions, room = dict[Expr, Region](), MOST_SHARED_BYTES // 2
+    regions, room = dict[Expr, Region](), STATIC_SHARED_BYTES // 2
     for e in substitute_all(loads, moved):
         region = region_of(e, [*points, *taps])
         size = size_of(region.axes)

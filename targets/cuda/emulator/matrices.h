@@ -30,6 +30,19 @@ inline double element_of(uint32_t word, int i, Type type) {
   }
 }
 
+inline void left_fragments(Operands *const *warp, Type type, double (*a)[32]) {
+  int count = elements_in_register(type);
+  for (int lane = 0; lane < 32; ++lane)
+    for (int r = 0; r < 4; ++r)
+      for (int i = 0; i < count; ++i)
+        a[lane / 4 + r % 2 * 8][(lane % 4 + r / 2 * 4) * count + i] = element_of(warp[lane]->a[r], i, type);
+}
+
+inline void add_to_total(void *totals, int i, double sum, Type factors) {
+  if (factors >= kS8) ((uint32_t *)totals)[i] += int32_t(sum);
+  else ((float *)totals)[i] += sum;
+}
+
 struct Mma {
   const char *opcode = nullptr;
   Type left, right;
@@ -50,20 +63,17 @@ struct Mma {
   void run(Operands *const *warp) const {
     double a[16][32], b[8][32];
     int count = elements_in_register(left);
+    left_fragments(warp, left, a);
     for (int lane = 0; lane < 32; ++lane)
-      for (int i = 0; i < count; ++i) {
-        int group = lane / 4, k = lane % 4 * count + i;
-        for (int r = 0; r < 4; ++r)
-          a[group + r % 2 * 8][k + r / 2 * depth / 2] = element_of(warp[lane]->a[r], i, left);
-        for (int r = 0; r < 2; ++r) b[group][k + r * depth / 2] = element_of(warp[lane]->b[r], i, right);
-      }
+      for (int r = 0; r < 2; ++r)
+        for (int i = 0; i < count; ++i)
+          b[lane / 4][(lane % 4 + r * 4) * count + i] = element_of(warp[lane]->b[r], i, right);
     for (int lane = 0; lane < 32; ++lane)
       for (int i = 0; i < 4; ++i) {
         const double *row = a[lane / 4 + i / 2 * 8], *column = b[lane % 4 * 2 + i % 2];
         double sum = 0;
         for (int k = 0; k < depth; ++k) sum += row[k] * column[k];
-        if (left >= kS8) ((uint32_t *)warp[lane]->totals)[i] += int32_t(sum);
-        else ((float *)warp[lane]->totals)[i] += sum;
+        add_to_total(warp[lane]->totals, i, sum, left);
       }
   }
 };

@@ -12,11 +12,12 @@
 
 #include "counters.h"
 #include "matrices.h"
+#include "wgmma.h"
 
 namespace {
 
 constexpr int kWarp = 32, kMostThreads = 1024, kMany = -1;
-constexpr size_t kStackBytes = 256 << 10, kMostSharedBytes = 48 << 10;
+constexpr size_t kStackBytes = 256 << 10, kMostSharedBytes = 99 << 10;
 
 enum State { kReady, kAtWarp, kAtBarrier, kDone };
 // An asynchronous copy, which takes effect only when its thread waits for its group.
@@ -33,10 +34,13 @@ struct Fiber {
   uint64_t turns;  // a hash of the loops that it is in, and of their turns
   int groups;  // of copies, that it has committed
   std::vector<Copy> copies;
+  int publications;  // fences so far that let wgmma see its writes
+  int product_groups;
+  std::vector<Product> products;  // of its warp, if it is the first
 };
 struct Span { uint64_t start, size; };
 // The latest accesses to a byte of shared memory. An epoch lasts from one barrier to the next.
-struct Cell { uint64_t written_in, read_in, awaited_since; int writer, reader; };
+struct Cell { uint64_t written_in, read_in, awaited_since; int writer, reader, publications; };
 
 Fiber fibers[kMostThreads];
 Cell cells[kMostSharedBytes];
@@ -99,7 +103,7 @@ void touch_shared(Cell *cell, size_t size, bool is_write) {
     if (is_write) {
       if (cell->read_in == epoch && cell->reader != thread)
         stop("a race in shared memory: another thread read what this one writes, with no barrier between");
-      cell->written_in = epoch, cell->writer = thread;
+      cell->written_in = epoch, cell->writer = thread, cell->publications = fibers[thread].publications;
     } else {
       if (cell->written_in < first_epoch)
         stop("a race in shared memory: a read of what no thread is sure to have written");
@@ -138,6 +142,21 @@ Cell *cells_of(const void *pointer) {
       return cells + shared_before + offset;
 }
 
+// Checks wgmma's read of the 16 bytes at an address in shared memory, and returns them.
+const void *read_chunk(uint32_t address) {
+  uint64_t offset = address;
+  for (int i = 0; i < shared_count; offset -= (spans[i++].size + 1023) / 1024 * 1024) {
+    if (offset >= spans[i].size) continue;
+    const void *chunk = (const char *)spans[i].start + offset;
+    const Cell *cell = touch(nullptr, chunk, 16, 16, false);
+    for (int n = 0; n < 16; ++n)
+      if (cell[n].publications == fibers[cell[n].writer].publications)
+        stop("wgmma reads what thread %d wrote, with no proxy fence between", cell[n].writer);
+    return chunk;
+  }
+  stop("wgmma reads out of bounds");
+}
+
 // Waits for the warp. Its first thread then gets all their operands, and acts for the others.
 template <class T> bool gather(const void *site, T *own, T **all) {
   fibers[thread].site = site, fibers[thread].operands = own;
@@ -170,7 +189,10 @@ bool run_warp(int first, int end) {
 
 bool run_block() {
   first_epoch = epoch + 1;
-  for (int i = 0; i < thread_count; ++i) fibers[i].turns = fibers[i].exchanges = fibers[i].groups = 0, fibers[i].copies.clear();
+  for (Fiber *fiber = fibers; fiber < fibers + thread_count; ++fiber) {
+    fiber->turns = fiber->exchanges = fiber->groups = fiber->product_groups = 0;
+    fiber->copies.clear(), fiber->products.clear();
+  }
   do {
     ++epoch;
     for (int i = 0; i < thread_count; i += kWarp)
@@ -198,7 +220,7 @@ const char *opkiln_launch(void (*kernel)(void **), void **table, int blocks, int
   size_t shared_bytes = 0;
   for (int i = 0; i < shared_arrays; ++i) shared_bytes += memory[i].size;
   if (threads > kMostThreads) return "a block has more than 1024 threads";
-  if (shared_bytes > kMostSharedBytes) return "a block has more than 48 KiB of shared memory";
+  if (shared_bytes > kMostSharedBytes) return "a block has more than 99 KiB of shared memory";
   entry = kernel, arguments = table, spans = memory, thread_count = threads, *fault = 0;
   shared_count = shared_arrays, span_count = shared_arrays + buffers;
   mma = {}, counters = Counters(), counters.totals = counts;
@@ -262,7 +284,8 @@ void opkiln_wait_for_copies(int pending) {
   for (; copy != copies.end() && copy->group < fibers[thread].groups - pending; ++copy) {
     copy->from ? memcpy(copy->to, copy->from, copy->size) : memset(copy->to, 0, copy->size);
     Cell *cell = cells_of(copy->to);
-    for (int i = 0; i < copy->size; ++i) cell[i].awaited_since = 0, cell[i].written_in = epoch;
+    for (int i = 0; i < copy->size; ++i)
+      cell[i].awaited_since = 0, cell[i].written_in = epoch, cell[i].publications = fibers[thread].publications;
   }
   copies.erase(copies.begin(), copy);
 }
@@ -280,6 +303,41 @@ void opkiln_mma(const char *opcode, void *totals, const uint32_t *a, uint32_t b0
   if (opcode != mma.opcode && !mma.parse(opcode)) stop("%s is no known instruction", opcode);
   mma.run(warp);
   counters.add(kMmas), counters.add(kTensorMultiplyAdds, 16 * 8 * mma.depth);
+}
+
+// Each array starts at a multiple of 1,024, as the swizzle of wgmma needs.
+unsigned opkiln_shared_address(const void *pointer) {
+  uint64_t before = 0;
+  for (int i = 0; i < shared_count; before += (spans[i++].size + 1023) / 1024 * 1024)
+    if (uint64_t offset = (uint64_t)pointer - spans[i].start; offset < spans[i].size) return before + offset;
+  stop("a matrix descriptor of what is not shared memory");
+}
+
+void opkiln_publish() { ++fibers[thread].publications; }
+
+// It reads its tiles both now and at the wait, and the totals change only then.
+void opkiln_wgmma(const char *opcode, void *totals, const uint32_t *registers, uint64_t a, uint64_t b,
+                  bool adds, bool turns_a, bool turns_b) {
+  Operands own = {totals, registers}, *warp[kWarp];
+  if (!gather(__builtin_return_address(0), &own, warp)) return;
+  Product &product = fibers[thread].products.emplace_back();
+  if (thread_count % (4 * kWarp)) stop("wgmma needs whole warpgroups");
+  if (!product.parse(opcode, turns_a || turns_b)) stop("%s is no known instruction", opcode);
+  product.group = fibers[thread].product_groups, product.adds = adds;
+  product.start(warp, thread / kWarp % 4, {a, turns_a}, {b, turns_b}, read_chunk);
+  counters.add(kMmas), counters.add(kTensorMultiplyAdds, 16 * product.columns * product.depth);
+}
+
+void opkiln_wgmma_commit() { ++fibers[thread].product_groups; }
+
+void opkiln_wait_for_products(int pending) {
+  int own, *warp[kWarp];
+  if (!gather(__builtin_return_address(0), &own, warp)) return;
+  auto &products = fibers[thread].products;
+  auto product = products.begin();
+  for (; product != products.end() && product->group < fibers[thread].product_groups - pending; ++product)
+    product->finish(read_chunk);
+  products.erase(products.begin(), product);
 }
 
 #define OPKILN_HOOKS(size)                                                                        \

@@ -99,7 +99,7 @@ def _function(
     statuses = [i for i, buffer in enumerate(interface.buffers) if buffer.role == "status"]
     faults = {i: fault for fault, i in enumerate(statuses, codes.first_fault(interface))}
     steps = [
-        f'{{"{step.function}", {c(step.tasks)}, {launch.threads}, '
+        f'{{"{step.function}", {c(step.tasks)}, {launch.threads}, {launch.dynamic_bytes}, '
         f"{numbers([*launch.buffers, *range(len(interface.buffers), len(table))])}, "
         f"{numbers([n for i in launch.checks for n in (i, faults[i])])}}}"
         for step in interface.steps

@@ -14,6 +14,7 @@ enum {
   OPKILN_CUDA_ERROR_INVALID_PTX = 218,
   OPKILN_CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
   OPKILN_CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED = 115,
+  OPKILN_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
   OPKILN_CU_MEM_ALLOCATION_TYPE_PINNED = 1,
   OPKILN_CU_MEM_LOCATION_TYPE_DEVICE = 1,
   OPKILN_CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = 4,
@@ -33,6 +34,7 @@ enum {
   X(cuModuleLoadData, void **, const void *)                                                 \
   X(cuModuleUnload, void *)                                                                  \
   X(cuModuleGetFunction, void **, void *, const char *)                                      \
+  X(cuFuncSetAttribute, void *, int, int)                                                    \
   X(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
     unsigned, void *, void **, void **)                                                      \
   X(cuMemPoolCreate, void **, const void *)                                                  \
@@ -76,7 +78,7 @@ struct opkiln_kernel {
 };
 struct opkiln_step {
   const char *function;
-  int64_t blocks, threads;
+  int64_t blocks, threads, dynamic_bytes;
   const int *arguments; /* positions in the table of values, then -1 */
   const int *checks;    /* pairs of a status's position and its code, then -1 */
 };
@@ -207,12 +209,15 @@ static int opkiln_find(struct opkiln_kernel *kernel, struct opkiln_resident **fo
   return code;
 }
 
-static int opkiln_start(void *module, const char *name, unsigned blocks, unsigned threads,
-                        void **table, void *stream) {
+static int opkiln_start(void *module, const struct opkiln_step *step, void **table, void *stream) {
   void *function;
-  int result = opkiln_cuModuleGetFunction(&function, module, name);
+  int result = opkiln_cuModuleGetFunction(&function, module, step->function);
+  if (!result && step->dynamic_bytes)
+    result = opkiln_cuFuncSetAttribute(
+        function, OPKILN_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, step->dynamic_bytes);
   if (result) return result;
-  return opkiln_cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, table, NULL);
+  return opkiln_cuLaunchKernel(function, step->blocks, 1, 1, step->threads, 1, 1,
+                               step->dynamic_bytes, stream, table, NULL);
 }
 
 static int opkiln_launch(struct opkiln_resident *resident, const struct opkiln_step *step,
@@ -221,12 +226,13 @@ static int opkiln_launch(struct opkiln_resident *resident, const struct opkiln_s
   while (step->arguments[count] >= 0) count++;
   void *module = resident->module, *table[count + 1];
   for (int i = 0; i < count; i++) table[i] = &values[step->arguments[i]];
-  int result = opkiln_start(module, step->function, step->blocks, step->threads, table, stream);
+  int result = opkiln_start(module, step, table, stream);
   if (!result && *step->checks >= 0) result = opkiln_cuStreamIsCapturing(stream, &is_captured);
   for (const int *check = step->checks; !result && *check >= 0; check += 2) {
     int64_t status, *latch = resident->latches + (check[1] - resident->kernel->first_fault);
     if (is_captured) {
-      result = opkiln_start(module, "opkiln_latch", 1, 1, (void *[]){values + *check, &latch}, stream);
+      struct opkiln_step latching = {"opkiln_latch", 1, 1};
+      result = opkiln_start(module, &latching, (void *[]){values + *check, &latch}, stream);
       continue;
     }
     result = opkiln_cuMemcpyDtoHAsync_v2(&status, values[check[0]], sizeof status, stream);

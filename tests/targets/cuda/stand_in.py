@@ -88,7 +88,7 @@ class Driver:
         self.blocks, self.modules, self.pools = {}, {}, {}
         self._streams = {(device, 0): Stream(device) for device in (0, 1)}
         self._functions, self._events, self._handles = {}, {}, itertools.count(0x100)
-        self._thread = threading.local()
+        self._thread, self._dynamic_bytes = threading.local(), {}
 
     def _handle(self, name, values):
         self.calls.append(name := name.decode())
@@ -216,15 +216,24 @@ class Driver:
         self._functions[handle := next(self._handles)] = module, ctypes.string_at(name).decode()
         put(c_void_p, function, handle)
 
+    def cuFuncSetAttribute(self, function, which, value):
+        self._dynamic_bytes[self._functions[function]] = value
+        return 0 if which == 8 and value <= 227 << 10 else INVALID_VALUE
+
     def cuLaunchKernel(
         self, function, blocks, gy, gz, threads, by, bz, shared, stream, table, more
     ):
         (module, name), device = self._functions[function], self.device
-        if not blocks or gy * gz * by * bz != 1 or shared or more:
+        is_allowed = shared <= self._dynamic_bytes.get((module, name), 48 << 10)
+        if not blocks or gy * gz * by * bz != 1 or not is_allowed or more:
             return INVALID_VALUE
         if self.modules[module][0] != device:
             return INVALID_HANDLE
         source = self.modules[module][1].decode()
+        body = source.partition(f" {name}(")[2].partition("__global__")[0]
+        arrays = re.findall(r"OPKILN_SHARED\((\d+), (\d+)\)", body)
+        if any(int(offset) + int(size) > shared for offset, size in arrays):
+            return ILLEGAL_ADDRESS
         parameters = re.search(rf" {name}\((.*)\) {{", source)[1].split(",")
         places = (c_void_p * len(parameters)).from_address(table)
         values = [c_uint64.from_address(place).value for place in places]

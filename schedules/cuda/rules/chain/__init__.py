@@ -12,14 +12,13 @@ from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, When, address, invoke
 from opkiln.schedules.cuda.rules import maps
 from opkiln.schedules.cuda.rules.chain.frame import Frame
-from opkiln.schedules.cuda.rules.chain.operands import Operands
 from opkiln.schedules.cuda.rules.chain.products import Products
-from opkiln.schedules.cuda.rules.chain.sizes import choose_sizes
+from opkiln.schedules.cuda.rules.chain.sizes import choose_operands, choose_sizes
 from opkiln.schedules.cuda.rules.chain.skipping import Skipping
 from opkiln.schedules.cuda.rules.chain.tile import tile_work
 from opkiln.schedules.cuda.rules.chain.totals import Totals
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.staging.pipeline import COMMIT, pipeline, wait
+from opkiln.schedules.cuda.rules.staging.pipeline import COMMIT, Work, pipeline, wait
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.lowering.memory import fetch, write
 
@@ -28,7 +27,7 @@ def apply(
     context: Context, choices: Choices, sweep: Sweep, kept: Set[Tensor]
 ) -> tuple[list[Kernel], list[str]]:
     """Return the sweep's kernels, and remarks. Only the tensors in `kept` need be written."""
-    operands = Operands.of(context, sweep)
+    operands = choose_operands(context, choices, sweep)
     frame = Frame(sweep.domain, operands, choose_sizes(context, choices, sweep, operands))
     products, totals = Products(frame, operands), Totals(frame, sweep)
     skipping = Skipping(choices, totals)
@@ -37,7 +36,8 @@ def apply(
     fails = logic.any_of([skipping.fails, totals.have_nan(operands.inexact)])
     attempt, failed = variable("attempt", 2), frame.kernel.new_private("failed", 1, "bool")
     is_first = TRUE if fails is FALSE else logic.is_zero(attempt)
-    work = skipping.around(tile_work(totals, products, is_first), is_first)
+    steps = skipping.around(tile_work(totals, products, is_first), is_first)
+    work = Work(steps, operands.is_by_warpgroups)
     bounds, first, count = skipping.tiles(is_first)
     loop = pipeline(frame.tile, frame.sizes.stages, products.fills, work, first, count)
     body = [*totals.start(), bounds([loop]), *totals.join_quads()]

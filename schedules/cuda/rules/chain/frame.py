@@ -10,7 +10,7 @@ from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.cuda.kernels import At, Kernel, Loop, Statement
 from opkiln.schedules.cuda.rules.chain.operands import Operands
 from opkiln.schedules.cuda.rules.chain.sizes import Sizes
-from opkiln.schedules.cuda.rules.staging import fragments
+from opkiln.schedules.cuda.rules.staging import fragments, warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import QUAD, SIDE
 from opkiln.schedules.cuda.rules.threads import serial
 from opkiln.schedules.interface.gpu import WARP
@@ -34,6 +34,8 @@ class Frame:
             functools.reduce(index.maximum, cuts, ONE),
         ]
         self.kernel = Kernel.of(index.product(counts), sizes.warps * WARP)
+        if operands.is_by_warpgroups:
+            warpgroups.prepare(self.kernel)
         axes = [*domain.batch, *(variable("share", count) for count in counts[-3:])]
         self._places = dict(zip(axes, index.unravel(self.kernel.block, counts), strict=True))
         block, self.part, self.slice = (

@@ -9,16 +9,18 @@ from opkiln.dsl.ir.numeric import typical
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute
+from opkiln.dsl.ir.values import cast
 from opkiln.schedules.analysis.chains.sinks import Sink
 from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.analysis.narrowing import narrowed
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.staging import fragments
+from opkiln.schedules.cuda.rules.staging import fragments, warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import SIDE
-from opkiln.schedules.cuda.rules.staging.tiles import Shape, is_deep
+from opkiln.schedules.cuda.rules.staging.tiles import PIECES, Shape, is_deep
 from opkiln.schedules.interface.instructions import Instruction
 
 MOST_FEATURES = 256  # of all sinks together, in one block: half as many registers of each thread
+WEIGHED_FEATURES = 64  # that a warpgroup sums at a time, from weights in pieces
 _STREAMED_BYTES = 64  # of the depth, where a product's operands are staged a step at a time
 _ANY = variable("inner", 1 << 30)
 
@@ -29,13 +31,14 @@ class Operand(NamedTuple):
     value: Expr
     side: Expr
     inner: Expr
+    is_split: bool = False
 
     def shape(self, length: int, width: int, *, sums_side: bool = False) -> Shape:
         """Return the shape of a tile of `length` along the side, and `width` along `inner`."""
         is_dense = is_deep(self.value, self.inner, self.side)
         if sums_side:
-            return Shape(width, length, self.value.dtype, not is_dense)
-        return Shape(length, width, self.value.dtype, is_dense)
+            return Shape(width, length, self.value.dtype, not is_dense, self.is_split)
+        return Shape(length, width, self.value.dtype, is_dense, self.is_split)
 
     def key(self, shape: Shape) -> tuple[object, ...]:
         """Return what two whole tiles have in common if one can serve as both."""
@@ -49,10 +52,14 @@ class Product(NamedTuple):
     right: Operand
     instruction: Instruction | None
 
+    @property
+    def is_split(self) -> bool:
+        return self.left.is_split or self.right.is_split
+
     def depth(self, is_resident: bool) -> int:
         """Return the terms in a tile."""
         if not is_resident:
-            return _STREAMED_BYTES // itemsize(self.left.value.dtype)
+            return 32 if self.is_split else _STREAMED_BYTES // itemsize(self.left.value.dtype)
         return max(-(-self.left.inner.extent.data // SIDE), 1) * SIDE
 
 
@@ -63,7 +70,7 @@ class Weighing(NamedTuple):
     operand: Operand
     features: int  # of one block
     instruction: Instruction | None
-    pieces: int = 1  # tf32 numbers for each weight
+    pieces: int = 1  # tf32 or bfloat16 numbers for each weight
 
     def shape(self, columns: int) -> Shape:
         return self.operand.shape(columns, self.features, sums_side=True)
@@ -78,6 +85,7 @@ class Weighing(NamedTuple):
 class Operands:
     products: list[Product]
     weighings: list[Weighing]
+    is_by_warpgroups: bool = False
 
     @classmethod
     def of(cls, context: Context, sweep: Sweep) -> "Operands":
@@ -92,6 +100,29 @@ class Operands:
         sinks = [sink for sink in sweep.sinks if sink.operand is not None]
         most = MOST_FEATURES >> max(len(sinks) - 1, 0).bit_length()
         return cls(products, [_weighing(context, sink, domain.columns, most) for sink in sinks])
+
+    def for_warpgroups(self, context: Context) -> "Operands | None":
+        """Return the same operands as `wgmma` takes them, if it can."""
+
+        def taken(operand: Operand, value: Expr) -> Operand:
+            return operand._replace(value=value, is_split=warpgroups.is_split(value))
+
+        products, weighings = list[Product](), list[Weighing]()
+        for element, left, right, _ in self.products:
+            factors = (cast(side.value, "float32") for side in (left, right))
+            if context.is_ordered or not (found := warpgroups.operands_for(context, *factors)):
+                return None
+            sides = taken(left, found.left), taken(right, found.right)
+            products.append(Product(element, *sides, found.instruction))
+        for sink, operand, features, *_ in self.weighings:
+            assert sink.operand is not None
+            if not (found := warpgroups.operands_for(context, sink.terms[0], sink.operand)):
+                return None
+            features += -features % WEIGHED_FEATURES if features > WEIGHED_FEATURES else 0
+            is_split = warpgroups.is_split(found.left) or warpgroups.is_split(found.right)
+            operand = taken(operand, found.right)
+            weighings.append(Weighing(sink, operand, features, found.instruction, PIECES**is_split))
+        return Operands(products, weighings, is_by_warpgroups=True)
 
     @property
     def inexact(self) -> list[Sink]:

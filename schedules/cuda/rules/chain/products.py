@@ -9,11 +9,18 @@ from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import cast, const
 from opkiln.schedules.cuda.kernels import Do, Statement, When, address, invoke
 from opkiln.schedules.cuda.rules.chain.frame import Frame
-from opkiln.schedules.cuda.rules.chain.operands import Operand, Operands, Product, Weighing
+from opkiln.schedules.cuda.rules.chain.operands import (
+    WEIGHED_FEATURES,
+    Operand,
+    Operands,
+    Product,
+    Weighing,
+)
+from opkiln.schedules.cuda.rules.staging import warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import SIDE
-from opkiln.schedules.cuda.rules.staging.pipeline import pipeline
+from opkiln.schedules.cuda.rules.staging.pipeline import Fill, Work, pipeline
 from opkiln.schedules.cuda.rules.staging.tiles import Shape, Tile, zero_outside
-from opkiln.schedules.interface.grid import mma_struct
+from opkiln.schedules.interface.grid import mma_struct, wgmma_struct
 from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
 
@@ -22,12 +29,16 @@ class Products:
 
     def __init__(self, frame: Frame, operands: Operands) -> None:
         self.frame, self.weighings = frame, operands.weighings
-        self.prologue, self.fills, self.multiplying = (list[Statement]() for _ in range(3))
+        self.is_by_warpgroups = operands.is_by_warpgroups
+        self.prologue, self.multiplying = list[Statement](), list[Statement]()
+        self.fills: list[Fill] = []
+        self._ending: list[Statement] = []
         self.held: dict[Expr, Expr] = {}  # each product's element, in a register
         self._moving: dict[object, Tile] = {}
         self._inexact = operands.inexact
         for product in operands.products:
             self._add(product)
+        self.multiplying += self._ending
         self._operand_tiles = {
             each.sink: self._moving_tile(each.operand, each.shape(frame.sizes.columns), each)
             for each in operands.weighings
@@ -49,11 +60,18 @@ class Products:
 
         if each.instruction is None:
             quick = [exactly(False)]
+        elif self.is_by_warpgroups and each.pieces > 1:
+            part = min(each.features, WEIGHED_FEATURES)
+            method = f"{wgmma_struct(each.instruction, part)}, {part // SIDE}"
+            quick = [call(f"opkiln_group_weigh_floats<{method}, {sizes}>", weights)]
         elif each.instruction.left in HALVES:
             halves = frame.new_tile("halves", each.instruction.left)
             narrowing = write(halves, frame.cell, cast(fetch(weights, frame.cell), halves.dtype))
             quick = [frame.rows(frame.columns(Do([narrowing])))]
-            quick.append(call(f"opkiln_weigh<{mma_struct(each.instruction)}, {sizes}>", halves))
+            function = f"opkiln_weigh<{mma_struct(each.instruction)}"
+            if self.is_by_warpgroups:
+                function = f"opkiln_group_weigh<{wgmma_struct(each.instruction, each.features)}"
+            quick.append(call(f"{function}, {sizes}>", halves))
         else:
             method = f"{mma_struct(each.instruction)}, {each.pieces}, {kind}"
             quick = [call(f"opkiln_weigh_in_pieces<{method}, {sizes}>", weights)]
@@ -66,25 +84,17 @@ class Products:
         frame, sizes = self.frame, self.frame.sizes
         depth, totals = product.depth(sizes.is_resident), frame.new_tile("product", "float32")
         self.held[product.element] = fetch(totals, frame.cell)
-        clear = frame.rows(frame.columns(Do([write(totals, frame.cell, const(0, "float32"))])))
         left, right = product.left, product.right
         shapes = left.shape(frame.height, depth), right.shape(sizes.columns, depth)
-
-        def multiply(a: Tile, b: Tile, step: Expr) -> Statement:
-            common = f"{sizes.columns // SIDE}, {depth}, {a.layout}, {b.layout}"
-            function = f"opkiln_multiply_floats<{common}>"
-            if product.instruction:
-                function = f"opkiln_multiply<{mma_struct(product.instruction)}, 1, {common}>"
-            starts = a.start(step), frame.top, b.start(step), 0
-            return Do([invoke(function, address(totals, 0), *starts)])
-
+        self.multiplying.append(self._clear(totals))
         if sizes.is_resident:
             a = Tile.swizzled(frame.kernel, shapes[0], 1)
-            self.prologue.append(self._fill(a, left, frame.first_row, ZERO, ZERO))
-            self.multiplying += [
-                clear,
-                multiply(a, self._moving_tile(right, shapes[1]), frame.tile),
-            ]
+            self.prologue += self._fill(a, left, frame.first_row, ZERO, ZERO, is_once=True).stores
+            work = self._multiply(
+                product, totals, a, self._moving_tile(right, shapes[1]), frame.tile
+            )
+            self.multiplying += work.start
+            self._ending += work.body
             return
         step = variable("step", index.ceildiv(left.inner.extent, depth))
         a, b = (Tile.swizzled(frame.kernel, shape, 2) for shape in shapes)
@@ -92,7 +102,32 @@ class Products:
             self._fill(a, left, frame.first_row, step * depth, step),
             self._fill(b, right, frame.first_column, step * depth, step),
         ]
-        self.multiplying += [clear, pipeline(step, 2, fills, [multiply(a, b, step)])]
+        part = frame.new_tile("part", "float32") if product.is_split else totals
+        work = self._multiply(product, part, a, b, step)
+        if product.is_split:
+            self.multiplying.append(self._clear(part))
+            work = work._replace(body=[*work.body, warpgroups.add_to(totals, part)])
+        self.multiplying.append(pipeline(step, 2, fills, work))
+
+    def _clear(self, totals: Tensor) -> Statement:
+        frame = self.frame
+        return frame.rows(frame.columns(Do([write(totals, frame.cell, const(0, "float32"))])))
+
+    def _multiply(self, product: Product, totals: Tensor, a: Tile, b: Tile, step: Expr) -> Work:
+        common = f"{b.shape.places // SIDE}, {a.shape.terms}, {a.layout}, {b.layout}"
+        arguments = address(totals, 0), a.start(step), self.frame.top, b.start(step), 0
+        kinds = f"opkiln_{a.shape.dtype}, opkiln_{b.shape.dtype}"
+        exactly = Do([invoke(f"opkiln_multiply_floats<{kinds}, {common}>", *arguments)])
+        if product.instruction is None:
+            return Work([exactly])
+        if not self.is_by_warpgroups:
+            function = f"opkiln_multiply<{mma_struct(product.instruction)}, 1, {common}>"
+            return Work([Do([invoke(function, *arguments)])])
+        start = warpgroups.start_product(product.instruction, totals, a, b, step, self.frame.top)
+        body = [warpgroups.end_products(totals)]
+        if product.is_split:  # pieces make NaN of an infinity
+            body.append(When(warpgroups.has_nan(totals), [self._clear(totals), exactly]))
+        return Work(body, True, [start])
 
     def _moving_tile(self, operand: Operand, shape: Shape, user: Weighing | None = None) -> Tile:
         """Return the tile of an operand of the columns. A product and a sink often share one."""
@@ -108,12 +143,21 @@ class Products:
         return replace(self._moving[key], shape=shape, layout=shape.layout)
 
     def _fill(
-        self, tile: Tile, operand: Operand, first: Expr, start: Expr, step: Expr, sums: bool = False
-    ) -> Statement:
+        self,
+        tile: Tile,
+        operand: Operand,
+        first: Expr,
+        start: Expr,
+        step: Expr,
+        sums: bool = False,
+        *,
+        is_once: bool = False,
+    ) -> Fill:
         """Fill from `first` along the side, which `sums` or not, and `start` along the other."""
         place, term = variable("place", tile.shape.places), variable("term", tile.shape.terms)
         along, inner = (term, place) if sums else (place, term)
         point = {operand.side: first + along, operand.inner: start + inner}
         is_real = logic.all_of(logic.below(at, axis.extent) for axis, at in point.items())
         (value,) = with_fetches([substitute(operand.value, point)])
-        return tile.fill(self.frame.kernel, zero_outside(value, is_real), place, term, step)
+        value, early = zero_outside(value, is_real), self.is_by_warpgroups and not is_once
+        return tile.fill(self.frame.kernel, value, place, term, step, loads_early=early)

@@ -1,5 +1,6 @@
 """The sizes of a sweep's blocks and tiles. Each decision offers what fits beside those before."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from opkiln.schedules.cuda.rules.staging.fragments import SIDE
 from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig
 from opkiln.schedules.cuda.rules.threads import power_of_two
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES
+from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, STATIC_SHARED_BYTES
 
 # These figures are rough estimates.
 _HELD = 160  # registers for totals, products and weights
@@ -38,29 +39,49 @@ class Sizes(NamedTuple):
     is_resident: bool  # the rows' operands stay in shared memory, with their whole depth
 
 
-def choose_sizes(context: Context, choices: Choices, sweep: Sweep, operands: Operands) -> Sizes:
-    def fits(warps: int, is_resident: bool, columns: int = SIDE, stages: int = 1) -> bool:
-        return (operands.has_fixed_depths or not is_resident) and (
-            operands.shared_bytes(warps * SIDE, columns, stages, is_resident) <= MOST_SHARED_BYTES
-        )
+def choose_operands(context: Context, choices: Choices, sweep: Sweep) -> Operands:
+    """Decide whether warpgroups carry out the sweep's products."""
+    plain = Operands.of(context, sweep)
+    grouped = plain.for_warpgroups(context)
+    if grouped is None or not any(_fits(grouped, 4, each) for each in (True, False)):
+        return plain
+    pays = typical(sweep.domain.rows.extent) > SIDE and not choices.group_omits("warpgroups")
+    return grouped if choices.switch("warpgroups", "used", pays) else plain
 
-    domain = sweep.domain
+
+def _fits(
+    operands: Operands, warps: int, is_resident: bool, columns: int = SIDE, stages: int = 1
+) -> bool:
+    room = MOST_SHARED_BYTES if operands.is_by_warpgroups else STATIC_SHARED_BYTES
+    size = (
+        operands.shared_bytes(warps * SIDE, columns, stages, is_resident)
+        if operands.has_fixed_depths or not is_resident
+        else room + 1
+    )
+    return size <= room
+
+
+def choose_sizes(context: Context, choices: Choices, sweep: Sweep, operands: Operands) -> Sizes:
+    fits, domain = functools.partial(_fits, operands), sweep.domain
+    is_grouped = operands.is_by_warpgroups
     rows, length = typical(domain.rows.extent), typical(domain.columns.extent)
-    legal = [n for n in (1, 2, 4) if fits(n, True) or fits(n, False)]
-    warps = power_of_two(-(-rows // SIDE), 1, legal[-1])
+    legal = [n for n in ((4, 8) if is_grouped else (1, 2, 4)) if fits(n, True) or fits(n, False)]
+    warps = 4 if is_grouped else power_of_two(-(-rows // SIDE), 1, legal[-1])
     blocks = max(volume(domain.batch) * -(-rows // (warps * SIDE)), 1)
     wanted = min(2 * context.gpu.multiprocessors // blocks, length // _LEAST_PART)
     parts = max(n for n in _PARTS if n <= max(wanted, 1))
     config = choices.pick("chain", ChainConfig(warps, parts), warps=legal, parts=_PARTS)
 
     warps, is_resident = config.warps, fits(config.warps, True)
-    legal = [n for n in (16, 32, 64) if fits(warps, is_resident, n)]
+    legal = [n for n in (16, 32, 64, 128)[: 3 + is_grouped] if fits(warps, is_resident, n)]
     room = 2 * _HELD - sum(each.features for each in operands.weighings)
     tiles = len(operands.products) + len(operands.weighings)
-    good = [n for n in legal if n * tiles <= room and n < 2 * length]
-    columns = max((n for n in good if fits(warps, is_resident, n, 2)), default=SIDE)
+    good = [n for n in legal if n * tiles <= room and n < 2 * length and n <= 64]
+    # Operands in pieces wait in registers, which serve as a second stage.
+    depth = 1 if all(product.right.is_split for product in operands.products) else 2
+    columns = max((n for n in good if fits(warps, is_resident, n, depth)), default=SIDE)
     columns = choices.pick("chain_tile", ChainTileConfig(columns), columns=legal).columns
 
     legal = [n for n in (1, 2, 3) if fits(warps, is_resident, columns, n)]
-    stages = choices.pick("pipeline", PipelineConfig(min(legal[-1], 2)), stages=legal).stages
+    stages = choices.pick("pipeline", PipelineConfig(min(legal[-1], depth)), stages=legal).stages
     return Sizes(warps, config.parts, columns, stages, is_resident)

@@ -15,8 +15,8 @@ from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda.kernels import Kernel
 from opkiln.schedules.cuda.rules import maps, two_pass
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.contraction import registers, tensor_cores
-from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.cuda.rules.contraction import blocking, registers, tensor_cores, warpgroups
+from opkiln.schedules.interface.choices import Choices, Sizes
 
 # These figures are rough estimates.
 _LEAST_SIDE = 8
@@ -53,12 +53,17 @@ def match(context: Context, stage: Stage) -> Contraction | Declined:
 
 
 def apply(context: Context, choices: Choices, stage: Stage, found: Contraction) -> list[Kernel]:
+    blocks = blocking.best(context, found)
+    if blocks and not choices.switch("warpgroups", "used", not choices.group_omits("warpgroups")):
+        blocks = None
     contraction, rest = found, list[Kernel]()
-    if (pieces := _pieces(context, choices, contraction)) > 1:
+    if (pieces := _pieces(context, choices, contraction, blocks)) > 1:
         reduction = Reduction.of(max(outer_reductions(stage.values), key=_terms))
         first, second = two_pass.in_pieces(stage, reduction, pieces, even=True)
         if not isinstance(part := match(context, first), Declined):
             contraction, rest = part, maps.apply(context, choices, second)
+    if blocks and (blocks := blocking.best(context, contraction, may_cut=False)):
+        return [warpgroups.plan(context, choices, contraction, blocks.config), *rest]
     operands = tensor_cores.match(context, contraction)
     # A config may say that the totals are in plain registers, as older ones for most types do.
     if operands and f"{choices.group}.contraction.0" not in choices.given:
@@ -70,10 +75,16 @@ def _terms(node: Expr) -> int:
     return volume(Reduction.of(node).axes)
 
 
-def _pieces(context: Context, choices: Choices, whole: Contraction) -> int:
+def _pieces(
+    context: Context, choices: Choices, whole: Contraction, blocks: blocking.Blocks | None
+) -> int:
     """Return how many pieces to cut the depth into, where few outputs would give too few blocks."""
-    blocks = volume(whole.axes) // _TILE + 1
-    wanted = min(2 * context.gpu.multiprocessors // blocks, _terms(whole.node) // _LEAST_PIECE)
-    if context.is_frugal or wanted < 2 or not whole.reduction.reducer.reorderable:
+    if context.is_frugal or not whole.reduction.reducer.reorderable:
         return 1
-    return choices.pick("depth", DepthConfig(wanted), pieces=(1, wanted // 2, 2 * wanted)).pieces
+    count = volume(whole.axes) // _TILE + 1
+    wanted = min(2 * context.gpu.multiprocessors // count, _terms(whole.node) // _LEAST_PIECE)
+    if blocks is None and wanted < 2:
+        return 1
+    wanted = blocks.pieces if blocks else wanted
+    options = Sizes((1, max(wanted // 2, 1), 2 * wanted))
+    return choices.pick("depth", DepthConfig(wanted), pieces=options).pieces

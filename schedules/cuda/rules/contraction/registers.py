@@ -14,10 +14,11 @@ from opkiln.schedules.analysis.contractions import Contraction, operands
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
+from opkiln.schedules.cuda.rules.staging.pipeline import Work
 from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.cuda.rules.threads import positions, power_of_two, serial
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import BANKS_BYTES, MOST_SHARED_BYTES
+from opkiln.schedules.interface.gpu import BANKS_BYTES, STATIC_SHARED_BYTES
 from opkiln.schedules.lowering import reductions
 from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
@@ -45,7 +46,7 @@ def fits(contraction: Contraction) -> bool:
     """Return whether the tiles fit in shared memory under every config. A product's two do."""
     size = sum(8 if e.dtype == INDEX else itemsize(e.dtype) for e in _operands(contraction))
     padding = BANKS_BYTES * len(_operands(contraction))
-    is_small = size * (4 * _SIDE + _GROUP) * 8 + padding <= MOST_SHARED_BYTES
+    is_small = size * (4 * _SIDE + _GROUP) * 8 + padding <= STATIC_SHARED_BYTES
     return bool(contraction.factors()) or is_small
 
 
@@ -104,7 +105,7 @@ def plan(context: Context, choices: Choices, contraction: Contraction) -> Kernel
     run = variable("run", config.columns // group)
     stores = [contraction.finished(held).at({j: run * group + n}) for n in range(group)]
     epilogue = Loop(run, tiling.write(stores, row, substitute(column, {j: run * group})), True)
-    body = [each(Do(start)), tiling.steps(stages, work), Loop(i, [epilogue], True)]
+    body = [each(Do(start)), tiling.steps(stages, Work(work)), Loop(i, [epilogue], True)]
     if factors and reduction.where is not TRUE:
         # A term that is left out became 0 times the other side, which is NaN if that is not finite.
         points = itertools.product(range(config.rows), range(config.columns))

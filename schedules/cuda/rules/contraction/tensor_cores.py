@@ -15,11 +15,11 @@ from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
 from opkiln.schedules.cuda.rules.staging import fragments
 from opkiln.schedules.cuda.rules.staging.fragments import HELD, SIDE, Operands
-from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig
+from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig, Work
 from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.cuda.rules.threads import power_of_two
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARP
+from opkiln.schedules.interface.gpu import STATIC_SHARED_BYTES, WARP
 from opkiln.schedules.interface.grid import mma_struct
 from opkiln.schedules.lowering.memory import fetch, write
 
@@ -53,7 +53,7 @@ def plan(context: Context, choices: Choices, contraction: Contraction, found: Op
     tiling = Tiling(contraction, _WARPS * height, _WARPS * width, depth, _WARPS**2 * WARP)
     kernel, sides = tiling.kernel, ((found.left, tiling.rows), (found.right, tiling.columns))
     shapes = [tiling.shape_of(*side) for side in sides]
-    legal = [n for n in (2, 3, 4) if n * sum(s.bytes for s in shapes) <= MOST_SHARED_BYTES]
+    legal = [n for n in (2, 3, 4) if n * sum(s.bytes for s in shapes) <= STATIC_SHARED_BYTES]
     stages = choices.pick("pipeline", PipelineConfig(min(legal[-1], 3)), stages=legal).stages
     a, b = tiles = [Tile.swizzled(kernel, shape, stages) for shape in shapes]
     for tile, side in zip(tiles, sides, strict=True):
@@ -86,7 +86,7 @@ def plan(context: Context, choices: Choices, contraction: Contraction, found: Op
     places = (fragments.held_at(i % 2, j * len(run) + n) for n in run)
     held = [fetch(totals, i // 2 * config.columns * HELD + place) for place in places]
     finish = tiling.write([contraction.finished([total]) for total in held], row, column)
-    body = [each(*start), tiling.steps(stages, work), *end]
+    body = [each(*start), tiling.steps(stages, Work(work)), *end]
     body.append(Loop(i, [Loop(j, finish, unrolled=True)], unrolled=True))
     if dtype in FLOATS and contraction.reduction.where is not TRUE:
         # A term that is left out became 0 times the other side, which is NaN if that is not finite.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ZERO, Expr, variable
+from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
@@ -13,7 +13,8 @@ from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import side_guards
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cuda.kernels import At, Kernel, Statement
-from opkiln.schedules.cuda.rules.staging.pipeline import pipeline
+from opkiln.schedules.cuda.rules.staging.fragments import QUAD
+from opkiln.schedules.cuda.rules.staging.pipeline import Fill, Work, pipeline
 from opkiln.schedules.cuda.rules.staging.tiles import Shape, Tile, is_deep, zero_outside
 from opkiln.schedules.cuda.rules.threads import positions, serial, size_of, writes_of
 from opkiln.schedules.lowering.memory import guarded, with_fetches
@@ -30,6 +31,13 @@ class Side:
     axes: tuple[Expr, ...]
     start: Expr
     size: int
+    run: int = 2  # neighbours that each thread's totals have, as the tile's places are permuted
+
+    def position(self, place: Expr) -> Expr:
+        """Return the row or the column that a place in the tile stands for."""
+        group, within = place // (QUAD * self.run), place % (QUAD * self.run)
+        permuted = within % 8 // 2 * self.run + within // 8 * 2 + within % 2
+        return self.start + (group * QUAD * self.run + permuted if self.run > 2 else place)
 
 
 def guarded_factors(contraction: Contraction) -> tuple[Expr, Expr]:
@@ -43,6 +51,21 @@ def has_runs(contraction: Contraction, run: int) -> bool:
     """Return whether the sum is long enough to be added in runs, so that its error stays small."""
     terms = size_of(contraction.reduction.axes)
     return terms.op is not Op.CONST or terms.data > 2 * run
+
+
+def as_matrix(
+    contraction: Contraction,
+    value: Expr,
+    axes: Sequence[Expr],
+    across: Expr,
+    down: Expr,
+    is_inside: Expr = TRUE,
+) -> Expr:
+    """Return an operand at a flat position on `axes` and a term, or 0 unless both are inside."""
+    terms = contraction.reduction.axes
+    is_real = logic.all_of([is_inside, logic.below(down, size_of(terms))])
+    point = positions(across, axes) | positions(down, terms)
+    return zero_outside(substitute_all(guarded(with_fetches([value]), is_real), point)[0], is_real)
 
 
 class Tiling:
@@ -67,7 +90,7 @@ class Tiling:
         self.columns = Side(contraction.columns, column * columns, columns)
         self.terms = size_of(contraction.reduction.axes)
         self.step = variable("step", index.ceildiv(self.terms, depth))
-        self._fills: list[Statement] = []
+        self._fills: list[Fill] = []
 
     def finish(self, body: list[Statement]) -> Kernel:
         """Return the kernel that runs `body` in each block."""
@@ -80,19 +103,17 @@ class Tiling:
         deep = is_deep(value, self.contraction.reduction.axes[-1], side.axes[-1])
         return Shape(side.size, self.depth, value.dtype, deep)
 
-    def stage(self, value: Expr, side: Side, tile: Tile) -> None:
+    def stage(self, value: Expr, side: Side, tile: Tile, *, loads_early: bool = False) -> None:
         """Have each step copy `value` into `tile`."""
         place, term = variable("place", side.size), variable("term", self.depth)
-        across, down = side.start + place, self.step * self.depth + term
-        is_real = logic.all_of(
-            [logic.below(across, size_of(side.axes)), logic.below(down, self.terms)]
-        )
-        point = positions(across, side.axes) | positions(down, self.contraction.reduction.axes)
-        (value,) = substitute_all(guarded(with_fetches([value]), is_real), point)
-        value = zero_outside(value, is_real)
-        self._fills.append(tile.fill(self.kernel, value, place, term, self.step))
+        across, down = side.position(place), self.step * self.depth + term
+        is_whole = size_of(side.axes) % (QUAD * side.run) is ZERO  # no permuted group is cut
+        is_inside = logic.below(side.start + place if is_whole else across, size_of(side.axes))
+        value = as_matrix(self.contraction, value, side.axes, across, down, is_inside)
+        fill = tile.fill(self.kernel, value, place, term, self.step, loads_early=loads_early)
+        self._fills.append(fill)
 
-    def steps(self, stages: int, work: Sequence[Statement]) -> Statement:
+    def steps(self, stages: int, work: Work) -> Statement:
         """Return the loop that fills the tiles and does `work` on them."""
         return pipeline(self.step, stages, self._fills, work)
 

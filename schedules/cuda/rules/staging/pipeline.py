@@ -2,17 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Loop, Statement, When, invoke
 
 COMMIT = Do([invoke("opkiln_commit")])
+_PUBLISH = Do([invoke("opkiln_publish")])
 
 
 @dataclass(frozen=True)
 class PipelineConfig:
     stages: int  # steps whose tiles are in shared memory, or on their way
+
+
+class Fill(NamedTuple):
+    """What brings a step's operand into its tile."""
+
+    stores: Sequence[Statement]
+    loads: Sequence[Statement] = ()  # into registers, a turn before the stores
+
+
+class Work(NamedTuple):
+    """What is done with a step's tiles."""
+
+    body: Sequence[Statement]
+    is_by_warpgroups: bool = False
+    # Products that run by themselves start before the fills, and `body` waits for them.
+    start: Sequence[Statement] = ()
+    lag: int = 0  # steps whose products `body` leaves running
 
 
 def wait(pending: int) -> Statement:
@@ -23,8 +42,8 @@ def wait(pending: int) -> Statement:
 def pipeline(
     step: Expr,
     stages: int,
-    fills: Sequence[Statement],
-    work: Sequence[Statement],
+    fills: Sequence[Fill],
+    work: Work,
     first: Expr = ZERO,
     count: Expr | None = None,
 ) -> Statement:
@@ -33,10 +52,20 @@ def pipeline(
     The tiles need a slot for each of `stages`. One barrier a step both shows the oldest slot to
     all threads and frees the slot that was worked on last.
     """
-    count, ahead = step.extent if count is None else count, stages - 1
-    turn = variable("turn", index.maximum(count, 0) + ahead)
-    filling = When(logic.below(turn, count), [At(step, first + turn, fills)])
-    working = When(logic.not_negative(turn - ahead), [At(step, first + turn - ahead, work)])
+    steps, ahead = step.extent if count is None else count, stages - 1 - work.lag
+    loads = [statement for fill in fills for statement in fill.loads]
+    early = int(bool(loads))
+    turn = variable("turn", index.maximum(steps, 0) + early + ahead)
+
+    def delayed(turns: int, body: Sequence[Statement]) -> list[Statement]:
+        is_due = logic.within(turn - turns, steps)
+        return [When(is_due, [At(step, first + turn - turns, body)])] if body else []
+
+    storing = [*delayed(early, [s for fill in fills for s in fill.stores]), COMMIT]
+    starting, body = (delayed(early + ahead, each) for each in (work.start, work.body))
+    showing: list[Statement] = [wait(max(ahead - 1, 0)), *[_PUBLISH] * work.is_by_warpgroups]
     if not ahead:
-        return Loop(turn, [Barrier(), filling, COMMIT, wait(0), Barrier(), working])
-    return Loop(turn, [wait(ahead - 1), Barrier(), filling, COMMIT, working])
+        return Loop(
+            turn, [Barrier(), *storing, *showing, Barrier(), *starting, *delayed(0, loads), *body]
+        )
+    return Loop(turn, [*showing, Barrier(), *starting, *storing, *delayed(0, loads), *body])

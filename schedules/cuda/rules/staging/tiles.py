@@ -1,22 +1,34 @@
 """A tile in shared memory, and the copy that fills it. `targets/cuda/tiles.h` has the layouts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, Tensor, find, integer, variable
+from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, Tensor, find, variable
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.dsl.ir.values import const, select
 from opkiln.schedules.analysis.strides import stride
-from opkiln.schedules.cuda.kernels import Do, Kernel, Statement, When, address, invoke, storage_type
-from opkiln.schedules.cuda.rules.threads import distributed, power_of_two, serial
+from opkiln.schedules.cuda.kernels import (
+    Do,
+    Kernel,
+    Loop,
+    Statement,
+    When,
+    address,
+    invoke,
+    storage_type,
+)
+from opkiln.schedules.cuda.rules.staging.pipeline import Fill
+from opkiln.schedules.cuda.rules.threads import power_of_two, serial
 from opkiln.schedules.interface.gpu import BANKS_BYTES, VECTOR_BYTES
-from opkiln.schedules.lowering.memory import with_fetches, write
+from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 
 _WORD_BYTES = 4  # the least that an asynchronous copy moves
 _SECTOR_ELEMENTS = 8
+_MOST_UNROLLED = 16  # runs of one thread
+_MOST_HELD_BYTES = 128  # of one thread, for each tile
+PIECES = 3  # of bfloat16, whose sum is a float32
 
 
 def is_deep(value: Expr, term: Expr, place: Expr) -> bool:
@@ -37,6 +49,12 @@ class Shape:
     terms: int
     dtype: str
     is_deep: bool  # its lines run along the terms
+    is_split: bool = False  # it holds each float32 as pieces
+    is_turned: bool = False  # its source lies across its lines
+
+    @property
+    def stored(self) -> str:
+        return "bfloat16" if self.is_split else self.dtype
 
     @property
     def lines(self) -> int:
@@ -49,7 +67,7 @@ class Shape:
     @property
     def width(self) -> int:
         """The length of a line in a swizzled tile, which is padded to suit the pattern."""
-        size = itemsize(self.dtype)
+        size = itemsize(self.stored)
         # Lines that are not deep are read in other groups, which need more banks to spread over.
         least = 32 if self.is_deep else {1: 64, 2: 32, 4: BANKS_BYTES}[size]
         if self.length * size <= BANKS_BYTES:
@@ -58,11 +76,13 @@ class Shape:
 
     @property
     def bytes(self) -> int:
-        return self.lines * self.width * itemsize(self.dtype)
+        return self.lines * self.width * itemsize(self.stored) * PIECES**self.is_split
 
     @property
     def layout(self) -> str:
-        return f"opkiln_swizzled<{storage_type(self.dtype)}, {self.width}, {self.is_deep:d}>"
+        sizes = f"{self.lines}, {self.width}, {self.is_deep:d}"
+        plain = f"opkiln_swizzled<{storage_type(self.stored)}, {sizes}>"
+        return f"opkiln_pieces<{plain}>" if self.is_split else plain
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,9 @@ class Tile:
 
     @classmethod
     def swizzled(cls, kernel: Kernel, shape: Shape, slots: int) -> "Tile":
-        tensor = kernel.new_shared("tile", slots * shape.lines * shape.width, shape.dtype)
+        tensor = kernel.new_shared(
+            "tile", slots * shape.bytes // itemsize(shape.stored), shape.stored
+        )
         return cls(tensor, shape, slots, shape.layout, shape.width, shape.width)
 
     @classmethod
@@ -95,46 +117,83 @@ class Tile:
     def start(self, step: Expr = ZERO) -> Expr:
         return address(self.tensor, self.offset(step))
 
-    def fill(self, kernel: Kernel, value: Expr, place: Expr, term: Expr, step: Expr) -> Statement:
+    def fill(
+        self,
+        kernel: Kernel,
+        value: Expr,
+        place: Expr,
+        term: Expr,
+        step: Expr,
+        *,
+        loads_early: bool = False,
+    ) -> Fill:
         """Copy `value`, of fetches at the variables `place` and `term`, into the slot of `step`.
 
-        What is only moved goes by asynchronous copies, which the caller must wait for.
+        What is only moved goes by asynchronous copies, which the caller must wait for. If it
+        `loads_early`, anything else waits in registers for a turn, as far as there is room.
         """
-        shape, size = self.shape, itemsize(value.dtype)
+        shape = self.shape
         across, along = (place, term) if shape.is_deep else (term, place)
-        plain = _as_copy(value)
-        fetches = [e for e in find(Op.FETCH, value) if e.uses(along)]
-        counts = [n // size for n in (VECTOR_BYTES, 8, _WORD_BYTES) if n > size]
-        counts = [n for n in counts if self.pitch % n == 0]
-        count = next((n for n in counts if _are_vectors(fetches, along, n)), 1)
-        cell, line, element = self._cells(count)
+        count = self._run_length(value, along)
+        turn, is_used, line, element = self._cells(kernel.thread, count)
         points = [{across: line, along: element + i} for i in range(count)]
         where = f"{self.layout}, {count}", self.start(step), line, element
-        is_used = logic.below(element, shape.length)
-        if plain and count * size >= _WORD_BYTES:
-            source, condition = plain
-            lanes = [substitute_all([source.args[0], condition], point) for point in points]
-            offset, is_real = lanes[0]
-            if (fetches or count == 1) and all(own is is_real for _, own in lanes):
-                origin = address(source.data, select(is_real, offset, 0))
-                copy = invoke(f"opkiln_copy<{where[0]}>", *where[1:], origin, is_real)
-                return distributed(cell, kernel.thread, [When(is_used, [Do([copy])])])
-        held = kernel.new_private("staged", count, value.dtype)
-        writes = [write(held, i, *substitute_all([value], at)) for i, at in enumerate(points)]
-        put = invoke(f"opkiln_put<{where[0]}>", *where[1:], address(held, 0))
-        return distributed(cell, kernel.thread, [When(is_used, [serial(writes), Do([put])])])
 
-    def _cells(self, count: int) -> tuple[Expr, Expr, Expr]:
-        """Return an axis over the tile's runs of `count` elements, and each one's place."""
+        def each(*body: Statement, most: int = _MOST_UNROLLED) -> list[Statement]:
+            return [Loop(turn, [When(is_used, body)], unrolled=turn.extent.data <= most)]
+
+        if is_moved(shape, value, along, count) and (plain := _as_copy(value)):
+            offset, is_real = substitute_all([plain[0].args[0], plain[1]], points[0])
+            origin = address(plain[0].data, select(is_real, offset, 0))
+            return Fill(each(Do([invoke(f"opkiln_copy<{where[0]}>", *where[1:], origin, is_real)])))
+        loads_early &= turn.extent.data * count * max(itemsize(value.dtype), 2) <= _MOST_HELD_BYTES
+        first = turn * count * loads_early
+        held = kernel.new_private("staged", count * turn.extent.data**loads_early, value.dtype)
+        values = (substitute_all([value], point)[0] for point in points)
+        loading = serial([write(held, first + i, e) for i, e in enumerate(values)])
+        function = f"opkiln_put{'_pieces' * shape.is_split}<{where[0]}>"
+        putting = Do([invoke(function, *where[1:], address(held, first))])
+        if loads_early:
+            return Fill(each(putting, most=_MOST_HELD_BYTES), each(loading, most=_MOST_HELD_BYTES))
+        return Fill(each(loading, putting))
+
+    def _run_length(self, value: Expr, along: Expr) -> int:
+        """Return how many neighbouring elements of a line a thread takes at a time."""
+        if self.shape.is_turned:
+            return VECTOR_BYTES // itemsize(self.shape.stored)
+        counts = [n for n in vector_lengths(value, along) if self.pitch % n == 0]
+        return max(counts, default=2 if self.shape.is_split else 1)
+
+    def _cells(self, thread: Expr, count: int) -> tuple[Expr, Expr, Expr, Expr]:
+        """Return an axis over a thread's runs of `count`, whether each exists, and its place."""
         lines, length = self.shape.lines, self.shape.length
-        if self.pitch == 1:  # a warp takes a sector from each of four lines, and so all banks
-            cell = variable("cell", lines * length)
-            counts = map(integer, (length // _SECTOR_ELEMENTS, lines, _SECTOR_ELEMENTS))
-            sector, line, element = index.unravel(cell, list(counts))
-            return cell, line, sector * _SECTOR_ELEMENTS + element
-        runs = self.width // count
-        cell = variable("cell", lines * runs)
-        return cell, cell // runs, cell % runs * count
+        runs = (length if self.shape.is_turned else self.width) // count
+        turn = variable("turn", index.ceildiv(lines * runs, thread.extent))
+        cell = turn * thread.extent + thread
+        if self.shape.is_turned:
+            line, element = cell % lines, cell // lines * count
+        elif self.pitch == 1:  # a warp takes a sector from each of four lines, and so all banks
+            rest = cell // _SECTOR_ELEMENTS
+            line, element = rest % lines, rest // lines * _SECTOR_ELEMENTS + cell % _SECTOR_ELEMENTS
+        else:
+            line, element = cell // runs, cell % runs * count
+        is_used = logic.all_of([logic.below(cell, lines * runs), logic.below(element, length)])
+        return turn, is_used, line, element
+
+
+def vector_lengths(value: Expr, axis: Expr) -> list[int]:
+    """Return the numbers of steps of `axis` over which each fetch in `value` reads one vector."""
+    fetches, size = [e for e in find(Op.FETCH, value) if e.uses(axis)], itemsize(value.dtype)
+    counts = [n // size for n in (VECTOR_BYTES, 8, _WORD_BYTES) if n > size]
+    return [n for n in counts if all(_reach(e, axis, n) for e in fetches)]
+
+
+def is_moved(shape: Shape, value: Expr, axis: Expr, count: int) -> bool:
+    """Return whether runs of `count` along `axis` can go into a tile by asynchronous copies."""
+    plain = _as_copy(value)
+    if not plain or shape.is_split or count * itemsize(value.dtype) < _WORD_BYTES:
+        return False
+    return _reach(fetch(plain[0].data, plain[0].args[0], plain[1]), axis, count) == count
 
 
 def _as_copy(value: Expr) -> tuple[Expr, Expr] | None:
@@ -149,17 +208,13 @@ def _as_copy(value: Expr) -> tuple[Expr, Expr] | None:
     return None
 
 
-def _are_vectors(fetches: Sequence[Expr], axis: Expr, count: int) -> bool:
-    """Return whether each fetch reads an aligned vector over `count` steps of `axis`."""
+def _reach(e: Expr, axis: Expr, count: int) -> int:
+    """Return the length of the aligned vector that a fetch reads over `count` steps, or else 0."""
     run = variable("run", index.ceildiv(axis.extent, count))
-    for e in fetches:
-        lanes = [substitute_all(e.args, {axis: run * count + i}) for i in range(count)]
-        first, guard = lanes[0]
-        if first % count is not ZERO or any(
-            offset is not first + i or own is not guard for i, (offset, own) in enumerate(lanes)
-        ):
-            return False
-    return True
+    lanes = [substitute_all(e.args, {axis: run * count + i}) for i in range(count)]
+    (first, guard), offsets = lanes[0], list(dict.fromkeys(offset for offset, _ in lanes))
+    is_vector = first % len(offsets) is ZERO and offsets == [first + i for i in range(len(offsets))]
+    return len(offsets) if is_vector and all(own is guard for _, own in lanes) else 0
 
 
 def zero_outside(value: Expr, is_real: Expr) -> Expr:

@@ -14,6 +14,15 @@ void opkiln_commit();
 void opkiln_wait_for_copies(int pending);
 void opkiln_ldmatrix(unsigned *to, const void *row, bool is_transposed);
 void opkiln_mma(const char *opcode, void *totals, const unsigned *a, unsigned b0, unsigned b1);
+unsigned opkiln_shared_address(const void *pointer);
+void opkiln_wgmma(const char *opcode, void *totals, const unsigned *registers, unsigned long a,
+                  unsigned long b, bool adds, bool turns_a, bool turns_b);
+void opkiln_wgmma_commit();
+void opkiln_wait_for_products(int pending);
+#ifndef __CUDA_ARCH__  // naming one runs the code of a GPU that has no wgmma
+#define OPKILN_HAS_WGMMA 1
+void opkiln_publish();
+#endif
 
 #define OPKILN_1(name) double name(double); float name##f(float);
 #define OPKILN_2(name) double name(double, double); float name##f(float, float);
@@ -81,6 +90,7 @@ template <class T> OPKILN_UNCHECKED static T opkiln_from_lane(T value, int lane)
 
 // In place of instructions.h.
 #define OPKILN_EMULATED
+#define OPKILN_SHARED(offset, bytes) ({ __shared__ char array[bytes]; (void *)array; })
 template <int Bytes> static __forceinline__ void opkiln_copy_async(void *to, const void *from, bool is_real) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   opkiln_start_copy(to, from, Bytes, is_real);
@@ -98,6 +108,17 @@ OPKILN_UNCHECKED static unsigned opkiln_to_tf32(float x) {
       opkiln_mma(opcode, c, a, b0, b1);                                                      \
     }                                                                                        \
   };
+static __forceinline__ void opkiln_wgmma_fence() {}
+template <int Pending> static __forceinline__ void opkiln_wgmma_wait() { opkiln_wait_for_products(Pending); }
+template <class T> static __forceinline__ void opkiln_pin(T &) {}
+static __forceinline__ void opkiln_emulate_wgmma(const char *opcode, void *c, unsigned long a, unsigned long b,
+                                                 bool adds, bool turns_a, bool turns_b) {
+  opkiln_wgmma(opcode, c, nullptr, a, b, adds, turns_a, turns_b);
+}
+static __forceinline__ void opkiln_emulate_wgmma(const char *opcode, void *c, const unsigned *a, unsigned long b,
+                                                 bool adds, bool turns_a, bool turns_b) {
+  opkiln_wgmma(opcode, c, a, 0, b, adds, turns_a, turns_b);
+}
 
 // Fibers change places only where they wait, so these are atomic as they stand.
 template <class T> static T atomicAdd(T *place, T value) {

@@ -1,0 +1,92 @@
+"""Sums of products by `wgmma`. Each warpgroup has 64 of a block's rows, and all of its columns."""
+
+from dataclasses import replace
+
+from opkiln.dsl.dtypes import FLOATS, itemsize
+from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, variable
+from opkiln.dsl.ir.values import const
+from opkiln.schedules.analysis.contractions import Contraction
+from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
+from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.contraction import blocking
+from opkiln.schedules.cuda.rules.contraction.blocking import GroupConfig, Product
+from opkiln.schedules.cuda.rules.contraction.tiles import Tiling
+from opkiln.schedules.cuda.rules.staging import fragments, warpgroups
+from opkiln.schedules.cuda.rules.staging.fragments import QUAD, SIDE
+from opkiln.schedules.cuda.rules.staging.pipeline import Work
+from opkiln.schedules.cuda.rules.staging.tiles import Tile
+from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.gpu import VECTOR_BYTES, WARP, WARPGROUP
+from opkiln.schedules.lowering.memory import fetch, write
+
+_LAG_FROM = 4  # stages
+
+
+def plan(
+    context: Context, choices: Choices, contraction: Contraction, usual: GroupConfig
+) -> Kernel:
+    config = choices.pick(
+        "group_tile",
+        usual,
+        swapped=(False, True),
+        groups=blocking.GROUPS,
+        columns=blocking.COLUMNS,
+        depth=blocking.DEPTHS,
+        stages=blocking.STAGES,
+    )
+    contraction = contraction.transposed() if config.swapped else contraction
+    product = Product.of(context, contraction)
+    assert product is not None
+    config = product.fitted(config)
+    shapes = product.shapes(config)
+    tiling = Tiling(
+        contraction, shapes[0].places, config.columns, config.depth, config.groups * WARPGROUP
+    )
+    kernel, dtype = tiling.kernel, product.instruction.total
+    warpgroups.prepare(kernel)
+    kernel.residents = product.residents(config)
+    if shapes[1].is_deep and not config.swapped:  # its lines may come in any order
+        widest = max(itemsize(tensor.dtype) for tensor in contraction.store.tensors)
+        run = min(VECTOR_BYTES // widest, config.columns // QUAD)
+        tiling.columns = replace(tiling.columns, run=run)
+    a, b = (Tile.swizzled(kernel, shape, config.stages) for shape in shapes)
+    tiling.stage(product.left.value, tiling.rows, a, loads_early=True)
+    tiling.stage(product.right.value, tiling.columns, b, loads_early=True)
+
+    top, own = kernel.thread // WARP * SIDE, variable("element", config.columns // 2)
+    totals = part = kernel.new_private("total", own.extent.data, dtype)
+
+    def clear(tensor: Tensor) -> Statement:
+        return Loop(own, [Do([write(tensor, own, const(0, dtype))])], unrolled=True)
+
+    is_in_runs = product.is_split or product.is_long
+    lag = int(not is_in_runs and config.stages >= _LAG_FROM)
+    if is_in_runs:
+        part = kernel.new_private("part", own.extent.data, dtype)
+    body, end = [warpgroups.end_products(part, lag)], [warpgroups.end_products(part)]
+    if product.is_split:
+        body.append(warpgroups.add_to(totals, part))
+    elif product.is_long:
+        end.append(warpgroups.add_to(totals, part))
+        body.append(When(tiling.ends_run(blocking.RUN), [end[-1], clear(part)]))
+    start = warpgroups.start_product(product.instruction, part, a, b, tiling.step, top)
+    steps = tiling.steps(config.stages, Work(body, True, [start], lag))
+    # Pieces make NaN of an infinity, and so does a term that is left out, by 0 times it.
+    may_fail = product.is_split or (dtype in FLOATS and contraction.reduction.where is not TRUE)
+    finish = _epilogue(tiling, totals, top, may_fail)
+    return tiling.finish([*map(clear, dict.fromkeys([totals, part])), steps, *end, *finish])
+
+
+def _epilogue(tiling: Tiling, totals: Tensor, top: Expr, may_fail: bool) -> list[Statement]:
+    """Write the results. If `may_fail`, a thread that has a NaN computes its own as declared."""
+    thread, run, contraction = tiling.kernel.thread, tiling.columns.run, tiling.contraction
+    i, j = variable("row", 2), variable("run", tiling.columns.size // (QUAD * run))
+    row, column = top + fragments.own_row(thread, i), (j * QUAD + thread % QUAD) * run
+    held = [fetch(totals, fragments.held_at(i, j * run + n)) for n in range(run)]
+    writes = tiling.write([contraction.finished([total]) for total in held], row, column)
+    body: list[Statement] = [Loop(i, [Loop(j, writes, unrolled=True)], unrolled=True)]
+    if may_fail:
+        n = variable("column", run)
+        exact = Loop(i, [Loop(j, [Loop(n, tiling.write([contraction.store], row, column + n))])])
+        body.append(When(warpgroups.has_nan(totals), [exact]))
+    return body

@@ -1,0 +1,66 @@
+"""The operands and the calls of a warpgroup's products, which `targets/cuda/warpgroups.h` has."""
+
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.expr import Expr, Tensor, variable
+from opkiln.dsl.ir.values import is_nan
+from opkiln.schedules.analysis.narrowing import narrowed
+from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, address, invoke
+from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.staging import fragments
+from opkiln.schedules.cuda.rules.staging.fragments import HELD, SIDE, Operands
+from opkiln.schedules.cuda.rules.staging.tiles import Tile
+from opkiln.schedules.interface.grid import wgmma_struct
+from opkiln.schedules.interface.instructions import Instruction
+from opkiln.schedules.lowering.memory import fetch, write
+
+ROWS = 4 * SIDE
+_PATTERN_BYTES = 1024  # after which a tile's swizzle repeats
+
+
+def operands_for(context: Context, left: Expr, right: Expr) -> Operands | None:
+    """Return the factors as `wgmma` takes them. One that stays float32 goes in as three pieces."""
+    if not context.gpu.has_warpgroups:
+        return None
+    if (found := fragments.for_tensor_cores(context, left, right)) is not None:
+        return None if found.instruction.left == "tf32" else found
+    if left.dtype != "float32":
+        return None
+    row = next(row for row in fragments.instructions(context) if row.left == "bfloat16")
+    return Operands(row, *(narrowed(factor, row.left) or factor for factor in (left, right)))
+
+
+def is_split(factor: Expr) -> bool:
+    """Return whether one of the factors from `operands_for` is in pieces."""
+    return itemsize(factor.dtype) == 4
+
+
+def prepare(kernel: Kernel) -> None:
+    kernel.alignment = _PATTERN_BYTES
+
+
+def start_product(
+    instruction: Instruction, totals: Tensor, left: Tile, right: Tile, step: Expr, row: Expr
+) -> Statement:
+    """Start to add the product of a step's tiles to `totals`. One of pieces sets them instead."""
+    columns, adds = right.shape.places, not (left.shape.is_split or right.shape.is_split)
+    sizes = f"{columns // SIDE}, {left.shape.terms}, {left.layout}, {right.layout}"
+    function = f"opkiln_start_product<{wgmma_struct(instruction, columns)}, {sizes}>"
+    arguments = address(totals, 0), left.start(step), row, right.start(step), int(adds)
+    return Do([invoke(function, *arguments)])
+
+
+def end_products(totals: Tensor, pending: int = 0) -> Statement:
+    """Wait for the products that were started, but for the latest `pending`."""
+    function = f"opkiln_end_products<{pending}, {totals.shape[0].data // HELD}>"
+    return Do([invoke(function, address(totals, 0))])
+
+
+def add_to(totals: Tensor, part: Tensor) -> Statement:
+    own = variable("element", totals.shape[0])
+    return Loop(own, [Do([write(totals, own, fetch(totals, own) + fetch(part, own))])], True)
+
+
+def has_nan(totals: Tensor) -> Expr:
+    """Return a condition that holds if one of a thread's totals is NaN."""
+    first, *others = (fetch(totals, place) for place in range(totals.shape[0].data))
+    return is_nan(sum(others, first))
