@@ -1,7 +1,6 @@
 """The passes from a stage graph to a program for a CPU, in the order in which they run."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opkiln.dsl.ir.graph import Graph, Stage
@@ -49,7 +48,7 @@ from opkiln.schedules.rewrites.layouts import (
 )
 from opkiln.schedules.rewrites.quantised import factor_quantised_sums
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
-from opkiln.schedules.rewrites.scans import outside_scans
+from opkiln.schedules.rewrites.scans import if_chosen, outside_scans
 from opkiln.schedules.rewrites.scans.chunks import cut_into_chunks
 from opkiln.schedules.rewrites.scans.directions import align_recurrences
 from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
@@ -123,7 +122,7 @@ def _least_sizes(graph: Graph, choices: Choices) -> dict[str, int]:
 
 def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Graph:
     """Run the graph rewrites. A frugal plan skips those that would store a new tensor."""
-    graph = _if_chosen(graph, crop_unread, choices, "unread", "cropped")
+    graph = if_chosen(graph, crop_unread, choices, "unread", "cropped")
     layers = layers_of(graph, context.constants)
     sections = [] if context.is_frugal else sections_of(graph, context.constants, layers)
     if sections and choices.switch("sections", "apart"):
@@ -140,11 +139,11 @@ def _rewrite(graph: Graph, context: Context, choices: Choices, plan: Plan) -> Gr
     graph = outside_scans(
         graph, keep_channels_innermost, transpose_small_operands, separate_windows
     )
-    graph = _if_chosen(graph, sum_channels_first, choices, "few_filters", "channels_first")
-    graph = _if_chosen(graph, skip_gaps, choices, "gaps", "skipped")
+    graph = if_chosen(graph, sum_channels_first, choices, "few_filters", "channels_first")
+    graph = if_chosen(graph, skip_gaps, choices, "gaps", "skipped")
     if any(row.total == "int32" for row in context.machine.instructions):
         doubled = doubling_vectors(context.constants, domains, in_place=most_columns(context) > 1)
-        graph = _if_chosen(graph, doubled, choices, "vector_products", "doubled")
+        graph = if_chosen(graph, doubled, choices, "vector_products", "doubled")
     graph = outside_scans(graph, weights_along_sums(context.constants))
     return with_sweeps(graph, domains)
 
@@ -165,7 +164,7 @@ def _fuse(
     domains: list[Domain] = []
     has_halves = _has_instruction_for_halves(graph, context)
     if has_halves and not all(row.is_on_vectors for row in _instructions_for_halves(context)):
-        graph = _if_chosen(
+        graph = if_chosen(
             graph, lambda g: unscale_halves(g, is_factorable), choices, "half_scales", "moved"
         )
     if not context.is_frugal:
@@ -194,19 +193,10 @@ def _fuse(
         graph = outside_scans(graph, lambda inlined: store_rounded(inlined, _HALF, domains))
     graph = outside_scans(graph, lambda inlined: factor_quantised_sums(inlined, domains))
     if not context.is_frugal:
-        graph = _if_chosen(
+        graph = if_chosen(
             graph, lambda g: factor_gradient_sums(g, domains), choices, "gradient_sums", "factored"
         )
     return graph, domains
-
-
-def _if_chosen(
-    graph: Graph, rewrite: Callable[[Graph], Graph], choices: Choices, rule: str, field: str
-) -> Graph:
-    """Apply a rewrite, which is a decision if it changes anything."""
-    changed = outside_scans(graph, rewrite)
-    is_taken = set(changed.stages) != set(graph.stages) and choices.switch(rule, field)
-    return changed if is_taken else graph
 
 
 def _fuses(chains: Chains, choices: Choices, plan: Plan) -> bool:

@@ -27,9 +27,10 @@ from opkiln.schedules.interface.limits import Limits, within_limits
 from opkiln.schedules.interface.program import Program
 from opkiln.schedules.rewrites.chains import Chains
 from opkiln.schedules.rewrites.extremes import recognise_extremes, share_extremes
+from opkiln.schedules.rewrites.gradient_sums import factor_gradient_sums
 from opkiln.schedules.rewrites.inlining import inline
 from opkiln.schedules.rewrites.ranges import pad_short_ranges
-from opkiln.schedules.rewrites.scans import outside_scans
+from opkiln.schedules.rewrites.scans import if_chosen, outside_scans
 from opkiln.schedules.rewrites.scans.directions import align_recurrences
 from opkiln.schedules.rewrites.scans.prefixes import scan_prefixes
 from opkiln.schedules.rewrites.separable import separate_windows
@@ -41,7 +42,7 @@ RULES: dict[str, Rule] = {
     "spans": spans,
     "windows": windows,
 }
-RULE_NAMES = (*RULES, "tensor_cores", "halves", "passes", "chain", "scan", "rows", "map")
+RULE_NAMES = (*RULES, "tensor_cores", "halves", "passes", "chain", "scan", "rows", "columns", "map")
 
 
 @room_to_recurse()
@@ -65,6 +66,14 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
             inline(g, set(), frugal=frugal, domains=chains.domains, small_bytes=0), "inline"
         )
         g = verified(halves.store(g, rounded, chains.domains), "store_rounded")
+        if not frugal:
+            g = if_chosen(
+                g,
+                lambda each: factor_gradient_sums(each, chains.domains),
+                choices,
+                "gradient_sums",
+                "factored",
+            )
         if chains.domains:
             context = replace(context, is_ordered=fusing.compares_products(g.stages))
         g = verified(align_recurrences(g), "align_recurrences")
@@ -72,6 +81,7 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         if not frugal:
             g = with_sweeps(outside_scans(g, separate_windows), chains.domains)
             g = verified(dispatch.split_long_reductions(g, context, choices), "two_pass")
+            g = verified(dispatch.merge_siblings(g, context, choices), "merge_siblings")
         groups = dispatch.plan_groups(g, context, choices, RULES)
         if is_enabled():
             body = [s for group in groups for kernel in group.kernels for s in kernel.body]

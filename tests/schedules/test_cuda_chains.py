@@ -114,7 +114,7 @@ def test_a_loss_with_deep_products_wide_gradients_and_columns_in_parts():
         choices = json.loads(build(step, tensors).config.to_json())["choices"]
         for key in (key for key in choices if ".chain." in key):
             choices[key]["parts"] = 2
-        kernel = build(step, tensors, {k: v for k, v in choices.items() if ".chain" in k})
+        kernel = build(step, tensors, choices)
     assert_matches(run(kernel, tensors), attention_forms.linear_cross_entropy, tensors, 3)
 
 

@@ -14,10 +14,12 @@ from opkiln.schedules.analysis.units import Unit
 from opkiln.schedules.cuda.kernels import Group, Kernel
 from opkiln.schedules.cuda.rules import (
     chain,
+    columns,
     contraction,
     maps,
     rows,
     scans,
+    siblings,
     spans,
     transposes,
     two_pass,
@@ -46,6 +48,13 @@ def split_long_reductions(graph: Graph, context: Context, choices: Choices) -> G
     return replace(graph, stages=tuple(stages))
 
 
+def merge_siblings(graph: Graph, context: Context, choices: Choices) -> Graph:
+    pairs = itertools.pairwise(graph.stages)
+    epilogues = {b for a, b in pairs if isinstance(a, Scan) and not b.reads.isdisjoint(a.outputs)}
+    merged = siblings.merge(graph, lambda s: s in epilogues or _stands_alone(context, s))
+    return merged if merged is not graph and choices.switch("siblings", "merged") else graph
+
+
 def plan_groups(
     graph: Graph, context: Context, choices: Choices, rules: Mapping[str, Rule]
 ) -> list[Group]:
@@ -67,7 +76,7 @@ def plan_groups(
         if isinstance(stage, Sweep):
             kernels, remarks = chain.apply(context, choices, stage, kept_after(1))
             return chosen("chain", kernels)
-        row = rows.match(stage, _may_join(graph, context, pending))
+        row = rows.match(context.gpu, stage, _may_join(graph, context, pending))
         for name, rule in rules.items():
             if rule is spans and not isinstance(row, Declined) and len(row.members) > 1:
                 continue  # the stages that join a row save more
@@ -78,6 +87,12 @@ def plan_groups(
                 found.decision.take(choices)
         if isinstance(row, Declined):
             remarks.append(f"rule rows: declined, as {row.reason}")
+            column = columns.match(context.gpu, stage, _may_join(graph, context, pending))
+            if isinstance(column, Declined):
+                remarks.append(f"rule columns: declined, as {column.reason}")
+            elif choices.switch("columns", "used", not choices.group_omits("columns")):
+                count = len(column.members)
+                return chosen("columns", [columns.apply(choices, column, kept_after(count))], count)
             return chosen(
                 "map", transposes.tiled(choices, stage) or maps.apply(context, choices, stage)
             )

@@ -13,7 +13,7 @@ from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
-from opkiln.schedules.analysis.costs import cost
+from opkiln.schedules.analysis.costs import cost, elements
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cuda.kernels import At, Kernel, tensor_of
@@ -26,13 +26,17 @@ from opkiln.schedules.interface.gpu import VECTOR_BYTES
 _BLOCK_SIZES = (64, 128, 256, 512)
 _MOST_LANES = 8  # outputs of one thread
 _MOST_NODES = 600  # in all the copies of a body
+_USUAL_ROWS = 2
+_NEAR = 2  # the stride up to which a thread's reads still fill vectors
+_SMALL = 8  # times fewer elements than there are points
 _CHEAP = 64  # operations for an output that is bound by memory
 
 
 @dataclass(frozen=True)
 class MapConfig:
     threads: int
-    vector: int  # outputs of one thread
+    vector: int  # outputs of one thread, along the last axis
+    rows: int  # and along the axis before that, where windows overlap
 
 
 def apply(context: Context, choices: Choices, stage: Stage) -> list[Kernel]:
@@ -43,28 +47,50 @@ def over(
     context: Context, choices: Choices, axes: Sequence[Expr], effects: Sequence[Expr]
 ) -> Kernel:
     """Return the kernel that has `effects` at every point of `axes`."""
-    widths = vector_widths(axes, effects)
-    has_threads_to_spare = volume(axes) >= widths[-1] * context.gpu.busy_threads
+    widths, heights = vector_widths(axes, effects), _heights(axes, effects)
+    points, busy = volume(axes), context.gpu.busy_threads
     is_cheap = cost(effects) + len(effects) <= _CHEAP
     # More would take two accesses of the widest type, each of half of every sector.
     widest = max((itemsize(tensor_of(e).dtype) for e in _dense(axes, effects)), default=1)
     most = max(n for n in widths if n * widest <= VECTOR_BYTES)
-    vector = most if has_threads_to_spare or is_cheap else 1
-    config = choices.pick("map", MapConfig(256, vector), threads=_BLOCK_SIZES, vector=widths)
+    vector = most if points >= widths[-1] * busy or is_cheap else 1
+    rows = max(
+        n for n in heights if n == 1 or (n <= _USUAL_ROWS and points >= 2 * n * vector * busy)
+    )
+    usual = MapConfig(256, vector, rows)
+    config = choices.pick("map", usual, threads=_BLOCK_SIZES, vector=widths, rows=heights)
+    if config.rows > 1:
+        pile = variable("pile", axes[-2].extent // config.rows)
+        rows_at = ({axes[-2]: pile * config.rows + n} for n in range(config.rows))
+        effects = [e for point in rows_at for e in substitute_all(effects, point)]
+        axes = [*axes[:-2], pile, axes[-1]]
     flat, copies = in_vectors(axes, effects, config.vector)
     kernel = Kernel.of(index.ceildiv(flat.extent, config.threads), config.threads)
     kernel.body = [At(flat, kernel.block * config.threads + kernel.thread, [serial(copies)])]
     return kernel
 
 
-def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
-    """Return the numbers of neighbouring points that a thread can access as a vector, ascending."""
+def vector_widths(
+    axes: Sequence[Expr], roots: Sequence[Expr], *, only_dense: bool = False
+) -> list[int]:
+    """Return the numbers of neighbouring points that a thread can access as a vector, ascending.
+
+    Unless `only_dense`, its reads may also take small strides, or be of small tensors.
+    """
     if not axes or find(Op.ATOMIC, *roots):
         return [1]
     accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.WRITE)]
-    reads = [e for e in accesses if e.op is Op.FETCH and e.uses(axes[-1])]
+    if not only_dense:
+        accesses = [
+            e
+            for e in accesses
+            if _SMALL * elements(tensor_of(e)) >= volume(axes)
+            or e.op is Op.WRITE
+            or stride(e.args[0], axes[-1]) == 1
+        ]
+    strides = {stride(e.args[0], axes[-1]) for e in accesses if e.op is Op.FETCH} - {0}
     dense = _dense(axes, roots)
-    if not dense or (reads and not set(reads) & set(dense)):
+    if not dense or (strides and min(strides) > (1 if only_dense else _NEAR) and 1 not in strides):
         return [1]
     most = min(
         VECTOR_BYTES // min(itemsize(tensor_of(e).dtype) for e in dense),
@@ -76,6 +102,25 @@ def vector_widths(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[int]:
     is_flat = all(e.args[0] is offset or not e.args[0].free for e in accesses)
     length = size_of(axes) if is_flat else axes[-1].extent
     return [1, *(n for n in (2, 4, 8) if n <= most and length % n is ZERO)]
+
+
+def _heights(axes: Sequence[Expr], effects: Sequence[Expr]) -> list[int]:
+    """Return the numbers of rows that a thread may take, if neighbouring ones read the same."""
+    if len(axes) < 2 or find(Op.ATOMIC, *effects) or cost(effects) > _MOST_NODES:
+        return [1]
+    reads = [
+        {
+            e
+            for e in find(
+                Op.FETCH, *serial(substitute_all(effects, {axes[-2]: axes[-2] * 2 + n})).effects
+            )
+            if e.uses(axes[-2])
+        }
+        for n in range(2)
+    ]
+    places = [{(e.data, e.args[0]) for e in each} for each in reads]
+    is_shared = not places[0].isdisjoint(places[1])
+    return [n for n in (1, 2, 4) if n == 1 or (is_shared and axes[-2].extent % n is ZERO)]
 
 
 def _dense(axes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:

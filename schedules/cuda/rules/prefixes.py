@@ -1,14 +1,15 @@
 """A recurrence whose steps may be regrouped: the threads of a block share a run of its steps.
 
-Each thread folds a few steps, and the block scans those totals by doubling distances. Where that
-gives too few blocks, time is cut into parts, and a first kernel finds each part's total.
+Each thread folds a few steps, its warp scans those totals by shuffles, and the warps exchange
+theirs. Where that gives too few blocks, time is cut into parts, and a first kernel finds each
+part's total.
 """
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, node, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, integer, node, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
@@ -23,13 +24,14 @@ from opkiln.schedules.cuda.kernels import Barrier, Do, Kernel, Loop, Statement
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.threads import positions, real_axes, serial, size_of, writes_of
 from opkiln.schedules.interface.choices import Choices
+from opkiln.schedules.interface.gpu import WARP
 from opkiln.schedules.lowering.memory import fetch, guarded, with_fetches, write
 
 # These figures are rough estimates.
-_STEPS = 4  # of one thread at a time
+_STEPS = 8  # of one thread at a time
 _SECTOR = 8  # sequences
-_LEAST_TILES = 4  # in a part
-_PARTS = (1, 4, 16, 64, 256)
+_LEAST_TILES = 2  # in a part
+_PARTS = (1, 4, 16, 64, 256, 1024)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def apply(
     lie_together = bool(others) and 0 < stride(offset, others[-1]) < stride(offset, time)
     width = _SECTOR if lie_together and volume(others) >= _SECTOR else 1
     tiles = typical(time.extent, Assume.LONG) // (lanes // width * _STEPS)
-    wanted = 4 * context.gpu.multiprocessors * width // max(volume(others), 1)
+    wanted = 8 * context.gpu.multiprocessors * width // max(volume(others), 1)
     legal = _PARTS[:1] if context.is_frugal else _PARTS
     parts = max(n for n in legal if n <= max(min(wanted, tiles // _LEAST_TILES), 1))
     epilogue = following and _epilogue(step.stage, following)
@@ -123,10 +125,9 @@ class _Scan:
             ((part * tile.extent + tile) * rows + row) * _STEPS,
             logic.below(sequence, count),
         )
-        shared = [kernel.new_shared("prefixes", self.lanes, term.dtype) for term in self.terms]
-        runs, own, carried = (
+        runs, carried = (
             [kernel.new_private(name, size, e.dtype) for e in self.terms]
-            for name, size in (("run", _STEPS), ("own", 1), ("carried", 1))
+            for name, size in (("run", _STEPS), ("carried", 1))
         )
 
         def placed(roots: Sequence[Expr], n: int) -> tuple[list[Expr], Expr]:
@@ -142,39 +143,67 @@ class _Scan:
             padded = _either(is_real, elements, self.reducer.identity)
             total = combine(total, padded) if total else padded
             folding += _assign(runs, total, n)
-        publish: list[Statement] = [Do(_assign(shared, _at(own), thread)), Barrier()]
-        body: list[Statement] = [serial(folding), Do(_assign(own, _at(runs, _STEPS - 1))), *publish]
-
-        def behind(distance: int) -> tuple[Expr, list[Expr]]:
-            place = thread - distance * width
-            return logic.not_negative(place), _at(shared, index.maximum(place, 0))
-
-        for bit in range(rows.bit_length() - 1):
-            has_any, earlier = behind(1 << bit)
-            values = _either(has_any, combine(earlier, _at(own)), _at(own))
-            body += [Do(_assign(own, values)), Barrier(), *publish]
-        has_any, earlier = behind(1)
-        before = _either(has_any, combine(_at(carried), earlier), _at(carried))
+        body: list[Statement] = [serial(folding)]
+        before, after = self._across_rows(kernel, body, _at(carried), _at(runs, _STEPS - 1))
         element, writing = _element(Store.of(self.step.stage)), list[Expr]()
         for n in range(_STEPS):
             state = {element: combine(before, _at(runs, n))[-1]}
             for store in stores:
                 effects = writes_of(store.with_values(replace(store.values, state)))
                 writing += placed(effects, n)[0]
-        last = _at(shared, (rows - 1) * width + thread % width)
-        body += [serial(writing), Do(_assign(carried, combine(_at(carried), last))), Barrier()]
+        body += [serial(writing), Do(_assign(carried, after)), Barrier()]
 
         kernel.body = [Do(_assign(carried, self.reducer.identity))]
-        if stores and self.parts > 1:
-            past = variable("part", part)
-            totals = [fetch(t, sequence * self.parts + past, exists) for t in self.totals]
-            kernel.body.append(Loop(past, [Do(_assign(carried, combine(_at(carried), totals)))]))
+        if stores and self.parts > 1:  # each row of threads folds some of the earlier parts
+            each = -(-self.parts // rows)
+            total = self.reducer.identity
+            for past in (row * each + n for n in range(each)):
+                counts = logic.all_of([exists, logic.below(past, part)])
+                totals = [fetch(t, sequence * self.parts + past, counts) for t in self.totals]
+                total = combine(total, _either(counts, totals, self.reducer.identity))
+            _, earlier = self._across_rows(kernel, kernel.body, _at(carried), total)
+            kernel.body.append(Do(_assign(carried, earlier)))
         kernel.body.append(Loop(tile, body))
         if not stores:
             place, is_own = sequence * self.parts + part, logic.all_of([exists, logic.is_zero(row)])
             pairs = zip(self.totals, _at(carried), strict=True)
             kernel.body.append(Do([write(t, place, value, is_own) for t, value in pairs]))
         return kernel
+
+    def _across_rows(
+        self, kernel: Kernel, body: list[Statement], start: Sequence[Expr], own: Sequence[Expr]
+    ) -> tuple[Values, Values]:
+        """Add to `body` a scan of each thread's `own`, from `start`. Return the fold of the rows
+        before the thread's, and that of all.
+        """
+        thread, width, combine = kernel.thread, self.width, self.reducer.combine
+        before, total, other = (
+            [kernel.new_private(name, 1, e.dtype) for e in own]
+            for name in ("before", "own", "other")
+        )
+        body.append(serial([*_assign(before, self.reducer.identity), *_assign(total, own)]))
+        for distance in (width << bit for bit in range((WARP // width).bit_length() - 1)):
+            others = [node(Op.SHUFFLE, e.dtype, (e, integer(distance))) for e in _at(total)]
+            is_later = logic.not_negative(thread // distance % 2 - 1)
+            first, second = (
+                _either(is_later, _at(other), _at(total)),
+                _either(is_later, _at(total), _at(other)),
+            )
+            longer = _either(is_later, combine(_at(other), _at(before)), _at(before))
+            body += [
+                Do(_assign(other, others)),
+                Do([*_assign(before, longer), *_assign(total, combine(first, second))]),
+            ]
+        warps = self.lanes // WARP
+        shared = [kernel.new_shared("prefixes", warps * width, e.dtype) for e in own]
+        place, is_first = thread // WARP * width + thread % width, logic.below(thread % WARP, width)
+        pairs = zip(shared, _at(total), strict=True)
+        body += [Do([write(t, place, e, is_first) for t, e in pairs]), Barrier()]
+        earlier = whole = tuple(start)
+        for warp in range(warps):
+            earlier = _either(logic.not_negative(thread // WARP - warp), whole, earlier)
+            whole = combine(whole, _at(shared, warp * width + thread % width))
+        return combine(earlier, _at(before)), whole
 
 
 def _at(tensors: Sequence[Tensor], place: Expr | int = 0) -> list[Expr]:

@@ -4,23 +4,23 @@ Stages that go on to use a row's totals, as in softmax and layer norm, join the 
 the totals stay in registers.
 """
 
-import functools
 from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, TRUE, ZERO, Expr, Tensor, find, integer, node, tokens, variable
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
-from opkiln.dsl.ir.reductions import Reduction, Values
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all, transform
 from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.analysis.strides import by_stride, leading_offset, stride
-from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Statement, tensor_of
+from opkiln.schedules.analysis.strides import leading_offset, stride
+from opkiln.schedules.cuda.kernels import At, Do, Kernel, tensor_of
 from opkiln.schedules.cuda.rules import maps
+from opkiln.schedules.cuda.rules.lanes import LEAST_TERMS, Lanes, shareable
 from opkiln.schedules.cuda.rules.threads import (
     distributed,
     positions,
@@ -31,14 +31,12 @@ from opkiln.schedules.cuda.rules.threads import (
     writes_of,
 )
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.interface.gpu import WARP
-from opkiln.schedules.lowering import reductions
-from opkiln.schedules.lowering.memory import fetch, write
+from opkiln.schedules.interface.gpu import WARP, Gpu
+from opkiln.schedules.lowering.memory import write
 
 # These figures are rough estimates.
-_LEAST_TERMS = 32
-_TERMS_PER_THREAD = 8
-_THREADS = 256
+_TERMS_PER_THREAD, _MOST_TERMS_PER_THREAD = 8, 32
+THREADS = 256
 _FAR_STRIDE = 1024  # stands in for the stride of an axis that the leading read ignores
 _LANES = (4, 8, 16, 32, 64, 128, 256, 512)
 
@@ -63,48 +61,60 @@ class Match:
     lanes: int  # the heuristic's
 
 
-def shareable(values: Sequence[Expr]) -> list[Reduction]:
-    """Return the long reductions whose terms may be dealt out in any order."""
-    return [r for r in map(Reduction.of, outer_reductions(values)) if _is_shareable(r)]
+@dataclass(frozen=True)
+class Layout:
+    """How a block's threads are dealt out."""
+
+    lanes: int  # that share a row
+    rows: int  # sets of such lanes
+    vector: int = 1  # neighbouring rows of each set
+    is_across: bool = False  # neighbouring threads have neighbouring rows
 
 
-def _is_shareable(reduction: Reduction) -> bool:
-    is_box = all(k.extent.free.isdisjoint(tokens(reduction.axes)) for k in reduction.axes)
-    is_long = volume(reduction.axes, Assume.SHARED) >= _LEAST_TERMS
-    return reduction.reducer.reorderable and is_box and is_long
+def lie_across(stage: Stage, reduction: Reduction) -> bool:
+    """Return whether neighbouring outputs read elements that are nearer than one's own terms."""
+    axes, offset = real_axes(stage), leading_offset(reduction)
+    along = min(stride(offset, k) or _FAR_STRIDE for k in reduction.axes)
+    return (
+        bool(axes) and volume(axes[-1:]) >= WARP // 4 and stride(offset, axes[-1]) <= max(along, 2)
+    )
 
 
 def lanes_for(stage: Stage) -> int | Declined:
     """Return how many threads should share each output, or why only one should."""
-    reductions, axes = shareable(stage.values), real_axes(stage)
-    if not reductions:
-        return Declined(
-            f"it has no reduction of {_LEAST_TERMS} or more terms that may be reordered"
-        )
+    if not (reductions := shareable(stage.values)):
+        return Declined(f"it has no reduction of {LEAST_TERMS} or more terms that may be reordered")
     longest = max(reductions, key=lambda r: volume(r.axes, Assume.SHARED))
-    offset = leading_offset(longest)
-    if axes and volume(axes[-1:]) >= WARP // 4:
-        along = min(stride(offset, k) or _FAR_STRIDE for k in longest.axes)
-        if stride(offset, axes[-1]) <= max(along, 2):
-            return Declined("neighbouring outputs read neighbouring elements")
+    if lie_across(stage, longest):
+        return Declined("neighbouring outputs read neighbouring elements")
     return power_of_two(
-        volume(longest.axes, Assume.SHARED) // _TERMS_PER_THREAD, _LANES[1], _THREADS
+        volume(longest.axes, Assume.SHARED) // _TERMS_PER_THREAD, _LANES[1], THREADS
     )
 
 
-def match(first: Stage, following: Iterable[Stage]) -> Match | Declined:
+def match(gpu: Gpu, first: Stage, following: Iterable[Stage]) -> Match | Declined:
     """Match `first`, and as many of the `following` stages as can work on its rows."""
     if isinstance(lanes := lanes_for(first), Declined):
         return lanes
+    # Where there are rows enough, a thread with more terms spends less on the exchanges.
+    for _ in range((_MOST_TERMS_PER_THREAD // _TERMS_PER_THREAD).bit_length() - 1):
+        terms = max(volume(r.axes, Assume.SHARED) for r in shareable(first.values))
+        is_light = terms <= lanes // 2 * _MOST_TERMS_PER_THREAD
+        if lanes > WARP and is_light and volume(first.axes) * lanes >= 8 * gpu.busy_threads:
+            lanes //= 2
+    return Match(members_from(first, following, is_across=False), lanes)
+
+
+def members_from(first: Stage, following: Iterable[Stage], *, is_across: bool) -> list[Member]:
     members = [Member(first, Store.of(first), ())]
     for stage in following:
-        if (member := _joined(members, stage)) is None:
+        if (member := _joined(members, stage, is_across)) is None:
             break
         members.append(member)
-    return Match(members, lanes)
+    return members
 
 
-def _joined(members: Sequence[Member], stage: Stage) -> Member | None:
+def _joined(members: Sequence[Member], stage: Stage, is_across: bool) -> Member | None:
     rows, own = real_axes(members[0].stage), real_axes(stage)
     owners = {tensor: member for member in members for tensor in member.stage.outputs}
     if any(not axis.extent.reads.isdisjoint(owners) for axis in find(Op.VAR, *stage.values)):
@@ -125,7 +135,7 @@ def _joined(members: Sequence[Member], stage: Stage) -> Member | None:
     if reads:
         pairs = zip(reads[0].args, owners[reads[0].data].store.indices, strict=True)
         renamed = {mine: theirs for mine, theirs in pairs if theirs is not ZERO}
-    elif len(own) != len(rows) or isinstance(lanes_for(stage), Declined):
+    elif len(own) != len(rows) or is_across or isinstance(lanes_for(stage), Declined):
         return None
     if len(renamed) != len(rows) or any(
         mine not in own or mine.extent is not theirs.extent for mine, theirs in renamed.items()
@@ -134,82 +144,52 @@ def _joined(members: Sequence[Member], stage: Stage) -> Member | None:
     store, inner = store.at(renamed), tuple(axis for axis in own if axis not in renamed)
     reads = [e for e in find(Op.LOAD, *store.values) if e.data in owners]
     is_on_row = all(e.args == owners[e.data].store.indices for e in reads)
-    is_coalesced = not inner or (inner[-1] is own[-1] and not shareable(store.values))
+    last = renamed.get(own[-1]) if own else None
+    is_coalesced = not inner or (
+        last is (rows[-1] if is_across else None) and not shareable(store.values)
+    )
     return Member(stage, store, inner) if is_on_row and is_coalesced else None
 
 
 def apply(choices: Choices, found: Match, kept: Set[Tensor]) -> Kernel:
-    """Return the kernel for a group of rows. Only the tensors in `kept` are written to memory."""
     lanes = choices.pick("rows", RowConfig(found.lanes), lanes=_LANES).lanes
-    rows = real_axes(found.members[0].stage)
-    together = _THREADS // lanes if lanes <= WARP else 1
-    kernel = Kernel.of(index.ceildiv(size_of(rows), together), lanes * together)
-    wanted = kernel.block * together + kernel.thread // lanes
+    return kernel_for(found.members, Layout(lanes, THREADS // lanes if lanes <= WARP else 1), kept)
+
+
+def kernel_for(members: Sequence[Member], layout: Layout, kept: Set[Tensor]) -> Kernel:
+    """Return the kernel for a group of rows. Only the tensors in `kept` are written to memory."""
+    axes = real_axes(members[0].stage)
+    row, lane = variable("row", size_of(axes) // layout.vector), variable("lane", layout.lanes)
+    kernel = Kernel.of(index.ceildiv(row.extent, layout.rows), layout.lanes * layout.rows)
+    own, place = kernel.thread // layout.lanes, kernel.thread % layout.lanes
+    if layout.is_across:
+        own, place = kernel.thread % layout.rows, kernel.thread // layout.rows
+    wanted = kernel.block * layout.rows + own
     # Threads past the last row repeat it and write nothing, as a shuffle needs its whole warp.
-    is_real, row = logic.below(wanted, size_of(rows)), variable("row", size_of(rows))
-    threads = RowThreads(kernel, variable("lane", lanes))
-    held: dict[Tensor, Expr] = {}
-    for member in found.members:
-        store = member.store
-        store = store.with_values(
-            transform(store.values, lambda e: held.get(e.data) if e.op is Op.LOAD else None)
-        )
-        effects = substitute_all(writes_of(store.only_where(is_real)), positions(row, rows))
+    is_real = logic.below(wanted, row.extent)
+    lanes = Lanes(kernel, lane, layout.rows if layout.is_across else 1)
+    points = [positions(row * layout.vector + n, axes) for n in range(layout.vector)]
+    held = [dict[Tensor, Expr]() for _ in points]
+    for member in members:
+        store = member.store.only_where(is_real)
+        copies = [_writes_at(store, *each) for each in zip(points, held, strict=True)]
+        effects = [e for copy in copies for e in copy]
         if not member.inner:
-            values = threads.hold(reductions.rewrite([e.args[2] for e in effects], threads.reduce))
-            held.update(zip(store.tensors, values, strict=True))
-            is_first = logic.all_of([is_real, logic.is_zero(threads.lane)])
-            each = zip(store.tensors, effects, values, strict=True)
-            threads.body += [
-                Do([write(t, e.args[0], v, is_first) for t, e, v in each if t in kept])
-            ]
+            values = iter(lanes.hold(lanes.share([e.args[2] for e in effects])))
+            is_first, writes = logic.all_of([is_real, logic.is_zero(lane)]), list[Expr]()
+            for copy, known in zip(copies, held, strict=True):
+                for e in copy:
+                    known[tensor_of(e)] = value = next(values)
+                    writes.append(write(tensor_of(e), e.args[0], value, is_first))
+            lanes.body.append(Do([e for e in writes if tensor_of(e) in kept]))
         elif effects := [e for e in effects if tensor_of(e) in kept]:
-            width = maps.vector_widths(member.inner, effects)[-1]
-            flat, copies = maps.in_vectors(member.inner, effects, width)
-            threads.body.append(distributed(flat, threads.lane, [serial(copies)]))
-    body = [At(threads.lane, kernel.thread % lanes, threads.body)]
-    kernel.body = [At(row, index.minimum(wanted, row.extent - 1), body)]
+            width = maps.vector_widths(member.inner, effects, only_dense=True)[-1]
+            flat, effects = maps.in_vectors(member.inner, effects, width)
+            lanes.body.append(distributed(flat, lane, [serial(effects)]))
+    kernel.body = [At(row, index.minimum(wanted, row.extent - 1), [At(lane, place, lanes.body)])]
     return kernel
 
 
-class RowThreads:
-    """The threads of one row."""
-
-    def __init__(self, kernel: Kernel, lane: Expr) -> None:
-        self.kernel, self.lane, self.lanes = kernel, lane, lane.extent.data
-        self.body: list[Statement] = []
-
-    def hold(self, values: Sequence[Expr]) -> Values:
-        """Compute `values` now in every thread, and return reads of them."""
-        tensors = [self.kernel.new_private("held", 1, value.dtype) for value in values]
-        self.body.append(serial([write(t, 0, v) for t, v in zip(tensors, values, strict=True)]))
-        return tuple(fetch(tensor, 0) for tensor in tensors)
-
-    def reduce(self, reduction: Reduction) -> Values:
-        """Reduce across the row's threads, and return the results, which every thread holds."""
-        if not _is_shareable(reduction):
-            return reduction.results()
-        combine, totals = reduction.reducer.combine, self.hold(self._own_terms(reduction))
-        for bit in range(min(self.lanes, WARP).bit_length() - 1):
-            others = [node(Op.SHUFFLE, t.dtype, (t, integer(1 << bit))) for t in totals]
-            totals = self.hold(combine(totals, others))
-        if self.lanes <= WARP:
-            return totals
-        warps, is_first = self.lanes // WARP, logic.is_zero(self.lane % WARP)
-        exchanges = [self.kernel.new_shared("warps", warps, total.dtype) for total in totals]
-        pairs = zip(exchanges, totals, strict=True)
-        self.body += [Do([write(b, self.lane // WARP, t, is_first) for b, t in pairs]), Barrier()]
-        parts = [tuple(fetch(exchange, warp) for exchange in exchanges) for warp in range(warps)]
-        return self.hold(functools.reduce(combine, parts))
-
-    def _own_terms(self, reduction: Reduction) -> Values:
-        axes = by_stride(reduction.axes, leading_offset(reduction))
-        width = maps.vector_widths(axes, [reduction.where, *reduction.sources])[-1]
-        step = variable("step", index.ceildiv(size_of(axes) // width - self.lane, self.lanes))
-        element = variable("element", width)
-        flat = (step * self.lanes + self.lane) * width + element
-        own = reduction.at(positions(flat, axes), [step, element])
-        if step.extent is ONE or width == 1:
-            return own.results()
-        vector = replace(own, axes=(element,)).results()
-        return replace(own, axes=(step,), sources=vector, where=TRUE).results()
+def _writes_at(store: Store, point: dict[Expr, Expr], held: dict[Tensor, Expr]) -> list[Expr]:
+    values = transform(store.values, lambda e: held.get(e.data) if e.op is Op.LOAD else None)
+    return substitute_all(writes_of(store.with_values(values)), point)

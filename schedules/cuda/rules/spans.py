@@ -21,6 +21,7 @@ from opkiln.schedules.analysis.matching import Decision, Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Statement, When, address, invoke
+from opkiln.schedules.cuda.rules import maps
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.staging.pipeline import COMMIT, wait
 from opkiln.schedules.cuda.rules.threads import (
@@ -41,6 +42,9 @@ _USUAL_BYTES, _MOST_BYTES = 16 << 10, 40 << 10  # of a block's spans
 _LEAST_BYTES = 1 << 10  # of a tensor; a smaller one is not worth a barrier
 _MOST_TERMS = 64
 _SECTOR = 8  # outputs
+_MOST_POINTS = 16 << 10  # of a block
+_BULK = 4
+_MAP_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,20 @@ class SpanConfig:
 
 
 @dataclass(frozen=True)
-class Match:
+class Share:
+    """What one block takes."""
+
     effects: Sequence[Expr]  # over `block`, `own` and `inner`
     block: Expr
     own: Expr  # a block's share of the outer axes, taken as one
     inner: Sequence[Expr]
     is_real: Expr
     spans: dict[Tensor, tuple[Expr, int]]  # each one's first element, and its length
+
+
+@dataclass(frozen=True)
+class Match:
+    share: Share
     decision: Decision[SpanConfig]
 
 
@@ -70,25 +81,35 @@ def match(context: Context, stage: Stage) -> Match | Declined:
         return Declined("its reductions are not short, or its inner sizes not fixed")
     if not (tensors := _read_in_scraps(effects, axes[-1], taps)):
         return Declined("a warp reads whole sectors")
-    decision = Decision("spans", SpanConfig(context.may_add("spans")), {"staged": (False, True)})
     for cut in range(len(axes), 0, -1):
         outer, inner = axes[:cut], axes[cut:]
         step, best = _SECTOR // math.gcd(_SECTOR, volume(inner)), None
         for share in (n for n in (1 << bit for bit in range(13)) if n < 2 * volume(outer)):
-            found = _taking(effects, outer, inner, taps, share, tensors, decision)
+            found = _taking(effects, outer, inner, taps, share, tensors)
             size = sum(n * itemsize(t.dtype) for t, (_, n) in found.spans.items()) if found else 0
             if not found or size > (_USUAL_BYTES if best and share > step else _MOST_BYTES):
                 break
             best = found if _is_dense(found, volume(outer)) else best
         if best:
+            usual = SpanConfig(context.may_add("spans") and _pays(context, best, axes, effects))
+            decision = Decision("spans", usual, {"staged": (False, True)})
             if not context.preview(decision).staged:
                 return Declined("the config says so", decision)
-            return best
+            return Match(best, decision)
     return Declined("no run of its outputs reads one short span")
 
 
-def apply(context: Context, choices: Choices, stage: Stage, found: Match) -> list[Kernel]:
-    found.decision.take(choices)
+def _pays(context: Context, found: Share, axes: Sequence[Expr], effects: Sequence[Expr]) -> bool:
+    """Return whether the spans are the bulk of what is read, which a map could not read as well."""
+    staged = sum(map(elements, found.spans))
+    is_bulk = all(_BULK * staged >= elements(e.data) for e in find(Op.FETCH, *effects))
+    is_spread = volume([found.own, *found.inner]) <= _MOST_POINTS
+    return is_bulk and is_spread and maps.vector_widths(axes, effects)[-1] < _MAP_VECTOR
+
+
+def apply(context: Context, choices: Choices, stage: Stage, matched: Match) -> list[Kernel]:
+    matched.decision.take(choices)
+    found = matched.share
     point = variable("point", size_of([found.own, *found.inner]))
     kernel = Kernel(found.block, variable("thread", _THREADS))
     starts, copies = dict[Tensor, Expr](), dict[Tensor, Tensor]()
@@ -160,9 +181,8 @@ def _taking(
     taps: Sequence[Expr],
     share: int,
     tensors: Sequence[Tensor],
-    decision: Decision[SpanConfig],
-) -> Match | None:
-    """Return the match for blocks of `share` points of `outer`, if their spans have one length."""
+) -> Share | None:
+    """Return that of blocks of `share` points of `outer`, if their spans have one length."""
     block, own = variable("block", index.ceildiv(size_of(outer), share)), variable("own", share)
     flat, spans = block * share + own, dict[Tensor, tuple[Expr, int]]()
     effects = substitute_all(effects, positions(flat, outer))
@@ -179,10 +199,10 @@ def _taking(
             return None
         distances = [(end - known[0]).data for end in known]
         spans[tensor] = known[0] + min(distances), max(distances) - min(distances) + 1
-    return Match(effects, block, own, inner, logic.below(flat, size_of(outer)), spans, decision)
+    return Share(effects, block, own, inner, logic.below(flat, size_of(outer)), spans)
 
 
-def _is_dense(found: Match, count: int) -> bool:
+def _is_dense(found: Share, count: int) -> bool:
     """Return whether all blocks together copy little more than each tensor, and have work to do."""
     blocks, points = count / found.own.extent.data, volume([found.own, *found.inner])
     is_lean = all(blocks * n <= 1.6 * elements(t) for t, (_, n) in found.spans.items())

@@ -1,11 +1,16 @@
 """Helpers with which the rules deal points and effects out to threads."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ONE, Expr, variable
+from opkiln.dsl.ir.expr import ONE, Expr, find, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction, Values
+from opkiln.schedules.analysis.costs import outer_reductions
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.cuda.kernels import At, Do, Loop, Statement
 from opkiln.schedules.lowering import reductions
@@ -40,7 +45,27 @@ def writes_of(store: Store) -> list[Expr]:
 
 def serial(effects: Sequence[Expr]) -> Do:
     """Return a statement in which one thread carries out `effects` and all their reductions."""
-    return Do(reductions.rewrite(effects, lambda r: reductions.in_order(reductions.fusing(r))))
+    ordered = reductions.rewrite(effects, lambda r: reductions.in_order(reductions.fusing(r)))
+    return Do(_sharing_loops(ordered))
+
+
+def _sharing_loops(roots: Sequence[Expr]) -> list[Expr]:
+    """Give reductions of the same extents the same axes, which the emitter makes one loop of."""
+    if len(nodes := outer_reductions(roots)) < 2:
+        return list(roots)
+    first: dict[tuple[Expr, ...], tuple[Expr, ...]] = {}
+    loops: dict[tuple[Expr, ...], dict[Expr, Reduction]] = defaultdict(dict)
+    for e, own in zip(nodes, map(Reduction.of, nodes), strict=True):
+        axes = first.setdefault(tuple(axis.extent for axis in own.axes), own.axes)
+        axes = axes if set(axes).isdisjoint(find(Op.VAR, e)) else own.axes
+        loops[axes][e] = own.at(dict(zip(own.axes, axes, strict=True)), axes)
+    results = dict[Expr, Values]()
+    for members in loops.values():
+        parts = iter(_sharing_loops([e for r in members.values() for e in (r.where, *r.sources)]))
+        for e, own in members.items():
+            where, *sources = itertools.islice(parts, 1 + len(own.sources))
+            results[e] = replace(own, where=where, sources=tuple(sources)).results()
+    return reductions.rewrite(roots, lambda reduction: results[reduction.node])
 
 
 def distributed(flat: Expr, thread: Expr, body: Sequence[Statement]) -> Statement:

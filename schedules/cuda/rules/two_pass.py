@@ -17,6 +17,7 @@ from opkiln.schedules.analysis.matching import Declined
 from opkiln.schedules.analysis.strides import by_stride, leading_offset
 from opkiln.schedules.cuda.rules import rows
 from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.lanes import shareable
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.lowering.splitting import split_stage
 
@@ -34,7 +35,7 @@ def match(context: Context, stage: Stage) -> dict[Reduction, int] | Declined:
     """Return how many pieces the heuristic cuts each of the stage's long reductions into."""
     lanes, pieces = rows.lanes_for(stage), {}
     lanes = 1 if isinstance(lanes, Declined) else lanes
-    for reduction in rows.shareable(stage.values):
+    for reduction in shareable(stage.values):
         wanted = min(
             context.gpu.busy_threads // max(volume(stage.axes) * lanes, 1),
             volume(reduction.axes, Assume.LONGEST) // (lanes * _LEAST_TERMS_PER_THREAD),

@@ -16,6 +16,7 @@ from opkiln.schedules.analysis.matching import Decision, Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.windows import Region, region_of
 from opkiln.schedules.cuda.kernels import Barrier, Kernel
+from opkiln.schedules.cuda.rules import maps
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.threads import (
     distributed,
@@ -33,12 +34,14 @@ from opkiln.schedules.lowering.memory import fetch, with_fetches, write
 # These figures are rough estimates.
 # Below this many reads of each element, the cache does as well.
 _LEAST_REUSE = 4
+_SMALL = 16  # taps
 _THREADS = 256
 
 
 @dataclass(frozen=True)
 class WindowConfig:
     side: int  # of the tile, along the axes other than the last that the window slides on
+    staged: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,14 @@ def match(context: Context, stage: Stage) -> Match | Declined:
     sliding = [axis for axis in axes if any(i.uses(axis) for i in slides)][-2:]
     if not sliding or volume(taps) < 2 * _LEAST_REUSE:
         return Declined("no large window slides along its axes")
-    decision = Decision("windows", WindowConfig(8), {"side": (4, 16)})
+    # A map's threads keep a small window's elements in registers, and read them in vectors.
+    is_small = (
+        volume(taps) <= _SMALL and maps.vector_widths(axes, writes_of(Store.of(stage)))[-1] > 1
+    )
+    usual = WindowConfig(8, not is_small)
+    decision = Decision("windows", usual, {"side": (4, 16), "staged": (False, True)})
+    if not context.preview(decision).staged:
+        return Declined("the config says so", decision)
     side = context.preview(decision).side
     tile = {axis: power_of_two(typical(axis.extent), 2, side) for axis in sliding}
     tile[axes[-1]] = power_of_two(typical(axes[-1].extent), 2, WARP)

@@ -7,6 +7,7 @@ from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.recurrences import cycles_of, flattened, in_units
 from opkiln.dsl.ir.verify import verified
 from opkiln.schedules.analysis.scans.units import Scan
+from opkiln.schedules.interface.choices import Choices
 
 
 def outside_scans(graph: Graph, *rewrites: Callable[[Graph], Graph]) -> Graph:
@@ -14,6 +15,15 @@ def outside_scans(graph: Graph, *rewrites: Callable[[Graph], Graph]) -> Graph:
     for rewrite in rewrites:
         graph = verified(_outside(graph, rewrite), rewrite.__name__)
     return graph
+
+
+def if_chosen(
+    graph: Graph, rewrite: Callable[[Graph], Graph], choices: Choices, rule: str, field: str
+) -> Graph:
+    """Apply a rewrite, which is a decision if it changes anything."""
+    changed = outside_scans(graph, rewrite)
+    is_taken = set(changed.stages) != set(graph.stages) and choices.switch(rule, field)
+    return changed if is_taken else graph
 
 
 def _outside(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:

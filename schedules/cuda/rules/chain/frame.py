@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import ONE, Expr, Tensor, integer, variable
+from opkiln.dsl.ir.expr import ONE, ZERO, Expr, Tensor, integer, variable
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.cuda.kernels import At, Kernel, Loop, Statement
@@ -41,6 +41,7 @@ class Frame:
         block, self.part, self.slice = (
             integer(0) if axis.extent is ONE else axis for axis in axes[-3:]
         )
+        self._row_block = block
         self.first_row, thread = block * self.height, self.kernel.thread
         self.top = thread // WARP * SIDE  # of the warp's rows, in the block
         self.tile = variable("tile", index.ceildiv(domain.columns.extent, sizes.columns))
@@ -51,6 +52,12 @@ class Frame:
         self.column = self.first_column + fragments.own_column(thread, self.j)
         self.is_real_row = logic.below(self.row, domain.rows.extent)
         self.is_real_column = logic.below(self.column, domain.columns.extent)
+
+    def take_last_rows_first(self) -> None:
+        if self._row_block is not ZERO:
+            self._places[self._row_block] = (
+                self._row_block.extent - 1 - self._places[self._row_block]
+            )
 
     def finish(self, body: list[Statement]) -> Kernel:
         for axis, position in reversed(self._places.items()):

@@ -5,18 +5,20 @@ from dataclasses import replace
 
 from opkiln.dsl.ir.expr import Expr, variable, walk
 from opkiln.dsl.ir.graph import Graph, Stage
-from opkiln.dsl.ir.numeric import volume
+from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.cuda.rules.chain.operands import MOST_FEATURES
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
+from opkiln.schedules.rewrites.chains import Chains, fuse_chains
 from opkiln.schedules.rewrites.chains.passes import renamed
 from opkiln.schedules.rewrites.half_scales import unscale_halves
 from opkiln.schedules.rewrites.scans import outside_scans
 
 # As many as always fit in shared memory together.
 _MOST_PRODUCTS, _MOST_CONTRACTIONS = 3, 4
+_HUGE_BYTES = 1 << 30  # of a product that is not stored, even if that takes longer
 
 
 def fuse(graph: Graph, choices: Choices) -> Chains:
@@ -28,12 +30,22 @@ def fuse(graph: Graph, choices: Choices) -> Chains:
     sweeps = [(domain, _sinks(sided.graph.stages, domain)) for domain in sided.domains]
     if reason := next(filter(None, (_obstacle(*sweep) for sweep in sweeps)), None):
         return Chains(graph, [], [*chains.remarks, f"no chain is fused, as {reason}"])
-    # Features that do not fit in registers go to other blocks, which compute the product again.
-    widths = [sum(volume([s.feature]) for s in sinks if s.feature) for _, sinks in sweeps]
-    pays = max(widths, default=0) <= MOST_FEATURES or is_worth_fusing(chains)
+    pays = all(_is_narrow(*sweep) for sweep in sweeps) or any(map(_is_huge, sided.domains))
     if choices.switch("chains", "fused", pays and not choices.omits("chain")):
         return sided
     return Chains(graph, [], chains.remarks)
+
+
+def _is_narrow(domain: Domain, sinks: Sequence[Sink]) -> bool:
+    """Return whether a block holds whole rows. Else it loads or computes them many times over."""
+    products = domain.products([e for sink in sinks for e in sink.parts])
+    depths = [volume(Reduction.of(e).axes) for e in products]
+    width = sum(volume([sink.feature]) for sink in sinks if sink.feature)
+    return max([width, *depths]) <= MOST_FEATURES
+
+
+def _is_huge(domain: Domain) -> bool:
+    return 4 * volume([*domain.batch, domain.rows, domain.columns], Assume.LONGEST) > _HUGE_BYTES
 
 
 def compares_products(stages: Sequence[Stage]) -> bool:

@@ -94,7 +94,7 @@ class Products:
                 product, totals, a, self._moving_tile(right, shapes[1]), frame.tile
             )
             self.multiplying += work.start
-            self._ending += work.body
+            self._ending += [*work.end, *work.body]
             return
         step = variable("step", index.ceildiv(left.inner.extent, depth))
         a, b = (Tile.swizzled(frame.kernel, shape, 2) for shape in shapes)
@@ -124,10 +124,9 @@ class Products:
             function = f"opkiln_multiply<{mma_struct(product.instruction)}, 1, {common}>"
             return Work([Do([invoke(function, *arguments)])])
         start = warpgroups.start_product(product.instruction, totals, a, b, step, self.frame.top)
-        body = [warpgroups.end_products(totals)]
-        if product.is_split:  # pieces make NaN of an infinity
-            body.append(When(warpgroups.has_nan(totals), [self._clear(totals), exactly]))
-        return Work(body, True, [start])
+        # Pieces make NaN of an infinity.
+        repair = When(warpgroups.has_nan(totals), [self._clear(totals), exactly])
+        return Work([repair] * product.is_split, True, [start], [warpgroups.end_products(totals)])
 
     def _moving_tile(self, operand: Operand, shape: Shape, user: Weighing | None = None) -> Tile:
         """Return the tile of an operand of the columns. A product and a sink often share one."""

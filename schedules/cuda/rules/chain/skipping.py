@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, tokens, variable
+from opkiln.dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Tensor, terms, tokens, variable
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, builtin, reduce
@@ -11,11 +11,13 @@ from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import select
 from opkiln.schedules.analysis.chains.intervals import spread_out
 from opkiln.schedules.analysis.chains.masks import Mask, mask_of, span_along, truth_over
+from opkiln.schedules.analysis.chains.sinks import Domain
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import by_stride, principal_offset
 from opkiln.schedules.cuda.kernels import At, Do, Kernel, Statement, When, address, invoke
 from opkiln.schedules.cuda.rules import rows
 from opkiln.schedules.cuda.rules.chain.totals import Totals
+from opkiln.schedules.cuda.rules.lanes import Lanes
 from opkiln.schedules.cuda.rules.threads import positions, size_of
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import WARP
@@ -36,6 +38,8 @@ class Skipping:
         self._is_safe, self.fails = TRUE, FALSE  # known beforehand; and for row `i`, afterwards
         self._row = variable("row", self.frame.height)
         if self.mask is not None:
+            if _widens(self.mask.keeps, sweep.domain):  # the longest blocks should not start last
+                self.frame.take_last_rows_first()
             known = self._magnitudes(choices, self.mask)
             own = {e.data for e in totals.running}
             conditions = logic.conjuncts(substitute(self.mask.is_safe, known))
@@ -101,9 +105,15 @@ class Skipping:
         members = [rows.Member(stage, Store.of(stage), ())]
         self.kernels.append(rows.apply(choices, rows.Match(members, _LANES), set(tensors)))
         kernel = self.frame.kernel
-        warp = rows.RowThreads(kernel, variable("lane", WARP))
+        warp = Lanes(kernel, variable("lane", WARP))
         for name, t in zip(list(found), tensors, strict=True):
             parts = Reduction(builtin(Op.MAX, t.dtype), (part,), (fetch(t, part),))
-            (found[name],) = warp.reduce(parts)
+            (found[name],) = warp.share(parts.results())
         self.prologue.append(At(warp.lane, kernel.thread % WARP, warp.body))
         return found
+
+
+def _widens(keeps: Expr, domain: Domain) -> bool:
+    """Return whether a condition keeps more of each row than of the one before, as a causal one."""
+    sums = [c.args[0] for c in logic.conjuncts(keeps) if c.op is Op.GE0 and c.uses(domain.columns)]
+    return any(terms(e)[0].get(domain.rows, 0) > 0 for e in sums)

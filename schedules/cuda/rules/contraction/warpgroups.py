@@ -63,14 +63,16 @@ def plan(
     lag = int(not is_in_runs and config.stages >= _LAG_FROM)
     if is_in_runs:
         part = kernel.new_private("part", own.extent.data, dtype)
-    body, end = [warpgroups.end_products(part, lag)], [warpgroups.end_products(part)]
+    body, end = list[Statement](), [warpgroups.end_products(part)]
     if product.is_split:
         body.append(warpgroups.add_to(totals, part))
     elif product.is_long:
         end.append(warpgroups.add_to(totals, part))
         body.append(When(tiling.ends_run(blocking.RUN), [end[-1], clear(part)]))
     start = warpgroups.start_product(product.instruction, part, a, b, tiling.step, top)
-    steps = tiling.steps(config.stages, Work(body, True, [start], lag))
+    steps = tiling.steps(
+        config.stages, Work(body, True, [start], [warpgroups.end_products(part, lag)], lag)
+    )
     # Pieces make NaN of an infinity, and so does a term that is left out, by 0 times it.
     may_fail = product.is_split or (dtype in FLOATS and contraction.reduction.where is not TRUE)
     finish = _epilogue(tiling, totals, top, may_fail)

@@ -29,9 +29,11 @@ class Work(NamedTuple):
 
     body: Sequence[Statement]
     is_by_warpgroups: bool = False
-    # Products that run by themselves start before the fills, and `body` waits for them.
+    # Products that run by themselves start before the fills. Their `end` comes before `body`, and
+    # in every turn, as ptxas would not overlap them with anything if some path had no wait.
     start: Sequence[Statement] = ()
-    lag: int = 0  # steps whose products `body` leaves running
+    end: Sequence[Statement] = ()
+    lag: int = 0  # steps whose products `end` leaves running
 
 
 def wait(pending: int) -> Statement:
@@ -64,8 +66,7 @@ def pipeline(
     storing = [*delayed(early, [s for fill in fills for s in fill.stores]), COMMIT]
     starting, body = (delayed(early + ahead, each) for each in (work.start, work.body))
     showing: list[Statement] = [wait(max(ahead - 1, 0)), *[_PUBLISH] * work.is_by_warpgroups]
+    rest = [*delayed(0, loads), *work.end, *body]
     if not ahead:
-        return Loop(
-            turn, [Barrier(), *storing, *showing, Barrier(), *starting, *delayed(0, loads), *body]
-        )
-    return Loop(turn, [*showing, Barrier(), *starting, *storing, *delayed(0, loads), *body])
+        return Loop(turn, [Barrier(), *storing, *showing, Barrier(), *starting, *rest])
+    return Loop(turn, [*showing, Barrier(), *starting, *storing, *rest])
