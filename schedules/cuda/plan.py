@@ -20,6 +20,7 @@ from opkiln.schedules.cuda.rules import (
     windows,
 )
 from opkiln.schedules.cuda.rules.chain import fusing
+from opkiln.schedules.cuda.rules.chain.sizes import go_by_warpgroups
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import Gpu
@@ -42,7 +43,18 @@ RULES: dict[str, Rule] = {
     "spans": spans,
     "windows": windows,
 }
-RULE_NAMES = (*RULES, "tensor_cores", "halves", "passes", "chain", "scan", "rows", "columns", "map")
+RULE_NAMES = (
+    *RULES,
+    "tensor_cores",
+    "warpgroups",
+    "halves",
+    "passes",
+    "chain",
+    "scan",
+    "rows",
+    "columns",
+    "map",
+)
 
 
 @room_to_recurse()
@@ -59,7 +71,7 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
             g = verified(scan_prefixes(g, choices), "scan_prefixes")
         g = outside_scans(g, pad_short_ranges)
         g, rounded = halves.round_declared(g, context, choices)
-        chains = Chains(g, [], []) if frugal else fusing.fuse(g, choices)
+        chains = Chains(g, [], []) if frugal else fusing.fuse(g, context, choices)
         g = verified(chains.graph, "fuse_chains")
         # Tensor cores need a narrow operand as it is, however small.
         g = verified(
@@ -80,6 +92,7 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         g = with_scans(g, gathers=False)
         if not frugal:
             g = with_sweeps(outside_scans(g, separate_windows), chains.domains)
+            context = replace(context, sweeps_by_warpgroups=go_by_warpgroups(context, choices, g))
             g = verified(dispatch.split_long_reductions(g, context, choices), "two_pass")
             g = verified(dispatch.merge_siblings(g, context, choices), "merge_siblings")
         groups = dispatch.plan_groups(g, context, choices, RULES)

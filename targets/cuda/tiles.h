@@ -85,12 +85,12 @@ OPKILN_INLINE void opkiln_fragment(uint *to, const typename Tile::Bits *tile, ui
 }
 
 //--- opkiln_multiply<
-// Adds `Depth` terms to a warp's Rows x Columns fragments of totals, on tensor cores.
-template <class Mma, int Rows, int Columns, int Depth, class Left, class Right, class Total>
+// Adds the terms up to `Depth` to a warp's Rows x Columns fragments of totals, on tensor cores.
+template <class Mma, int Rows, int Columns, int Depth, class Left, class Right, int First = 0, class Total>
 OPKILN_INLINE void opkiln_multiply(Total *totals, const typename Left::Bits *left, uint row,
                                    const typename Right::Bits *right, uint column) {
 #pragma unroll
-  for (int k = 0; k < Depth; k += 2 * Left::chunk) {
+  for (int k = First; k < Depth; k += 2 * Left::chunk) {
     uint a[Rows][4], b[4];
 #pragma unroll
     for (int i = 0; i < Rows; ++i) opkiln_fragment<Left>(a[i], left, row + 16 * i, k);

@@ -16,12 +16,13 @@ template <class Tile> OPKILN_INLINE uint64_t opkiln_describe(uint address, uint 
 }
 
 //--- opkiln_start_product<
-// Starts to add `Depth` terms to the totals, or unless it `adds`, to set them. `row` is the warp's.
-template <class Mma, int Columns, int Depth, class Left, class Right, class Total>
+// Starts to add the terms from `First` to `End` to the totals. A product of pieces sets them instead.
+template <class Mma, int Columns, int First, int End, bool IsSwapped, class Left, class Right, class Total>
 OPKILN_INLINE void opkiln_start_product(Total *totals, const typename Left::Bits *left, uint row,
-                                        const typename Right::Bits *right, bool adds) {
+                                        const typename Right::Bits *right) {
   typedef typename Left::Plane A;
   typedef typename Right::Plane B;
+  bool adds = Left::pieces * Right::pieces == 1;
 #if OPKILN_HAS_WGMMA
   row = __shfl_sync(0xffffffffu, row & ~63u, 0, 32);  // which tells the compiler that it is uniform
 #pragma unroll
@@ -33,15 +34,15 @@ OPKILN_INLINE void opkiln_start_product(Total *totals, const typename Left::Bits
 #endif
 #pragma unroll
   for (int n = 8; n >= 0; --n) {
-    uint i = n % 3, j = n / 3 - i;
+    uint i = IsSwapped ? n / 3 - n % 3 : n % 3, j = n / 3 - i;
     if (i >= Left::pieces || j >= Right::pieces) continue;
 #if OPKILN_HAS_WGMMA
     uint a = opkiln_shared_address(left + i * A::size), b = opkiln_shared_address(right + j * B::size);
 #pragma unroll
-    for (int k = 0; k < Depth; k += 2 * A::chunk, adds = true)
+    for (int k = First; k < End; k += 2 * A::chunk, adds = true)
       Mma::template add<!A::is_deep, !B::is_deep>(totals, opkiln_describe<A>(a, row, k), opkiln_describe<B>(b, 0, k), adds);
 #else
-    opkiln_multiply<typename Mma::Warp, 1, Columns, Depth, A, B>(totals, left + i * A::size, row, right + j * B::size, 0);
+    opkiln_multiply<typename Mma::Warp, 1, Columns, End, A, B, First>(totals, left + i * A::size, row, right + j * B::size, 0);
 #endif
   }
 #if OPKILN_HAS_WGMMA

@@ -110,12 +110,24 @@ def test_a_loss_with_deep_products_wide_gradients_and_columns_in_parts():
     step = opkiln.value_and_grad(attention_forms.linear_cross_entropy, (0, 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("opkiln.schedules.rewrites.chains._SHALLOW", 512)
-        patch.setattr("opkiln.schedules.rewrites.chains._CACHED_BYTES", 0)
+        patch.setattr("opkiln.schedules.cuda.rules.chain.fusing._HUGE_BYTES", 0)
         choices = json.loads(build(step, tensors).config.to_json())["choices"]
         for key in (key for key in choices if ".chain." in key):
             choices[key]["parts"] = 2
         kernel = build(step, tensors, choices)
     assert_matches(run(kernel, tensors), attention_forms.linear_cross_entropy, tensors, 3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "limit", "is_fused"),
+    [(2048, None, False), (2048, 64 << 20, True), (8192, None, True)],
+)
+def test_a_wide_product_is_stored_unless_memory_is_short(tokens, limit, is_fused):
+    shapes, dtypes = [(tokens, 768), (50257, 768), (tokens,)], ["float32", "float32", "int64"]
+    options = {"target": "cuda-emu", "policy": opkiln.Policy(workspace_limit=limit)}
+    kernel = opkiln.build(attention_forms.linear_cross_entropy, shapes, dtypes, **options)
+    assert ("rule chain: chosen" in kernel.explain()) == is_fused
+    assert (kernel.workspace_bytes < tokens * 50257) == is_fused
 
 
 def test_a_config_from_before_chains_were_fused_still_fits():

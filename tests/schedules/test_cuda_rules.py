@@ -1,6 +1,7 @@
 """Each CUDA rule is chosen where it should be, and is right in the emulator."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tvm import te
 import opkiln
 from opkiln import ops
 from opkiln.targets.cuda.emulator.counts import counting
+from opkiln.tools.bench import torch_forms
 from opkiln.tools.runtime.kernel import program_of
 
 
@@ -38,6 +40,8 @@ CASES = {
     "distance": (farthest, [(20, 30), (17, 30)], "float32", {}, "contraction", 1),
     "tensor cores": (ops.matmul, [(35, 1100), (1100, 33)], "float16", {}, "tensor_cores", 2),
     "depthwise": (ops.conv2d, [(1, 2, 19, 37), (2, 1, 3, 3)], "float32", {"groups": 2}, "spans", 1),
+    "over channels": (ops.softmax, [(2, 21, 8, 12)], "float32", {"axis": 1}, "column_tile", 1),
+    "few columns": (ops.mean, [(100, 24)], "float16", {"axis": 0}, "column_tile", 1),
     "small filter": (
         ops.conv2d,
         [(1, 1, 9, 13), (1, 1, 3, 3)],
@@ -146,3 +150,66 @@ def test_a_transposed_read_takes_whole_sectors_and_meets_no_bank_twice():
     with counting() as counts:
         np.testing.assert_array_equal(build(lambda x: x.mT + 1, [("n", 40, "m")])(x), x.mT + 1)
     assert (counts["kernel0"].sector_use, counts["kernel0"].bank_conflicts) == (1, 0)
+
+
+def test_a_filter_alone_is_no_span_to_stage():
+    shapes, attrs = [(8, 56, 56, 144), (144, 3, 3, 1)], {"groups": 144, "layout": "NHWC"}
+    kernel = build(ops.conv2d, shapes, attrs=attrs | {"padding": 1})
+    assert int(re.search(r"grid (\d+)", kernel.explain())[1]) > 108
+
+
+def batch_norm(x, gain):
+    centred = x - x.mean(0)
+    return centred * (centred.square().mean(0) + 1e-5).rsqrt() * gain
+
+
+@pytest.mark.parametrize("choices", [{}, {"lanes": 2, "vector": 4}, {"lanes": 32, "vector": 2}])
+def test_the_sums_of_a_normalisation_share_their_passes(choices):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator) for shape in [(1000, 20), (20,), (1000, 20)]]
+    step, shapes = opkiln.value_and_grad(batch_norm, (0, 1)), [t.shape for t in tensors]
+    config = json.loads(build(step, shapes).config.to_json())
+    for key in (key for key in config["choices"] if "column_tile" in key):
+        config["choices"][key] |= choices
+    kernel = build(step, shapes, config=json.dumps(config))
+    expected = torch_forms.step(batch_norm, [t.double() for t in tensors], 2)()
+    for result, wanted in zip(kernel(*(t.numpy() for t in tensors)), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=1e-5)
+    assert kernel.source().count("__global__") == 3 * 2 + 2  # rounds of two passes, and maps
+
+
+def test_a_pool_with_indices_is_one_kernel_that_reads_vectors():
+    x = np.random.default_rng(0).permutation(2 * 16 * 32).reshape(1, 2, 16, 32).astype("f")
+    attrs = {"kernel": 3, "stride": 2, "padding": 1}
+    config = json.loads(build(ops.max_pool2d_with_index, [x.shape], attrs=attrs).config.to_json())
+    config["choices"]["0.map.0"] |= {"vector": 4, "rows": 2}
+    kernel = build(ops.max_pool2d_with_index, [x.shape], attrs=attrs, config=json.dumps(config))
+    expected = torch.nn.functional.max_pool2d(torch.from_numpy(x), 3, 2, 1, return_indices=True)
+    with counting() as counts:
+        for result, wanted in zip(kernel(x), expected, strict=True):
+            np.testing.assert_array_equal(result, wanted)
+    (own,) = counts.values()
+    assert own.global_loads < 5 * 9 / 2  # the one warp's threads each read 5 rows of 9
+
+
+def test_nothing_that_reads_through_an_index_moves_before_its_check():
+    def picked(x, ids):
+        return x + 1, te.compute(x.shape, lambda i: x[ids[i]] * 2)
+
+    kernel, x = build(picked, [(8,), (8,)], ["float32", "int32"]), np.arange(8, dtype="f")
+    np.testing.assert_array_equal(kernel(x, np.arange(8, dtype="int32")[::-1])[1], 2 * x[::-1])
+    with pytest.raises(IndexError, match="8"):
+        kernel(x, np.arange(1, 9, dtype="int32"))
+
+
+def test_rounding_to_bfloat16_and_extremes_keep_their_edge_cases():
+    def both(a, b):
+        rounded = te.compute(a.shape, lambda i: a[i].astype("bfloat16"))
+        greatest = te.compute(a.shape, lambda i: te.max(a[i], b[i]))
+        return rounded, greatest, te.compute(a.shape, lambda i: te.min(a[i], b[i]))
+
+    a = np.array([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, 1e-40, np.nan, 1, -np.inf, -2], "f")
+    b = np.array([2, -1, np.inf, 0, 1, np.nan, -np.inf, -2], "f")
+    rounded, greatest, least = build(both, [a.shape, b.shape])(a, b)
+    np.testing.assert_array_equal(rounded.astype("f"), torch.from_numpy(a).bfloat16().float())
+    np.testing.assert_array_equal([greatest, least], [np.maximum(a, b), np.minimum(a, b)])

@@ -11,6 +11,7 @@ from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import Assume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.recurrences import cycles_of, flattened, in_units
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute_all
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink, members_of
 from opkiln.schedules.analysis.costs import outer_reductions, size_in_bytes
@@ -172,3 +173,11 @@ def _following(
     return (
         Epilogue(stage, sink, store) if all(e.args == at_hand[e.data][1] for e in reads) else None
     )
+
+
+def computes_single_products(graph: Graph) -> bool:
+    """Return whether a stage computes some of a sweep's products for itself, in a fixed order."""
+    sweeps = [stage for stage in graph.stages if isinstance(stage, Sweep)]
+    own = {e.args[0] for s in sweeps for sink in s.sinks for e in s.domain.products(sink.parts)}
+    others = (e for stage in graph.stages for e in find(Op.REDUCE, *stage.values) if e not in own)
+    return any(not Reduction.of(e).reducer.reorderable and e.args[1].op is Op.MUL for e in others)

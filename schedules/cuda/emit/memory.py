@@ -28,6 +28,7 @@ def element(scope: Scope, tensor: Tensor, offset: Expr) -> Value:
 
 
 def read(scope: Scope, e: Expr) -> Value:
+    """Return a fetch's value. Where its guard is false that is 0, which the staging relies on."""
     offset, guard = e.args
     value = element(scope, e.data, offset)
     if guard is not TRUE:

@@ -22,6 +22,7 @@ class Context:
     may_add: Callable[[str], bool]
     # A chain's product must have the same bits wherever it is computed: no tensor cores for it.
     is_ordered: bool = False
+    sweeps_by_warpgroups: bool = False
 
 
 class Rule(Protocol):

@@ -27,6 +27,9 @@ from opkiln.schedules.cuda.rules import (
 from opkiln.schedules.cuda.rules.context import Context, Rule
 from opkiln.schedules.interface.choices import Choices
 
+# Of carrying out a contraction, by a decision that each makes.
+_WAYS = {"tensor_cores": "tensor_cores", "group_tile": "warpgroups"}
+
 
 def _stands_alone(context: Context, stage: Stage) -> bool:
     """Return whether `stage` is neither split in two passes nor joined to a group of rows."""
@@ -62,7 +65,8 @@ def plan_groups(
         stage, remarks = pending[0], list[str]()
 
         def chosen(name: str, kernels: Sequence[Kernel], count: int = 1) -> Group:
-            choices.adopt("tensor_cores" if choices.has_picked("tensor_cores") else name)
+            ways = (way for decision, way in _WAYS.items() if choices.has_picked(decision))
+            choices.adopt(next(ways, name))
             return Group(pending[:count], [*remarks, f"rule {name}: chosen"], kernels)
 
         def kept_after(count: int) -> set[Tensor]:

@@ -64,7 +64,9 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.dsl.programs", description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, nargs="?", help="one past the last; by default, first + 1")
-    parser.add_argument("--target", default="llvm", choices=["llvm", "cuda-emu", "cuda"])
+    parser.add_argument(
+        "--target", default="llvm", choices=["llvm", "cuda-emu", "cuda-emu:sm_90", "cuda"]
+    )
     motifs = {opening.__name__: place for place, opening in enumerate(OPENINGS)}
     parser.add_argument("--motif", choices=motifs, help="run only the seeds that open with it")
     options = parser.parse_args()

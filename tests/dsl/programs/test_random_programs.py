@@ -19,7 +19,7 @@ LEAST_SEEDS = int(os.environ.get("OPKILN_TEST_PROGRAMS", len(OPENINGS)))
 MOST_SEEDS = LEAST_SEEDS + 5 * len(OPENINGS)
 
 
-@pytest.mark.parametrize("target", dict.fromkeys([TARGET, "cuda-emu"]))
+@pytest.mark.parametrize("target", dict.fromkeys([TARGET, "cuda-emu:sm_90"]))
 def test_random_programs_are_right_and_reach_every_rule(target):
     rules, passed = set(rules_for(target)), set()
     for seed in range(MOST_SEEDS):

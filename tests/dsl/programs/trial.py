@@ -27,7 +27,10 @@ class Outcome:
 
 
 def rules_for(target):
-    return (cuda_planner if target.startswith("cuda") else cpu_planner).RULE_NAMES
+    if not target.startswith("cuda"):
+        return cpu_planner.RULE_NAMES
+    names = cuda_planner.RULE_NAMES
+    return names if target.endswith("sm_90") else tuple(n for n in names if n != "warpgroups")
 
 
 def describe_failure(seed, target, outcome):
@@ -40,7 +43,7 @@ def describe_failure(seed, target, outcome):
 
 def try_seed(seed, target):
     program, random, kernels = program_for(seed), Random(f"config {seed}"), []
-    is_special = program.is_special
+    is_special, (kind, _, arch) = program.is_special, target.partition(":")
 
     def build(fn, shapes, dtypes, *, attrs, target):
         # Winograd's algorithm spreads a NaN over its tile.
@@ -62,7 +65,7 @@ def try_seed(seed, target):
                 program.shapes(),
                 inputs=program.arrays(),
                 wrt=() if is_special else None,  # finite differences say nothing there
-                target=target,
+                target={"kind": kind, "arch": arch} if arch else kind,
             )
     except Exception:
         return Outcome("ERROR", details=traceback.format_exc())

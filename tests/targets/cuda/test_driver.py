@@ -77,6 +77,14 @@ def test_the_ptx_of_a_library_is_tied_to_no_card(tmp_path):
     assert b".target sm_90\n" in (tmp_path / "libtotal.so").read_bytes()
 
 
+def test_a_plan_for_wgmma_compiles_to_it_and_to_mma_for_other_gpus():
+    target = {"kind": "cuda", "arch": "sm_90"}
+    kernel = opkiln.build(ops.attention, [(1, 1, 128, 64)] * 3, target=target)
+    assert b"wgmma.mma_async" in compilers.compile_for(kernel.source(), "compute_90a").data
+    assert "mma.sync" in kernel.source("ptx") and "wgmma.mma_async" not in kernel.source("ptx")
+    assert b"sm_90a" in compilers.compile_for(kernel.source(), "sm_90").data
+
+
 @pytest.mark.parametrize("arch", ["sm_70", "sm_99"])
 def test_an_architecture_that_the_compiler_lacks_is_refused_with_the_oldest(arch):
     with pytest.raises(opkiln.Error, match=f"{compilers.version()} .* sm_75 at the least"):

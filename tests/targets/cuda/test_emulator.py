@@ -14,6 +14,7 @@ from opkiln.targets.cuda.emulator.counts import counting
 KERNELS = {
     "product": (ops.matmul, [(20, 40), (40, 20)], "float32"),
     "half": (ops.matmul, [(20, 40), (40, 20)], "float16"),
+    "by warpgroups": (ops.matmul, [(64, 640), (640, 64)], "float16"),
     "copy": (lambda x: te.compute(x.shape, lambda i: x[i] + 1), [(40,)], "float32"),
     "sum": (ops.sum, [(512,)], "float32"),
 }
@@ -38,6 +39,21 @@ FAULTS = {
             'm16n8k16.row.col.f32.f16.f16.f32", float', 'm16n8k32.row.col.f32.f16.f16.f32", float'
         ),
         "no known instruction",
+    ),
+    "no fence before wgmma": (
+        "by warpgroups",
+        lambda t: last(t, "opkiln_publish();", ""),
+        "with no proxy fence between",
+    ),
+    "a tile that is refilled while wgmma runs": (
+        "by warpgroups",
+        lambda t: t.replace("opkiln_wgmma_wait<Pending>()", "opkiln_wgmma_wait<Pending + 2>()"),
+        "race|waited",
+    ),
+    "a descriptor past its tile": (
+        "by warpgroups",
+        lambda t: t.replace("(8 * bytes / 16) << 32", "(8 * bytes) << 32"),
+        "wgmma reads out of bounds|waited|race",
     ),
     "a barrier for some": (
         "product",
@@ -67,7 +83,12 @@ FAULTS = {
 
 @functools.cache
 def built(name):
-    return opkiln.build(*KERNELS[name], target="cuda-emu")
+    return opkiln.build(*KERNELS[name], target=target_of(name))
+
+
+def target_of(name):
+    one_block = {"kind": "cuda-emu", "arch": "sm_90", "multiprocessors": 1}
+    return one_block if name == "by warpgroups" else "cuda-emu"
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -78,7 +99,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(device, "load", lambda source, names: load(plant(source), names))
         with pytest.raises(opkiln.Error, match=message):
-            opkiln.build(fn, shapes, dtype, target="cuda-emu")(*arrays)
+            opkiln.build(fn, shapes, dtype, target=target_of(name))(*arrays)
     np.testing.assert_array_equal(built(name)(*arrays), opkiln.build(fn, shapes, dtype)(*arrays))
 
 

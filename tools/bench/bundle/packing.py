@@ -29,7 +29,7 @@ FORMAT = 2
 # Of an A100 and an H100. Any other architecture gets the target's own guess.
 _MULTIPROCESSORS = {"sm_80": 108, "sm_90": 132}
 # Where a plan has one of these decisions, its other kernels take little of the time.
-_WEIGHTY = re.compile(r"\.(contraction|tensor_cores|depth|pipeline|chain|chain_tile)\.")
+_WEIGHTY = re.compile(r"\.(contraction|tensor_cores|group_tile|depth|pipeline|chain|chain_tile)\.")
 _PEERS = {"torch": "torch", "sdpa": "sdpa", "compile": "torch.compile"}
 
 Entry = dict[str, Any]

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from opkiln.dsl.ir.expr import Expr, find, variable
+from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction, reduce
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
-from opkiln.schedules.analysis.chains.sweeps import Sweep
+from opkiln.schedules.analysis.chains.sweeps import Sweep, computes_single_products
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.narrowing import narrowed
 from opkiln.schedules.analysis.stores import Store
@@ -39,14 +39,8 @@ def choose(graph: Graph, rows: Sequence[Instruction], choices: Choices) -> Instr
     sinks = [(sweep.domain, sink) for sweep in sweeps for sink in sweep.sinks]
     elements = [(domain, e) for domain, sink in sinks for e in domain.products(sink.parts)]
     fitting = {row.name: row for row in rows if any(fits(row, *each) for each in elements)}
-    if not fitting:
+    if not fitting or computes_single_products(graph):
         return None
-    own = {e.args[0] for _, e in elements}
-    for stage in graph.stages:
-        for other in (e for e in find(Op.REDUCE, *stage.values) if e not in own):
-            is_in_order = not Reduction.of(other).reducer.reorderable
-            if is_in_order and other.args[1].op is Op.MUL:
-                return None
     usual = SweepsConfig(PLAIN if choices.omits("sweeps") else next(iter(fitting)))
     return fitting.get(choices.pick("sweeps", usual, instruction=(PLAIN, *fitting)).instruction)
 

@@ -12,8 +12,9 @@ from opkiln.schedules.analysis.chains.sweeps import Sweep
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, When, address, invoke
 from opkiln.schedules.cuda.rules import maps
 from opkiln.schedules.cuda.rules.chain.frame import Frame
+from opkiln.schedules.cuda.rules.chain.operands import Operands
 from opkiln.schedules.cuda.rules.chain.products import Products
-from opkiln.schedules.cuda.rules.chain.sizes import choose_operands, choose_sizes
+from opkiln.schedules.cuda.rules.chain.sizes import choose_sizes
 from opkiln.schedules.cuda.rules.chain.skipping import Skipping
 from opkiln.schedules.cuda.rules.chain.tile import tile_work
 from opkiln.schedules.cuda.rules.chain.totals import Totals
@@ -27,7 +28,8 @@ def apply(
     context: Context, choices: Choices, sweep: Sweep, kept: Set[Tensor]
 ) -> tuple[list[Kernel], list[str]]:
     """Return the sweep's kernels, and remarks. Only the tensors in `kept` need be written."""
-    operands = choose_operands(context, choices, sweep)
+    operands = Operands.of(context, sweep)
+    operands = (context.sweeps_by_warpgroups and operands.for_warpgroups(context)) or operands
     frame = Frame(sweep.domain, operands, choose_sizes(context, choices, sweep, operands))
     products, totals = Products(frame, operands), Totals(frame, sweep)
     skipping = Skipping(choices, totals)

@@ -3,25 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opkiln.dsl.ir.expr import Expr, variable, walk
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.expr import Expr, find, variable, walk
 from opkiln.dsl.ir.graph import Graph, Stage
 from opkiln.dsl.ir.numeric import Assume, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.chains.sinks import Domain, Sink
 from opkiln.schedules.cuda.rules.chain.operands import MOST_FEATURES
+from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.interface.choices import Choices
-from opkiln.schedules.rewrites.chains import Chains, fuse_chains
+from opkiln.schedules.rewrites.chains import Chains, fuse_chains, is_worth_fusing
 from opkiln.schedules.rewrites.chains.passes import renamed
 from opkiln.schedules.rewrites.half_scales import unscale_halves
 from opkiln.schedules.rewrites.scans import outside_scans
 
 # As many as always fit in shared memory together.
 _MOST_PRODUCTS, _MOST_CONTRACTIONS = 3, 4
+_DEEPEST_BYTES = 512  # of a row of an operand
 _HUGE_BYTES = 1 << 30  # of a product that is not stored, even if that takes longer
 
 
-def fuse(graph: Graph, choices: Choices) -> Chains:
+def fuse(graph: Graph, context: Context, choices: Choices) -> Chains:
     """Return `graph` with its chains as sinks, or as it is and with no domains."""
     chains = fuse_chains(outside_scans(graph, unscale_halves))
     if not chains.domains:
@@ -31,6 +34,7 @@ def fuse(graph: Graph, choices: Choices) -> Chains:
     if reason := next(filter(None, (_obstacle(*sweep) for sweep in sweeps)), None):
         return Chains(graph, [], [*chains.remarks, f"no chain is fused, as {reason}"])
     pays = all(_is_narrow(*sweep) for sweep in sweeps) or any(map(_is_huge, sided.domains))
+    pays |= context.limits.workspace_bytes is not None and is_worth_fusing(chains)
     if choices.switch("chains", "fused", pays and not choices.omits("chain")):
         return sided
     return Chains(graph, [], chains.remarks)
@@ -38,10 +42,11 @@ def fuse(graph: Graph, choices: Choices) -> Chains:
 
 def _is_narrow(domain: Domain, sinks: Sequence[Sink]) -> bool:
     """Return whether a block holds whole rows. Else it loads or computes them many times over."""
-    products = domain.products([e for sink in sinks for e in sink.parts])
-    depths = [volume(Reduction.of(e).axes) for e in products]
-    width = sum(volume([sink.feature]) for sink in sinks if sink.feature)
-    return max([width, *depths]) <= MOST_FEATURES
+    for e in domain.products([e for sink in sinks for e in sink.parts]):
+        size = max((itemsize(load.dtype) for load in find(Op.LOAD, e)), default=1)
+        if size * volume(Reduction.of(e).axes) > _DEEPEST_BYTES:
+            return False
+    return sum(volume([sink.feature]) for sink in sinks if sink.feature) <= MOST_FEATURES
 
 
 def _is_huge(domain: Domain) -> bool:

@@ -21,6 +21,7 @@ from opkiln.schedules.interface.instructions import Instruction
 
 MOST_FEATURES = 256  # of all sinks together, in one block: half as many registers of each thread
 WEIGHED_FEATURES = 64  # that a warpgroup sums at a time, from weights in pieces
+SPLIT_RUN = 64  # terms of a product in pieces that are summed apart, whatever its tiles
 _STREAMED_BYTES = 64  # of the depth, where a product's operands are staged a step at a time
 _ANY = variable("inner", 1 << 30)
 
@@ -56,10 +57,16 @@ class Product(NamedTuple):
     def is_split(self) -> bool:
         return self.left.is_split or self.right.is_split
 
+    @property
+    def streamed_stages(self) -> int:
+        return 1 if self.is_split else 2  # pieces wait in registers
+
     def depth(self, is_resident: bool) -> int:
         """Return the terms in a tile."""
         if not is_resident:
-            return 32 if self.is_split else _STREAMED_BYTES // itemsize(self.left.value.dtype)
+            return (
+                SPLIT_RUN if self.is_split else _STREAMED_BYTES // itemsize(self.left.value.dtype)
+            )
         return max(-(-self.left.inner.extent.data // SIDE), 1) * SIDE
 
 
@@ -139,7 +146,8 @@ class Operands:
         for product in self.products:
             left = product.left.shape(rows, product.depth(is_resident))
             right = product.right.shape(columns, product.depth(is_resident))
-            fixed += left.bytes if is_resident else 2 * (left.bytes + right.bytes)
+            streamed = product.streamed_stages * (left.bytes + right.bytes)
+            fixed += left.bytes if is_resident else streamed
             moving |= {(product.right.key(right), None): right.bytes} if is_resident else {}
         for each in self.weighings:
             shape = each.shape(columns)

@@ -5,11 +5,13 @@ from dataclasses import replace
 from opkiln.dsl.dtypes import HALVES
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, Tensor, variable
+from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import substitute
 from opkiln.dsl.ir.values import cast, const
 from opkiln.schedules.cuda.kernels import Do, Statement, When, address, invoke
 from opkiln.schedules.cuda.rules.chain.frame import Frame
 from opkiln.schedules.cuda.rules.chain.operands import (
+    SPLIT_RUN,
     WEIGHED_FEATURES,
     Operand,
     Operands,
@@ -82,32 +84,35 @@ class Products:
 
     def _add(self, product: Product) -> None:
         frame, sizes = self.frame, self.frame.sizes
-        depth, totals = product.depth(sizes.is_resident), frame.new_tile("product", "float32")
+        depth, totals = product.depth(sizes.is_resident), self._cleared("product")
         self.held[product.element] = fetch(totals, frame.cell)
         left, right = product.left, product.right
         shapes = left.shape(frame.height, depth), right.shape(sizes.columns, depth)
-        self.multiplying.append(self._clear(totals))
         if sizes.is_resident:
             a = Tile.swizzled(frame.kernel, shapes[0], 1)
             self.prologue += self._fill(a, left, frame.first_row, ZERO, ZERO, is_once=True).stores
-            work = self._multiply(
-                product, totals, a, self._moving_tile(right, shapes[1]), frame.tile
-            )
+            b = self._moving_tile(right, shapes[1])
+            work = self._multiply(product, totals, a, b, frame.tile)
             self.multiplying += work.start
             self._ending += [*work.end, *work.body]
             return
         step = variable("step", index.ceildiv(left.inner.extent, depth))
-        a, b = (Tile.swizzled(frame.kernel, shape, 2) for shape in shapes)
+        a, b = (Tile.swizzled(frame.kernel, shape, product.streamed_stages) for shape in shapes)
         fills = [
             self._fill(a, left, frame.first_row, step * depth, step),
             self._fill(b, right, frame.first_column, step * depth, step),
         ]
-        part = frame.new_tile("part", "float32") if product.is_split else totals
+        part = self._cleared("part") if product.is_split else totals
         work = self._multiply(product, part, a, b, step)
         if product.is_split:
-            self.multiplying.append(self._clear(part))
             work = work._replace(body=[*work.body, warpgroups.add_to(totals, part)])
-        self.multiplying.append(pipeline(step, 2, fills, work))
+        self.multiplying.append(pipeline(step, product.streamed_stages, fills, work))
+
+    def _cleared(self, name: str) -> Tensor:
+        """Return registers for a product, which are 0 at the start of each tile."""
+        totals = self.frame.new_tile(name, "float32")
+        self.multiplying.append(self._clear(totals))
+        return totals
 
     def _clear(self, totals: Tensor) -> Statement:
         frame = self.frame
@@ -123,10 +128,25 @@ class Products:
         if not self.is_by_warpgroups:
             function = f"opkiln_multiply<{mma_struct(product.instruction)}, 1, {common}>"
             return Work([Do([invoke(function, *arguments)])])
-        start = warpgroups.start_product(product.instruction, totals, a, b, step, self.frame.top)
+        if not product.is_split:
+            start = warpgroups.start_product(
+                product.instruction, totals, a, b, step, self.frame.top
+            )
+            return Work([], True, [start], [warpgroups.end_products(totals)])
+        # A sweep over the transposed product adds the same pieces in the same order.
+        is_swapped = Reduction.of(product.element).sources[0].args[0].uses(product.right.side)
+        runs = [range(a.shape.terms)[n : n + SPLIT_RUN] for n in range(0, a.shape.terms, SPLIT_RUN)]
+        parts = [totals, *(self._cleared("part") for _ in runs[1:])]
+        starts = [
+            warpgroups.start_product(
+                product.instruction, part, a, b, step, self.frame.top, run, is_swapped
+            )
+            for part, run in zip(parts, runs, strict=True)
+        ]
+        body = [warpgroups.add_to(totals, part) for part in parts[1:]]
         # Pieces make NaN of an infinity.
-        repair = When(warpgroups.has_nan(totals), [self._clear(totals), exactly])
-        return Work([repair] * product.is_split, True, [start], [warpgroups.end_products(totals)])
+        body.append(When(warpgroups.has_nan(totals), [self._clear(totals), exactly]))
+        return Work(body, True, starts, [*map(warpgroups.end_products, parts)])
 
     def _moving_tile(self, operand: Operand, shape: Shape, user: Weighing | None = None) -> Tile:
         """Return the tile of an operand of the columns. A product and a sink often share one."""

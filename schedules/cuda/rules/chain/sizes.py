@@ -4,8 +4,9 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opkiln.dsl.ir.graph import Graph
 from opkiln.dsl.ir.numeric import typical, volume
-from opkiln.schedules.analysis.chains.sweeps import Sweep
+from opkiln.schedules.analysis.chains.sweeps import Sweep, computes_single_products
 from opkiln.schedules.cuda.rules.chain.operands import Operands
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.staging.fragments import SIDE
@@ -39,26 +40,28 @@ class Sizes(NamedTuple):
     is_resident: bool  # the rows' operands stay in shared memory, with their whole depth
 
 
-def choose_operands(context: Context, choices: Choices, sweep: Sweep) -> Operands:
-    """Decide whether warpgroups carry out the sweep's products."""
-    plain = Operands.of(context, sweep)
-    grouped = plain.for_warpgroups(context)
-    if grouped is None or not any(_fits(grouped, 4, each) for each in (True, False)):
-        return plain
-    pays = typical(sweep.domain.rows.extent) > SIDE and not choices.group_omits("warpgroups")
-    return grouped if choices.switch("warpgroups", "used", pays) else plain
+def go_by_warpgroups(context: Context, choices: Choices, graph: Graph) -> bool:
+    """Decide once for all sweeps, so that an element of a product has the same bits in each."""
+    sweeps = [stage for stage in graph.stages if isinstance(stage, Sweep)]
+    found = [Operands.of(context, sweep).for_warpgroups(context) for sweep in sweeps]
+    fitting = [each for each in found if each and (_fits(each, 4, True) or _fits(each, 4, False))]
+    if not sweeps or len(fitting) < len(sweeps):
+        return False
+    if any(p.is_split for each in fitting for p in each.products) and computes_single_products(
+        graph
+    ):
+        return False
+    pays = any(typical(sweep.domain.rows.extent) > SIDE for sweep in sweeps)
+    return choices.switch("sweeps", "by_warpgroups", pays and not choices.omits("sweeps"))
 
 
 def _fits(
     operands: Operands, warps: int, is_resident: bool, columns: int = SIDE, stages: int = 1
 ) -> bool:
+    if is_resident and not operands.has_fixed_depths:
+        return False
     room = MOST_SHARED_BYTES if operands.is_by_warpgroups else STATIC_SHARED_BYTES
-    size = (
-        operands.shared_bytes(warps * SIDE, columns, stages, is_resident)
-        if operands.has_fixed_depths or not is_resident
-        else room + 1
-    )
-    return size <= room
+    return operands.shared_bytes(warps * SIDE, columns, stages, is_resident) <= room
 
 
 def choose_sizes(context: Context, choices: Choices, sweep: Sweep, operands: Operands) -> Sizes:

@@ -146,6 +146,8 @@ class Tile:
             offset, is_real = substitute_all([plain[0].args[0], plain[1]], points[0])
             origin = address(plain[0].data, select(is_real, offset, 0))
             return Fill(each(Do([invoke(f"opkiln_copy<{where[0]}>", *where[1:], origin, is_real)])))
+        if loads_early and (plain := _as_copy(value)):  # a selection would wait for the load
+            value = fetch(plain[0].data, plain[0].args[0], plain[1])
         loads_early &= turn.extent.data * count * max(itemsize(value.dtype), 2) <= _MOST_HELD_BYTES
         first = turn * count * loads_early
         held = kernel.new_private("staged", count * turn.extent.data**loads_early, value.dtype)

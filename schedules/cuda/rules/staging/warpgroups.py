@@ -39,14 +39,24 @@ def prepare(kernel: Kernel) -> None:
 
 
 def start_product(
-    instruction: Instruction, totals: Tensor, left: Tile, right: Tile, step: Expr, row: Expr
+    instruction: Instruction,
+    totals: Tensor,
+    left: Tile,
+    right: Tile,
+    step: Expr,
+    row: Expr,
+    terms: range | None = None,
+    is_swapped: bool = False,
 ) -> Statement:
-    """Start to add the product of a step's tiles to `totals`. One of pieces sets them instead."""
-    columns, adds = right.shape.places, not (left.shape.is_split or right.shape.is_split)
-    sizes = f"{columns // SIDE}, {left.shape.terms}, {left.layout}, {right.layout}"
-    function = f"opkiln_start_product<{wgmma_struct(instruction, columns)}, {sizes}>"
-    arguments = address(totals, 0), left.start(step), row, right.start(step), int(adds)
-    return Do([invoke(function, *arguments)])
+    """Start to add the product of a step's tiles to `totals`. One of pieces sets them instead.
+
+    If `is_swapped`, the pieces go in the order that they would with `right` on the left.
+    """
+    columns, terms = right.shape.places, terms or range(left.shape.terms)
+    sizes = f"{columns // SIDE}, {terms.start}, {terms.stop}, {is_swapped:d}"
+    method = f"{wgmma_struct(instruction, columns)}, {sizes}, {left.layout}, {right.layout}"
+    arguments = address(totals, 0), left.start(step), row, right.start(step)
+    return Do([invoke(f"opkiln_start_product<{method}>", *arguments)])
 
 
 def end_products(totals: Tensor, pending: int = 0) -> Statement:

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -271,3 +272,18 @@ def test_the_tuner_sees_what_a_candidate_writes_on_the_gpu(stopwatch, guard, fau
     watch, _, planted = stopwatch
     with pytest.raises(opkiln.Error, match=fault):
         watch(Race([planted("if (", guard)], 0))
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_launch_asks_for_the_shared_memory_that_is_too_much_to_declare(
+    driver, tmp_path, is_exported
+):
+    a = np.arange(64 * 64, dtype="f").reshape(64, 64) % 7
+    choices = {"0.warpgroups.0": {}, "0.group_tile.0": {"columns": 64, "depth": 64, "stages": 2}}
+    config = json.dumps({"version": 1, "choices": choices})
+    kernel = opkiln.build(ops.matmul, [a.shape] * 2, target="cuda", config=config)
+    if is_exported:
+        kernel.export(tmp_path / "libproduct.so")
+        kernel = opkiln.load(tmp_path / "libproduct.so")
+    np.testing.assert_array_equal(kernel(a, a), a @ a)
+    assert "cuFuncSetAttribute" in driver.calls
