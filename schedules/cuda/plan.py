@@ -79,13 +79,7 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         )
         g = verified(halves.store(g, rounded, chains.domains), "store_rounded")
         if not frugal:
-            g = if_chosen(
-                g,
-                lambda each: factor_gradient_sums(each, chains.domains),
-                choices,
-                "gradient_sums",
-                "factored",
-            )
+            g = _factor_gradient_sums(g, chains, choices)
         if chains.domains:
             context = replace(context, is_ordered=fusing.compares_products(g.stages))
         g = verified(align_recurrences(g), "align_recurrences")
@@ -103,3 +97,10 @@ def schedule(graph: Graph, gpu: Gpu, limits: Limits, config: str | None, strict:
         return emit_program(graph, groups, choices, [*chains.remarks, *remarks])
 
     return within_limits(attempt, limits, threads=0)
+
+
+def _factor_gradient_sums(graph: Graph, chains: Chains, choices: Choices) -> Graph:
+    def factor(each: Graph) -> Graph:
+        return factor_gradient_sums(each, chains.domains)
+
+    return if_chosen(graph, factor, choices, "gradient_sums", "factored")

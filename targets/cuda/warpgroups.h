@@ -16,13 +16,12 @@ template <class Tile> OPKILN_INLINE uint64_t opkiln_describe(uint address, uint 
 }
 
 //--- opkiln_start_product<
-// Starts to add the terms from `First` to `End` to the totals. A product of pieces sets them instead.
+// Starts to add the terms from `First` to `End` to the totals. Unless it `adds`, it sets them.
 template <class Mma, int Columns, int First, int End, bool IsSwapped, class Left, class Right, class Total>
 OPKILN_INLINE void opkiln_start_product(Total *totals, const typename Left::Bits *left, uint row,
-                                        const typename Right::Bits *right) {
+                                        const typename Right::Bits *right, bool adds) {
   typedef typename Left::Plane A;
   typedef typename Right::Plane B;
-  bool adds = Left::pieces * Right::pieces == 1;
 #if OPKILN_HAS_WGMMA
   row = __shfl_sync(0xffffffffu, row & ~63u, 0, 32);  // which tells the compiler that it is uniform
 #pragma unroll
@@ -66,6 +65,7 @@ template <int Pending, int Columns, class Total> OPKILN_INLINE void opkiln_end_p
 template <class Mma, int Pieces, int Columns, int Features, class Tile>
 OPKILN_INLINE void opkiln_weigh_pairs(float *totals, uint *pairs, const ushort *tile, uint place, bool adds) {
   typedef typename Tile::Plane B;
+  __syncwarp();  // some threads may have computed their products again
 #if OPKILN_HAS_WGMMA
 #pragma unroll
   for (int i = 0; i < 4 * Pieces * Columns; ++i) opkiln_pin(pairs[i]);

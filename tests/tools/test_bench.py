@@ -98,6 +98,8 @@ def test_the_work_of_a_row():
     assert subject.array_bytes(matmul) == 4 * (512 * 768 + 768 * 3072 + 512 * 3072)
     roofline = Roofline(peak_flops=100, bandwidths={10: 20, 1000: 10})
     assert [roofline.floor(2000, work) for work in (100, 10**5)] == [200, 1000]
+    best = roofline.at_least(Roofline(peak_flops=200, bandwidths={10: 5, 1000: 15}))
+    assert best == Roofline(peak_flops=200, bandwidths={10: 20, 1000: 15})
 
 
 def test_a_speedup_is_over_the_fastest_peer_that_is_right():

@@ -13,6 +13,10 @@ class Roofline(BaseModel):
     peak_flops: float
     bandwidths: dict[int, float]  # bytes a second, by the number of bytes touched
 
+    def at_least(self, other: "Roofline") -> "Roofline":
+        rates = {size: max(rate, other.bandwidths[size]) for size, rate in self.bandwidths.items()}
+        return Roofline(peak_flops=max(self.peak_flops, other.peak_flops), bandwidths=rates)
+
     def floor(self, size: int, operations: int) -> float:
         """Return the least time in which `size` bytes can be moved and the operations done."""
         sizes, rates = zip(*self.bandwidths.items(), strict=True)

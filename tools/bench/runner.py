@@ -57,6 +57,10 @@ def run(
             results.append(result)
             on_row(result)
             call_seconds.append(_call(processes["opkiln"], worker.call_overhead))
+        # A host may lend a single core for a while, and a ceiling can only be measured too low.
+        limits = limits.at_least(roofline.measure())
+    for result in results:
+        result.floor_seconds = limits.floor(result.array_bytes, result.operations)
     packages = ["opkiln", "apache-tvm", "numpy", *(p for n in installed for p in PEERS[n].packages)]
     return Results(
         machine=processor.model,

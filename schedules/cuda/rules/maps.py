@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
-from opkiln.dsl.ir.expr import ZERO, Expr, find, variable, walk
+from opkiln.dsl.ir.expr import ZERO, Expr, Tensor, find, variable, walk
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
@@ -80,17 +80,11 @@ def vector_widths(
     if not axes or find(Op.ATOMIC, *roots):
         return [1]
     accesses = [e for e in walk(*roots) if e.op in (Op.FETCH, Op.WRITE)]
-    if not only_dense:
-        accesses = [
-            e
-            for e in accesses
-            if _SMALL * elements(tensor_of(e)) >= volume(axes)
-            or e.op is Op.WRITE
-            or stride(e.args[0], axes[-1]) == 1
-        ]
-    strides = {stride(e.args[0], axes[-1]) for e in accesses if e.op is Op.FETCH} - {0}
     dense = _dense(axes, roots)
-    if not dense or (strides and min(strides) > (1 if only_dense else _NEAR) and 1 not in strides):
+    if not only_dense:  # reads of a small tensor come from the cache, however they lie
+        accesses = [e for e in accesses if e in dense or not _is_small_read(e, axes)]
+    strides = {stride(e.args[0], axes[-1]) for e in accesses if e.op is Op.FETCH} - {0}
+    if not dense or min(strides, default=1) > (1 if only_dense else _NEAR):
         return [1]
     most = min(
         VECTOR_BYTES // min(itemsize(tensor_of(e).dtype) for e in dense),
@@ -104,22 +98,20 @@ def vector_widths(
     return [1, *(n for n in (2, 4, 8) if n <= most and length % n is ZERO)]
 
 
+def _is_small_read(access: Expr, axes: Sequence[Expr]) -> bool:
+    return access.op is Op.FETCH and _SMALL * elements(access.data) < volume(axes)
+
+
 def _heights(axes: Sequence[Expr], effects: Sequence[Expr]) -> list[int]:
     """Return the numbers of rows that a thread may take, if neighbouring ones read the same."""
     if len(axes) < 2 or find(Op.ATOMIC, *effects) or cost(effects) > _MOST_NODES:
         return [1]
-    reads = [
-        {
-            e
-            for e in find(
-                Op.FETCH, *serial(substitute_all(effects, {axes[-2]: axes[-2] * 2 + n})).effects
-            )
-            if e.uses(axes[-2])
-        }
-        for n in range(2)
-    ]
-    places = [{(e.data, e.args[0]) for e in each} for each in reads]
-    is_shared = not places[0].isdisjoint(places[1])
+
+    def places(row: Expr) -> set[tuple[Tensor, Expr]]:
+        unrolled = serial(substitute_all(effects, {axes[-2]: row})).effects
+        return {(e.data, e.args[0]) for e in find(Op.FETCH, *unrolled) if e.uses(axes[-2])}
+
+    is_shared = not places(axes[-2] * 2).isdisjoint(places(axes[-2] * 2 + 1))
     return [n for n in (1, 2, 4) if n == 1 or (is_shared and axes[-2].extent % n is ZERO)]
 
 

@@ -85,6 +85,13 @@ def test_a_plan_for_wgmma_compiles_to_it_and_to_mma_for_other_gpus():
     assert b"sm_90a" in compilers.compile_for(kernel.source(), "sm_90").data
 
 
+def test_ptxas_lets_the_products_of_a_backward_sweep_overlap():
+    step, target = opkiln.grad(ops.attention, (0,)), {"kind": "cuda-emu", "arch": "sm_90"}
+    source = opkiln.build(step, [(1, 1, 128, 64)] * 4, "bfloat16", target=target).source()
+    binary, log = compilers._with_nvrtc(source, "sm_90a")
+    assert binary and "opkiln_start_product<" in source and "(C75" not in log
+
+
 @pytest.mark.parametrize("arch", ["sm_70", "sm_99"])
 def test_an_architecture_that_the_compiler_lacks_is_refused_with_the_oldest(arch):
     with pytest.raises(opkiln.Error, match=f"{compilers.version()} .* sm_75 at the least"):

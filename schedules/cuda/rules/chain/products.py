@@ -32,6 +32,7 @@ class Products:
     def __init__(self, frame: Frame, operands: Operands) -> None:
         self.frame, self.weighings = frame, operands.weighings
         self.is_by_warpgroups = operands.is_by_warpgroups
+        self._has_room = not operands.weighings  # in registers, for a step of each operand
         self.prologue, self.multiplying = list[Statement](), list[Statement]()
         self.fills: list[Fill] = []
         self._ending: list[Statement] = []
@@ -90,7 +91,7 @@ class Products:
         shapes = left.shape(frame.height, depth), right.shape(sizes.columns, depth)
         if sizes.is_resident:
             a = Tile.swizzled(frame.kernel, shapes[0], 1)
-            self.prologue += self._fill(a, left, frame.first_row, ZERO, ZERO, is_once=True).stores
+            self.prologue += self._fill(a, left, frame.first_row, ZERO, ZERO, is_early=False).stores
             b = self._moving_tile(right, shapes[1])
             work = self._multiply(product, totals, a, b, frame.tile)
             self.multiplying += work.start
@@ -99,8 +100,8 @@ class Products:
         step = variable("step", index.ceildiv(left.inner.extent, depth))
         a, b = (Tile.swizzled(frame.kernel, shape, product.streamed_stages) for shape in shapes)
         fills = [
-            self._fill(a, left, frame.first_row, step * depth, step),
-            self._fill(b, right, frame.first_column, step * depth, step),
+            self._fill(a, left, frame.first_row, step * depth, step, is_early=self._has_room),
+            self._fill(b, right, frame.first_column, step * depth, step, is_early=self._has_room),
         ]
         part = self._cleared("part") if product.is_split else totals
         work = self._multiply(product, part, a, b, step)
@@ -128,21 +129,17 @@ class Products:
         if not self.is_by_warpgroups:
             function = f"opkiln_multiply<{mma_struct(product.instruction)}, 1, {common}>"
             return Work([Do([invoke(function, *arguments)])])
-        if not product.is_split:
-            start = warpgroups.start_product(
-                product.instruction, totals, a, b, step, self.frame.top
-            )
-            return Work([], True, [start], [warpgroups.end_products(totals)])
         # A sweep over the transposed product adds the same pieces in the same order.
         is_swapped = Reduction.of(product.element).sources[0].args[0].uses(product.right.side)
+        multiplier = warpgroups.Multiplier(product.instruction, a, b, self.frame.top, is_swapped)
+        if not product.is_split:
+            # Totals that are cleared while another product runs would make ptxas wait for that.
+            start = multiplier.start(totals, step, adds=not self.frame.sizes.is_resident)
+            return Work([], True, [start], [warpgroups.end_products(totals)])
         runs = [range(a.shape.terms)[n : n + SPLIT_RUN] for n in range(0, a.shape.terms, SPLIT_RUN)]
         parts = [totals, *(self._cleared("part") for _ in runs[1:])]
-        starts = [
-            warpgroups.start_product(
-                product.instruction, part, a, b, step, self.frame.top, run, is_swapped
-            )
-            for part, run in zip(parts, runs, strict=True)
-        ]
+        pairs = zip(parts, runs, strict=True)
+        starts = [multiplier.start(part, step, adds=False, terms=run) for part, run in pairs]
         body = [warpgroups.add_to(totals, part) for part in parts[1:]]
         # Pieces make NaN of an infinity.
         body.append(When(warpgroups.has_nan(totals), [self._clear(totals), exactly]))
@@ -170,7 +167,7 @@ class Products:
         step: Expr,
         sums: bool = False,
         *,
-        is_once: bool = False,
+        is_early: bool = True,
     ) -> Fill:
         """Fill from `first` along the side, which `sums` or not, and `start` along the other."""
         place, term = variable("place", tile.shape.places), variable("term", tile.shape.terms)
@@ -178,5 +175,5 @@ class Products:
         point = {operand.side: first + along, operand.inner: start + inner}
         is_real = logic.all_of(logic.below(at, axis.extent) for axis, at in point.items())
         (value,) = with_fetches([substitute(operand.value, point)])
-        value, early = zero_outside(value, is_real), self.is_by_warpgroups and not is_once
+        value, early = zero_outside(value, is_real), self.is_by_warpgroups and is_early
         return tile.fill(self.frame.kernel, value, place, term, step, loads_early=early)

@@ -62,7 +62,9 @@ def apply(context: Context, choices: Choices, stage: Stage, found: Contraction) 
         first, second = two_pass.in_pieces(stage, reduction, pieces, even=True)
         if not isinstance(part := match(context, first), Declined):
             contraction, rest = part, maps.apply(context, choices, second)
-    if blocks and (blocks := blocking.best(context, contraction, may_cut=False)):
+    if blocks and (rest or pieces != blocks.pieces):
+        blocks = blocking.best(context, contraction, may_cut=False)
+    if blocks:
         return [warpgroups.plan(context, choices, contraction, blocks.config), *rest]
     operands = tensor_cores.match(context, contraction)
     # A config may say that the totals are in plain registers, as older ones for most types do.

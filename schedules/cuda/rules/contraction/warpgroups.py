@@ -8,8 +8,8 @@ from opkiln.dsl.ir.values import const
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.contraction import blocking
-from opkiln.schedules.cuda.rules.contraction.blocking import GroupConfig, Product
+from opkiln.schedules.cuda.rules.contraction import group_tiles
+from opkiln.schedules.cuda.rules.contraction.group_tiles import GroupConfig, Product
 from opkiln.schedules.cuda.rules.contraction.tiles import Tiling
 from opkiln.schedules.cuda.rules.staging import fragments, warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import QUAD, SIDE
@@ -29,10 +29,10 @@ def plan(
         "group_tile",
         usual,
         swapped=(False, True),
-        groups=blocking.GROUPS,
-        columns=blocking.COLUMNS,
-        depth=blocking.DEPTHS,
-        stages=blocking.STAGES,
+        groups=group_tiles.GROUPS,
+        columns=group_tiles.COLUMNS,
+        depth=group_tiles.DEPTHS,
+        stages=group_tiles.STAGES,
     )
     contraction = contraction.transposed() if config.swapped else contraction
     product = Product.of(context, contraction)
@@ -68,8 +68,9 @@ def plan(
         body.append(warpgroups.add_to(totals, part))
     elif product.is_long:
         end.append(warpgroups.add_to(totals, part))
-        body.append(When(tiling.ends_run(blocking.RUN), [end[-1], clear(part)]))
-    start = warpgroups.start_product(product.instruction, part, a, b, tiling.step, top)
+        body.append(When(tiling.ends_run(group_tiles.RUN), [end[-1], clear(part)]))
+    multiplier = warpgroups.Multiplier(product.instruction, a, b, top)
+    start = multiplier.start(part, tiling.step, adds=not product.is_split)
     steps = tiling.steps(
         config.stages, Work(body, True, [start], [warpgroups.end_products(part, lag)], lag)
     )

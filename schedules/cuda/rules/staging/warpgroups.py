@@ -1,5 +1,7 @@
 """The operands and the calls of a warpgroup's products, which `targets/cuda/warpgroups.h` has."""
 
+from typing import NamedTuple
+
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, variable
 from opkiln.dsl.ir.values import is_nan
@@ -38,25 +40,27 @@ def prepare(kernel: Kernel) -> None:
     kernel.alignment = _PATTERN_BYTES
 
 
-def start_product(
-    instruction: Instruction,
-    totals: Tensor,
-    left: Tile,
-    right: Tile,
-    step: Expr,
-    row: Expr,
-    terms: range | None = None,
-    is_swapped: bool = False,
-) -> Statement:
-    """Start to add the product of a step's tiles to `totals`. One of pieces sets them instead.
+class Multiplier(NamedTuple):
+    """The product of two tiles. `row` is the first of the warp's."""
 
-    If `is_swapped`, the pieces go in the order that they would with `right` on the left.
-    """
-    columns, terms = right.shape.places, terms or range(left.shape.terms)
-    sizes = f"{columns // SIDE}, {terms.start}, {terms.stop}, {is_swapped:d}"
-    method = f"{wgmma_struct(instruction, columns)}, {sizes}, {left.layout}, {right.layout}"
-    arguments = address(totals, 0), left.start(step), row, right.start(step)
-    return Do([invoke(f"opkiln_start_product<{method}>", *arguments)])
+    instruction: Instruction
+    left: Tile
+    right: Tile
+    row: Expr
+    is_swapped: bool = False  # the pieces go in the order that they would with `right` on the left
+
+    def start(
+        self, totals: Tensor, step: Expr, *, adds: bool, terms: range | None = None
+    ) -> Statement:
+        """Start to add the product of a step's tiles to `totals`, or unless it `adds`, set them."""
+        left, right, terms = self.left, self.right, terms or range(self.left.shape.terms)
+        columns = right.shape.places
+        sizes = f"{columns // SIDE}, {terms.start}, {terms.stop}, {self.is_swapped:d}"
+        method = (
+            f"{wgmma_struct(self.instruction, columns)}, {sizes}, {left.layout}, {right.layout}"
+        )
+        arguments = address(totals, 0), left.start(step), self.row, right.start(step), int(adds)
+        return Do([invoke(f"opkiln_start_product<{method}>", *arguments)])
 
 
 def end_products(totals: Tensor, pending: int = 0) -> Statement:

@@ -48,6 +48,7 @@ float fmaf(float, float, float);
 #define alignas(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() opkiln_barrier(__LINE__)
 #define __syncthreads_or(value) opkiln_vote(__LINE__, value)
+#define __syncwarp()
 #define memcpy __builtin_memcpy
 #define __popcll __builtin_popcountll
 
