@@ -57,6 +57,20 @@ def test_across_all_magnitudes(name):
     assert name == "tan" or f"{name}f" not in kernel.source("asm")  # it has a call for huge angles
 
 
+def test_an_exponential_has_the_same_bits_with_and_without_vscalefps(cache, monkeypatch):
+    def powers(x):
+        return te.compute(x.shape, lambda i: te.exp(x[i]))
+
+    x = np.concatenate([np.linspace(-110, 95, 100_000, dtype="f"), EDGES])
+    wide = opkiln.build(powers, [x.shape], target={"kind": "llvm", "mcpu": "skylake-avx512"})
+    assert "vscalefps" in wide.source("asm")
+    usual = opkiln.build(powers, [x.shape])(x)
+    monkeypatch.setattr("opkiln.schedules.cpu.emit.scaling.is_scaled", lambda scope, e: False)
+    plain = opkiln.build(powers, [("n",)])
+    assert "vscalefps" not in plain.source("asm")
+    assert_array_equal(plain(x), usual)
+
+
 @pytest.mark.parametrize("stored", [{"vectors": 0, "width": 1}, {"vectors": 1, "width": 4}])
 def test_a_sum_of_exponentials_takes_the_config_of_any_release(stored):
     x = np.random.default_rng(0).standard_normal((64, 1001)).astype("float32")

@@ -8,7 +8,7 @@ from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import INDEX, Expr, node, symbol, tokens
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.values import cast
-from opkiln.schedules.cpu.emit import dots, tables, tir, vector_math, wrapping
+from opkiln.schedules.cpu.emit import dots, scaling, tables, tir, vector_math, wrapping
 from opkiln.schedules.cpu.emit.indices import index_test, index_value
 from opkiln.schedules.cpu.emit.loads import load
 from opkiln.schedules.cpu.emit.scope import Scope
@@ -41,6 +41,10 @@ def operation(scope: Scope, e: Expr) -> Value:
         return load(scope, e)
     if (shortcut := vector_math.shortcut(e)) is not None:
         return _with_shortcut(scope, e, shortcut)
+    if scaling.is_scaled(scope, e):
+        return scaling.exp(scope, e)
+    if e.op is Op.ACCUMULATE and scaling.is_scaled(scope, e.args[1]):
+        return scope.value(e.args[0] + e.args[1], scope.lanes(e))
     simpler = dots.folded(e) or vector_math.expand(e) or arithmetic.expand(e)
     if (simpler := simpler or _divided_as_floats(e)) is not None:
         return scope.value(simpler, scope.lanes(e))

@@ -91,9 +91,18 @@ def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
 
 def exp(x: Expr, shift: int = 0) -> Expr:
     """Return exp(x) * 2**`shift`, for a `shift` of 0 or -1."""
+    return _scaled_exp(*_reduced(_within_range(x, shift), 2 * FORMATS[x.dtype][1] + shift))
+
+
+def unscaled_exp(x: Expr) -> tuple[Expr, Expr]:
+    """Return a number, and the whole power of two by which it falls short of exp(x)."""
+    within, bias = _within_range(x, 0), 2 * FORMATS[x.dtype][1]
+    return _small_expm1(_reduced(within, bias)[0]) + 1, _nearest_power(within, bias)[0]
+
+
+def _within_range(x: Expr, shift: int) -> Expr:
     fraction, bias = FORMATS[x.dtype]
-    within = clamp(x, -(bias + fraction + 1) * _LN2, (bias + 2 - shift) * _LN2)
-    return _scaled_exp(*_reduced(within, 2 * bias + shift))
+    return clamp(x, -(bias + fraction + 1) * _LN2, (bias + 2 - shift) * _LN2)
 
 
 def moderate_exp(x: Expr, plus: float, shift: int = 0) -> Expr:
