@@ -8,12 +8,20 @@ import torch
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules.cuda.rules.staging import warpgroups
 from opkiln.targets.cuda.emulator.counts import counting
 from opkiln.tools.bench import attention_forms
+from opkiln.tools.runtime.kernel import program_of
 from tests.schedules import test_cuda_chains as chains
 from tests.schedules.test_cuda_tensor_cores import integers, product
 
 H100 = {"kind": "cuda-emu", "arch": "sm_90", "multiprocessors": 132}
+USUALLY = warpgroups.IS_USUAL
+
+
+@pytest.fixture(autouse=True)
+def _as_if_tuned(monkeypatch, cache):
+    monkeypatch.setattr(warpgroups, "IS_USUAL", True)
 
 
 def build(fn, arrays, tile=None, **options):
@@ -150,3 +158,14 @@ def test_the_same_text_runs_on_a_gpu_without_wgmma(monkeypatch):
         results = chains.run(build_chain(ops.attention, tensors), tensors)
     chains.assert_matches(results, attention_forms.attention, tensors, 3)
     assert counts["kernel0"].matrix_loads
+
+
+@pytest.mark.parametrize(
+    ("fn", "count", "decision"),
+    [(ops.matmul, 2, "0.warpgroups.0"), (ops.attention, 3, "0.sweeps.0")],
+)
+def test_only_a_tuner_turns_to_wgmma(monkeypatch, fn, count, decision):
+    monkeypatch.setattr(warpgroups, "IS_USUAL", USUALLY)
+    kernel = opkiln.build(fn, [(1, 1, 64, 64)] * count, target=H100)
+    assert "opkiln_start_product" not in kernel.source()
+    assert [*program_of(kernel).space[decision].values()] == [[False, True]]

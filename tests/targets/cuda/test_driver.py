@@ -13,6 +13,7 @@ import pytest
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules.interface.choices import dump
 from opkiln.schedules.interface.grid import Launch
 from opkiln.targets.cuda import bindings, compilers
 from opkiln.targets.cuda.occupancy import describe
@@ -23,6 +24,7 @@ from tests.targets.without_compiler import BLOCK
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
+BY_WGMMA = dump({"0.chains.0": {"fused": True}, "0.sweeps.0": {"by_warpgroups": True}})
 # The stand-in computes nothing here: it counts the kernels that the library starts.
 WITHOUT_COMPILER = """
 from tests.targets.cuda.stand_in import Driver
@@ -79,7 +81,7 @@ def test_the_ptx_of_a_library_is_tied_to_no_card(tmp_path):
 
 def test_a_plan_for_wgmma_compiles_to_it_and_to_mma_for_other_gpus():
     target = {"kind": "cuda", "arch": "sm_90"}
-    kernel = opkiln.build(ops.attention, [(1, 1, 128, 64)] * 3, target=target)
+    kernel = opkiln.build(ops.attention, [(1, 1, 128, 64)] * 3, target=target, config=BY_WGMMA)
     assert b"wgmma.mma_async" in compilers.compile_for(kernel.source(), "compute_90a").data
     assert "mma.sync" in kernel.source("ptx") and "wgmma.mma_async" not in kernel.source("ptx")
     assert b"sm_90a" in compilers.compile_for(kernel.source(), "sm_90").data
@@ -87,7 +89,9 @@ def test_a_plan_for_wgmma_compiles_to_it_and_to_mma_for_other_gpus():
 
 def test_ptxas_lets_the_products_of_a_backward_sweep_overlap():
     step, target = opkiln.grad(ops.attention, (0,)), {"kind": "cuda-emu", "arch": "sm_90"}
-    source = opkiln.build(step, [(1, 1, 128, 64)] * 4, "bfloat16", target=target).source()
+    source = opkiln.build(
+        step, [(1, 1, 128, 64)] * 4, "bfloat16", target=target, config=BY_WGMMA
+    ).source()
     binary, log = compilers._with_nvrtc(source, "sm_90a")
     assert binary and "opkiln_start_product<" in source and "(C75" not in log
 

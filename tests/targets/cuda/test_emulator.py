@@ -8,6 +8,7 @@ from tvm import te
 
 import opkiln
 from opkiln import ops
+from opkiln.schedules.interface.choices import dump
 from opkiln.targets.cuda.emulator import device
 from opkiln.targets.cuda.emulator.counts import counting
 
@@ -83,12 +84,15 @@ FAULTS = {
 
 @functools.cache
 def built(name):
-    return opkiln.build(*KERNELS[name], target=target_of(name))
+    return build(name)
 
 
-def target_of(name):
+def build(name):
+    if name != "by warpgroups":
+        return opkiln.build(*KERNELS[name], target="cuda-emu")
     one_block = {"kind": "cuda-emu", "arch": "sm_90", "multiprocessors": 1}
-    return one_block if name == "by warpgroups" else "cuda-emu"
+    config = dump({"0.warpgroups.0": {"used": True}})
+    return opkiln.build(*KERNELS[name], target=one_block, config=config)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -99,7 +103,7 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(device, "load", lambda source, names: load(plant(source), names))
         with pytest.raises(opkiln.Error, match=message):
-            opkiln.build(fn, shapes, dtype, target=target_of(name))(*arrays)
+            build(name)(*arrays)
     np.testing.assert_array_equal(built(name)(*arrays), opkiln.build(fn, shapes, dtype)(*arrays))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from opkiln import ops
 from opkiln.dsl.errors import ArgumentError
-from opkiln.schedules.interface.choices import Settings
+from opkiln.schedules.interface.choices import Settings, dump
 from opkiln.tools.bench import data, subject
 from opkiln.tools.bench.peers import PEERS
 from opkiln.tools.bench.rows import Row
@@ -23,13 +23,14 @@ from opkiln.tools.gradients import grad
 from opkiln.tools.harness.cases import Case, cut_down
 from opkiln.tools.harness.workload import Workload
 from opkiln.tools.runtime.kernel import Kernel, program_of
-from opkiln.tools.tuning.search import Point, Search
+from opkiln.tools.tuning.search import Point, Search, moved
 
 FORMAT = 2
 # Of an A100 and an H100. Any other architecture gets the target's own guess.
 _MULTIPROCESSORS = {"sm_80": 108, "sm_90": 132}
 # Where a plan has one of these decisions, its other kernels take little of the time.
 _WEIGHTY = re.compile(r"\.(contraction|tensor_cores|group_tile|depth|pipeline|chain|chain_tile)\.")
+_WARPGROUPS = re.compile(r"\.(warpgroups|sweeps)\.")
 _PEERS = {"torch": "torch", "sdpa": "sdpa", "compile": "torch.compile"}
 
 Entry = dict[str, Any]
@@ -138,17 +139,22 @@ class _Contents:
 
 
 def _candidates(request: Request, count: int) -> list[Kernel]:
-    """Return the heuristic's kernel, and then those that the tuner would try first."""
+    """Return the heuristic's kernel, the one with `wgmma`, and those that the tuner would try."""
     heuristic = request.kernel(None)
     config, space = heuristic.config.to_json(), program_of(heuristic).space
+    kernels = {config: heuristic}
+    flipped = {key: dict.fromkeys(space[key], True) for key in filter(_WARPGROUPS.search, space)}
+    if flipped and count > 1:
+        program = request.schedule(dump(flipped), strict=False)
+        config, space = program.config, program.space
+        kernels[config] = request.kernel(config)
     weighty = {key: fields for key, fields in space.items() if _WEIGHTY.search(key)}
     fixed: Settings = {key: {field: [] for field in fields} for key, fields in space.items()}
     search = Search(Point(config, fixed | (weighty or space), 1.0), ())
-    kernels = {config: heuristic}
     for proposal in search.propose(2 * count):
         if len(kernels) < count:
             try:
-                whole = request.schedule(proposal.config, strict=False).config
+                whole = request.schedule(dump(moved(flipped, proposal.move)), strict=False).config
                 kernels[whole] = kernels.get(whole) or request.kernel(whole)
             except ArgumentError:
                 continue

@@ -9,6 +9,7 @@ from opkiln.dsl.ir.numeric import typical, volume
 from opkiln.schedules.analysis.chains.sweeps import Sweep, computes_single_products
 from opkiln.schedules.cuda.rules.chain.operands import Operands
 from opkiln.schedules.cuda.rules.context import Context
+from opkiln.schedules.cuda.rules.staging import warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import SIDE
 from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig
 from opkiln.schedules.cuda.rules.threads import power_of_two
@@ -51,7 +52,7 @@ def go_by_warpgroups(context: Context, choices: Choices, graph: Graph) -> bool:
         graph
     ):
         return False
-    pays = any(typical(sweep.domain.rows.extent) > SIDE for sweep in sweeps)
+    pays = warpgroups.IS_USUAL and any(typical(sweep.domain.rows.extent) > SIDE for sweep in sweeps)
     return choices.switch("sweeps", "by_warpgroups", pays and not choices.omits("sweeps"))
 
 

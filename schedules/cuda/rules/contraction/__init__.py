@@ -16,6 +16,8 @@ from opkiln.schedules.cuda.kernels import Kernel
 from opkiln.schedules.cuda.rules import maps, two_pass
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction import blocking, registers, tensor_cores, warpgroups
+from opkiln.schedules.cuda.rules.contraction.group_tiles import Product
+from opkiln.schedules.cuda.rules.staging import warpgroups as staged
 from opkiln.schedules.interface.choices import Choices, Sizes
 
 # These figures are rough estimates.
@@ -53,9 +55,7 @@ def match(context: Context, stage: Stage) -> Contraction | Declined:
 
 
 def apply(context: Context, choices: Choices, stage: Stage, found: Contraction) -> list[Kernel]:
-    blocks = blocking.best(context, found)
-    if blocks and not choices.switch("warpgroups", "used", not choices.group_omits("warpgroups")):
-        blocks = None
+    blocks = blocking.best(context, found) if _goes_by_warpgroups(context, choices, found) else None
     contraction, rest = found, list[Kernel]()
     if (pieces := _pieces(context, choices, contraction, blocks)) > 1:
         reduction = Reduction.of(max(outer_reductions(stage.values), key=_terms))
@@ -71,6 +71,11 @@ def apply(context: Context, choices: Choices, stage: Stage, found: Contraction) 
     if operands and f"{choices.group}.contraction.0" not in choices.given:
         return [tensor_cores.plan(context, choices, contraction, operands), *rest]
     return [registers.plan(context, choices, contraction), *rest]
+
+
+def _goes_by_warpgroups(context: Context, choices: Choices, contraction: Contraction) -> bool:
+    usual = staged.IS_USUAL and not choices.group_omits("warpgroups")
+    return bool(Product.of(context, contraction)) and choices.switch("warpgroups", "used", usual)
 
 
 def _terms(node: Expr) -> int:

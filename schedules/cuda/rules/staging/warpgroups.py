@@ -15,6 +15,8 @@ from opkiln.schedules.interface.grid import wgmma_struct
 from opkiln.schedules.interface.instructions import Instruction
 from opkiln.schedules.lowering.memory import fetch, write
 
+# No GPU has run these products yet. So only a tuner turns to them, as it checks each candidate.
+IS_USUAL = False
 ROWS = 4 * SIDE
 _PATTERN_BYTES = 1024  # after which a tile's swizzle repeats
 

@@ -14,7 +14,7 @@ from tests.targets.without_compiler import BLOCK
 
 ROOT = Path(__file__).parents[4]
 # The kernel of `faulty` crashes under one size of block, and writes nothing under another.
-# Attention takes half the time with eight warps.
+# Attention takes half the time by wgmma.
 RUN = (
     BLOCK.replace("import opkiln\n", "")
     + """
@@ -29,7 +29,7 @@ class Driver(stand_in.Driver):
                 os.abort()
             blocks *= threads != 512
         super().execute(source, name, blocks, threads, spans, sizes)
-        self.clock -= 0.5 * (threads == 256 and "fmaf" in source)
+        self.clock -= 0.5 * ("opkiln_start_product" in source)
 
 
 driver = Driver(sys.argv[1])

@@ -279,7 +279,10 @@ def test_a_launch_asks_for_the_shared_memory_that_is_too_much_to_declare(
     driver, tmp_path, is_exported
 ):
     a = np.arange(64 * 64, dtype="f").reshape(64, 64) % 7
-    choices = {"0.warpgroups.0": {}, "0.group_tile.0": {"columns": 64, "depth": 64, "stages": 2}}
+    choices = {
+        "0.warpgroups.0": {"used": True},
+        "0.group_tile.0": {"columns": 64, "depth": 64, "stages": 2},
+    }
     config = json.dumps({"version": 1, "choices": choices})
     kernel = opkiln.build(ops.matmul, [a.shape] * 2, target="cuda", config=config)
     if is_exported:
