@@ -38,6 +38,7 @@ _JAMMED = 4  # rows that share their loads
 _WHOLE_ROW = 512  # elements; strips of a shorter row would waste what memory delivers
 _GROUP_TILE_BYTES = 64 << 10  # at most, for several stages: much of it then stays in L1
 _ROW_TILE_ELEMENTS = 1024  # of each tensor, in a tile whose rows are read again
+_ELEMENTS_PER_WAIT = 24  # there, for each operation on a whole row
 _FAR_BYTES = 4 << 20  # more than stays near a core
 
 
@@ -110,7 +111,14 @@ def _config(builder: Builder, group: Group, *, has_runs: bool) -> TileConfig:
     size = machine.l2_bytes // 8
     if by_rows:
         largest = max(elements(t, Assume.TILED) for t in grouping.touched(group.stages))
-        size = _ROW_TILE_ELEMENTS * footprint(group.stages) // max(largest, 1)
+        # What is computed once for a row fills few lanes, and the next pass waits for it.
+        once = [s.values for s in group.stages if volume(s.axes, Assume.TILED) < largest]
+        waiting = sum(cost(values) for values in once if not outer_reductions(values))
+        size = (
+            max(_ROW_TILE_ELEMENTS, _ELEMENTS_PER_WAIT * waiting)
+            * footprint(group.stages)
+            // max(largest, 1)
+        )
         size = min(size, _GROUP_TILE_BYTES)
     elif has_runs:
         size = machine.l1_bytes // 2
