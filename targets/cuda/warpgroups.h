@@ -1,7 +1,7 @@
 // Products by a warpgroup: four warps, each of which holds 16 of its 64 rows as in tiles.h.
 //
 // wgmma reads its tiles from shared memory by itself, and runs while the threads go on. Of operands
-// in pieces it takes the products that can reach 2^-18 of the whole, the least first. Tensor cores
+// in pieces it takes the six products that can reach 2^-16 of the whole, the least first. Tensor cores
 // cut the bits off their totals without rounding, so such a sum starts from zero, and is short.
 
 //--- opkiln_describe<

@@ -181,8 +181,12 @@ def test_the_sums_of_a_normalisation_share_their_passes(choices):
 def test_a_pool_with_indices_is_one_kernel_that_reads_vectors():
     x = np.random.default_rng(0).permutation(2 * 16 * 32).reshape(1, 2, 16, 32).astype("f")
     attrs = {"kernel": 3, "stride": 2, "padding": 1}
-    config = json.loads(build(ops.max_pool2d_with_index, [x.shape], attrs=attrs).config.to_json())
-    config["choices"]["0.map.0"] |= {"vector": 4, "rows": 2}
+    choices = {
+        "0.siblings.0": {},
+        "0.spans.0": {"staged": False},
+        "0.map.0": {"vector": 4, "rows": 2},
+    }
+    config = {"version": 1, "choices": choices}
     kernel = build(ops.max_pool2d_with_index, [x.shape], attrs=attrs, config=json.dumps(config))
     expected = torch.nn.functional.max_pool2d(torch.from_numpy(x), 3, 2, 1, return_indices=True)
     with counting() as counts:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from opkiln.dsl.dtypes import itemsize
-from opkiln.dsl.ir.expr import ZERO, Tensor
+from opkiln.dsl.ir.expr import ZERO, Tensor, find
 from opkiln.dsl.ir.graph import Stage
 from opkiln.dsl.ir.numeric import Assume, volume
+from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.schedules.analysis.costs import elements, outer_reductions
 from opkiln.schedules.analysis.matching import Declined
@@ -25,8 +26,8 @@ from opkiln.schedules.interface.gpu import VECTOR_BYTES, Gpu
 # These figures are rough estimates.
 _LANES = (1, 2, 4, 8, 16, 32)
 _TERMS_PER_THREAD = 4  # at the least
-_MOST_GROWTH = 4
-_MOST_TOTALS = 16  # of one thread
+_MOST_GROWTH = 4  # times the terms that a later stage may write
+_MOST_TOTALS, _MOST_LOADS = 16, 96  # of one thread
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ def match(gpu: Gpu, first: Stage, following: Iterable[Stage]) -> Match | Decline
     lanes = power_of_two(3 * gpu.busy_threads * vector // (2 * outputs), 1, most)
     if lanes == len(members) == 1:
         return Declined("a thread for each output fills the GPU")
+    if lanes > 1:  # a short loop is unrolled, and all its loads wait in registers
+        loads = terms * vector * len(find(Op.LOAD, *first.values))
+        lanes = power_of_two(loads // _MOST_LOADS, lanes, most)
     return Match(members, ColumnConfig(lanes, vector), vectors)
 
 

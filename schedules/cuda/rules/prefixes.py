@@ -28,7 +28,7 @@ from opkiln.schedules.interface.gpu import WARP
 from opkiln.schedules.lowering.memory import fetch, guarded, with_fetches, write
 
 # These figures are rough estimates.
-_STEPS = 8  # of one thread at a time
+_STEPS = 4  # of one thread at a time
 _SECTOR = 8  # sequences
 _LEAST_TILES = 2  # in a part
 _PARTS = (1, 4, 16, 64, 256, 1024)

@@ -21,7 +21,6 @@ from opkiln.schedules.analysis.matching import Decision, Declined
 from opkiln.schedules.analysis.stores import Store
 from opkiln.schedules.analysis.strides import stride
 from opkiln.schedules.cuda.kernels import At, Barrier, Do, Kernel, Statement, When, address, invoke
-from opkiln.schedules.cuda.rules import maps
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.staging.pipeline import COMMIT, wait
 from opkiln.schedules.cuda.rules.threads import (
@@ -43,8 +42,7 @@ _LEAST_BYTES = 1 << 10  # of a tensor; a smaller one is not worth a barrier
 _MOST_TERMS = 64
 _SECTOR = 8  # outputs
 _MOST_POINTS = 16 << 10  # of a block
-_BULK = 4
-_MAP_VECTOR = 4
+_BULK = 4  # times the staged elements that another tensor may have
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def match(context: Context, stage: Stage) -> Match | Declined:
                 break
             best = found if _is_dense(found, volume(outer)) else best
         if best:
-            usual = SpanConfig(context.may_add("spans") and _pays(context, best, axes, effects))
+            usual = SpanConfig(context.may_add("spans") and _pays(context, best, effects))
             decision = Decision("spans", usual, {"staged": (False, True)})
             if not context.preview(decision).staged:
                 return Declined("the config says so", decision)
@@ -99,12 +97,12 @@ def match(context: Context, stage: Stage) -> Match | Declined:
     return Declined("no run of its outputs reads one short span")
 
 
-def _pays(context: Context, found: Share, axes: Sequence[Expr], effects: Sequence[Expr]) -> bool:
-    """Return whether the spans are the bulk of what is read, which a map could not read as well."""
+def _pays(context: Context, found: Share, effects: Sequence[Expr]) -> bool:
+    """Return whether the spans are the bulk of what is read, and leave blocks enough."""
     staged = sum(map(elements, found.spans))
     is_bulk = all(_BULK * staged >= elements(e.data) for e in find(Op.FETCH, *effects))
-    is_spread = volume([found.own, *found.inner]) <= _MOST_POINTS
-    return is_bulk and is_spread and maps.vector_widths(axes, effects)[-1] < _MAP_VECTOR
+    fills_gpu = volume([found.block]) >= context.gpu.multiprocessors
+    return is_bulk and (fills_gpu or volume([found.own, *found.inner]) <= _MOST_POINTS)
 
 
 def apply(context: Context, choices: Choices, stage: Stage, matched: Match) -> list[Kernel]:
