@@ -41,7 +41,7 @@ _THREADS = 256
 @dataclass(frozen=True)
 class WindowConfig:
     side: int  # of the tile, along the axes other than the last that the window slides on
-    staged: bool
+    staged: bool = True
 
 
 @dataclass(frozen=True)
