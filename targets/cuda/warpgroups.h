@@ -15,6 +15,19 @@ template <class Tile> OPKILN_INLINE uint64_t opkiln_describe(uint address, uint 
   return swizzle << 62 | (uint64_t)(8 * bytes / 16) << 32 | low;
 }
 
+//--- opkiln_ready_totals<
+// Comes before a group of products. mma.sync always adds, so there the totals may need clearing.
+template <int Columns, class Total> OPKILN_INLINE void opkiln_ready_totals(Total *totals, bool adds) {
+#if OPKILN_HAS_WGMMA
+#pragma unroll
+  for (int i = 0; i < 8 * Columns; ++i) opkiln_pin(totals[i]);
+  opkiln_wgmma_fence();
+#else
+#pragma unroll
+  for (int i = 0; i < 8 * Columns; ++i) totals[i] = adds ? totals[i] : 0;
+#endif
+}
+
 //--- opkiln_start_product<
 // Starts to add the terms from `First` to `End` to the totals. Unless it `adds`, it sets them.
 template <class Mma, int Columns, int First, int End, bool IsSwapped, class Left, class Right, class Total>
@@ -24,13 +37,8 @@ OPKILN_INLINE void opkiln_start_product(Total *totals, const typename Left::Bits
   typedef typename Right::Plane B;
 #if OPKILN_HAS_WGMMA
   row = __shfl_sync(0xffffffffu, row & ~63u, 0, 32);  // which tells the compiler that it is uniform
-#pragma unroll
-  for (int i = 0; i < 8 * Columns; ++i) opkiln_pin(totals[i]);
-  opkiln_wgmma_fence();
-#else
-#pragma unroll
-  for (int i = 0; i < 8 * Columns; ++i) totals[i] = adds ? totals[i] : 0;
 #endif
+  opkiln_ready_totals<Columns>(totals, adds);
 #pragma unroll
   for (int n = 8; n >= 0; --n) {
     uint i = IsSwapped ? n / 3 - n % 3 : n % 3, j = n / 3 - i;
@@ -69,13 +77,8 @@ OPKILN_INLINE void opkiln_weigh_pairs(float *totals, uint *pairs, const ushort *
 #if OPKILN_HAS_WGMMA
 #pragma unroll
   for (int i = 0; i < 4 * Pieces * Columns; ++i) opkiln_pin(pairs[i]);
-#pragma unroll
-  for (int i = 0; i < 8 * Features; ++i) opkiln_pin(totals[i]);
-  opkiln_wgmma_fence();
-#else
-#pragma unroll
-  for (int i = 0; i < 8 * Features; ++i) totals[i] = adds ? totals[i] : 0;
 #endif
+  opkiln_ready_totals<Features>(totals, adds);
 #pragma unroll
   for (int n = 8; n >= 0; --n) {
     uint i = n % 3, j = n / 3 - i;

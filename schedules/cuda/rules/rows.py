@@ -97,8 +97,8 @@ def match(gpu: Gpu, first: Stage, following: Iterable[Stage]) -> Match | Decline
     if isinstance(lanes := lanes_for(first), Declined):
         return lanes
     # Where there are rows enough, a thread with more terms spends less on the exchanges.
+    terms = max(volume(r.axes, Assume.SHARED) for r in shareable(first.values))
     for _ in range((_MOST_TERMS_PER_THREAD // _TERMS_PER_THREAD).bit_length() - 1):
-        terms = max(volume(r.axes, Assume.SHARED) for r in shareable(first.values))
         is_light = terms <= lanes // 2 * _MOST_TERMS_PER_THREAD
         if lanes > WARP and is_light and volume(first.axes) * lanes >= 8 * gpu.busy_threads:
             lanes //= 2

@@ -51,12 +51,11 @@ def _merged(first: Stage, second: Stage) -> Stage | None:
     if any(not k.extent.reads.isdisjoint(first.outputs) for k in find(Op.VAR, *values)):
         return None
     own = Store.of(first).indices
-    reads = [(e, within) for e, within in occurrences(values) if e.op is Op.LOAD]
-    reads = [(e, within) for e, within in reads if e.data in first.outputs]
-    if any(within or e.args not in (own, first.axes) for e, within in reads):
+    reads = [e for e in find(Op.LOAD, *values) if e.data in first.outputs]
+    if any(e.args not in (own, first.axes) for e in reads):
         return None
-    nested = find(Op.LOAD, *outer_reductions(values))
-    if any(e.data in first.outputs for e in nested) or not _gains(first, second, bool(reads)):
+    is_nested = any(not e.reads.isdisjoint(first.outputs) for e in outer_reductions(values))
+    if is_nested or not _gains(first, second, bool(reads)):
         return None
     second = with_inlined(second, first)
     both = Stage(first.outputs + second.outputs, first.axes, first.values + second.values)

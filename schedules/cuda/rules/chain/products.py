@@ -19,7 +19,7 @@ from opkiln.schedules.cuda.rules.chain.operands import (
     Weighing,
 )
 from opkiln.schedules.cuda.rules.staging import warpgroups
-from opkiln.schedules.cuda.rules.staging.fragments import SIDE
+from opkiln.schedules.cuda.rules.staging.fragments import SIDE, has_nan
 from opkiln.schedules.cuda.rules.staging.pipeline import Fill, Work, pipeline
 from opkiln.schedules.cuda.rules.staging.tiles import Shape, Tile, zero_outside
 from opkiln.schedules.interface.grid import mma_struct, wgmma_struct
@@ -142,7 +142,7 @@ class Products:
         starts = [multiplier.start(part, step, adds=False, terms=run) for part, run in pairs]
         body = [warpgroups.add_to(totals, part) for part in parts[1:]]
         # Pieces make NaN of an infinity.
-        body.append(When(warpgroups.has_nan(totals), [self._clear(totals), exactly]))
+        body.append(When(has_nan(totals), [self._clear(totals), exactly]))
         return Work(body, True, starts, [*map(warpgroups.end_products, parts)])
 
     def _moving_tile(self, operand: Operand, shape: Shape, user: Weighing | None = None) -> Tile:

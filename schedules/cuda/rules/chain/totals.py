@@ -10,7 +10,7 @@ from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
 from opkiln.dsl.ir.rewrite import substitute_all, transform
-from opkiln.dsl.ir.values import is_nan, load
+from opkiln.dsl.ir.values import load
 from opkiln.schedules.analysis.chains.repairs import repair
 from opkiln.schedules.analysis.chains.sinks import Sink
 from opkiln.schedules.analysis.chains.sweeps import Sweep
@@ -82,8 +82,7 @@ class Totals:
         tests = []
         for sink in sinks:
             places = (fragments.held_at(self.frame.i, n) for n in range(self.width(sink)))
-            first, *others = (fetch(self.of[sink][0], place) for place in places)
-            tests.append(is_nan(sum(others, first)))
+            tests.append(fragments.has_nan(self.of[sink][0], places))
         return logic.any_of(tests)
 
     def width(self, sink: Sink) -> int:

@@ -7,7 +7,12 @@ from opkiln.dsl.dtypes import FLOATS, itemsize
 from opkiln.dsl.ir.expr import ZERO, Expr, variable
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.contraction.tiles import as_matrix, guarded_factors, has_runs
+from opkiln.schedules.cuda.rules.contraction.tiles import (
+    TENSOR_RUN,
+    as_matrix,
+    guarded_factors,
+    has_runs,
+)
 from opkiln.schedules.cuda.rules.staging import warpgroups
 from opkiln.schedules.cuda.rules.staging.tiles import Shape, is_deep, is_moved, vector_lengths
 from opkiln.schedules.cuda.rules.threads import size_of
@@ -15,7 +20,6 @@ from opkiln.schedules.interface.gpu import MOST_SHARED_BYTES, WARPGROUP
 from opkiln.schedules.interface.instructions import Instruction
 
 GROUPS, COLUMNS, DEPTHS, STAGES = (1, 2, 4), (16, 32, 64, 128, 256), (32, 64, 128), (1, 2, 3, 4)
-RUN = 4096  # terms, after which a long sum is added to its total
 _REGISTERS, _SHARED_BYTES = 65536, 227 << 10  # of an H100's multiprocessor
 
 
@@ -56,7 +60,7 @@ class Product(NamedTuple):
         left = _factor(contraction, found.left, contraction.rows)
         right = _factor(contraction, found.right, contraction.columns)
         if found.instruction.total in FLOATS:
-            return cls(found.instruction, left, right, has_runs(contraction, RUN))
+            return cls(found.instruction, left, right, has_runs(contraction, TENSOR_RUN))
         # wgmma reads bytes only along their terms.
         is_legal = left.layout.is_deep and right.layout.is_deep
         return cls(found.instruction, left, right, False) if is_legal else None
@@ -64,6 +68,11 @@ class Product(NamedTuple):
     @property
     def is_split(self) -> bool:
         return self.left.layout.is_split or self.right.layout.is_split
+
+    @property
+    def sets_of_totals(self) -> int:
+        """Two, if each run of terms is summed apart."""
+        return 2 if self.is_split or self.is_long else 1
 
     def shapes(self, config: GroupConfig) -> tuple[Shape, Shape]:
         left = self.left.shape(config.groups * warpgroups.ROWS, config.depth)
@@ -74,7 +83,7 @@ class Product(NamedTuple):
 
     def registers(self, config: GroupConfig) -> int:
         """Estimate those of a thread."""
-        total = config.columns // 2 * (2 if self.is_split or self.is_long else 1) + 44
+        total = config.columns // 2 * self.sets_of_totals + 44
         for factor, shape in zip((self.left, self.right), self.shapes(config), strict=True):
             own = shape.places * shape.terms // (config.groups * WARPGROUP)
             total += own // 4 if factor.is_moved else min(own, 32) * 3 // 2
@@ -87,9 +96,9 @@ class Product(NamedTuple):
 
     def fitted(self, config: GroupConfig) -> GroupConfig:
         """Return `config`, with its sizes cut down to what there is room for."""
-        most = min(_REGISTERS // (config.groups * WARPGROUP), 256) // 2
-        columns = min(config.columns, 2 * most // (2 if self.is_split or self.is_long else 1))
-        config = replace(config, columns=columns)
+        # A set takes a register for every two columns, and the totals may take half of them all.
+        registers = min(_REGISTERS // (config.groups * WARPGROUP), 256)
+        config = replace(config, columns=min(config.columns, registers // self.sets_of_totals))
         while self.shared_bytes(config) > MOST_SHARED_BYTES:
             if config.depth > DEPTHS[0]:
                 config = replace(config, depth=config.depth // 2)

@@ -6,13 +6,18 @@ Tiles are filled up with zeros in shared memory, so no size has to divide.
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import FLOATS, itemsize
-from opkiln.dsl.ir.expr import TRUE, Expr, variable
+from opkiln.dsl.ir.expr import Expr, variable
 from opkiln.dsl.ir.numeric import volume
-from opkiln.dsl.ir.values import const, is_nan
+from opkiln.dsl.ir.values import const
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When, address, invoke
 from opkiln.schedules.cuda.rules.context import Context
-from opkiln.schedules.cuda.rules.contraction.tiles import Tiling, guarded_factors, has_runs
+from opkiln.schedules.cuda.rules.contraction.tiles import (
+    TENSOR_RUN,
+    Tiling,
+    guarded_factors,
+    has_runs,
+)
 from opkiln.schedules.cuda.rules.staging import fragments
 from opkiln.schedules.cuda.rules.staging.fragments import HELD, SIDE, Operands
 from opkiln.schedules.cuda.rules.staging.pipeline import PipelineConfig, Work
@@ -26,7 +31,6 @@ from opkiln.schedules.lowering.memory import fetch, write
 # These figures, and the sizes in `_config`, are rough estimates.
 _WARPS = 2  # along each side of a block
 _STEP = 2  # instructions along the depth of a tile
-_RUN = 4096  # terms, after which a long sum is added to its total
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def match(context: Context, contraction: Contraction) -> Operands | None:
 
 def plan(context: Context, choices: Choices, contraction: Contraction, found: Operands) -> Kernel:
     dtype = found.instruction.total
-    is_long = dtype in FLOATS and has_runs(contraction, _RUN)
+    is_long = dtype in FLOATS and has_runs(contraction, TENSOR_RUN)
     config = _config(context, choices, contraction, is_long)
     height, width, depth = (
         config.rows * SIDE,
@@ -74,7 +78,7 @@ def plan(context: Context, choices: Choices, contraction: Contraction, found: Op
     if is_long:
         earlier = kernel.new_private("earlier", own.extent.data, dtype)
         both = fetch(earlier, own) + fetch(totals, own)
-        work.append(When(tiling.ends_run(_RUN), [each(write(earlier, own, both), *start)]))
+        work.append(When(tiling.ends_run(TENSOR_RUN), [each(write(earlier, own, both), *start)]))
         start, end = [*start, write(earlier, own, zero)], [each(write(totals, own, both))]
 
     # Bytes that are not deep are loaded as even places and odd ones.
@@ -83,20 +87,10 @@ def plan(context: Context, choices: Choices, contraction: Contraction, found: Op
     i, j = variable("row", 2 * config.rows), variable("run", 4 * config.columns // len(run))
     row = top + i // 2 * SIDE + fragments.own_row(kernel.thread, i % 2, is_mixed[0])
     column = left + fragments.own_column(kernel.thread, j * len(run), is_mixed[1])
-    places = (fragments.held_at(i % 2, j * len(run) + n) for n in run)
-    held = [fetch(totals, i // 2 * config.columns * HELD + place) for place in places]
-    finish = tiling.write([contraction.finished([total]) for total in held], row, column)
-    body = [each(*start), tiling.steps(stages, Work(work)), *end]
-    body.append(Loop(i, [Loop(j, finish, unrolled=True)], unrolled=True))
-    if dtype in FLOATS and contraction.reduction.where is not TRUE:
-        # A term that is left out became 0 times the other side, which is NaN if that is not finite.
-        n, results = (
-            variable("column", len(run)),
-            [fetch(totals, e) for e in range(own.extent.data)],
-        )
-        exact = Loop(i, [Loop(j, [Loop(n, tiling.write([contraction.store], row, column + n))])])
-        body.append(When(is_nan(sum(results[1:], results[0])), [exact]))
-    return tiling.finish(body)
+    first = i // 2 * config.columns * HELD
+    places = [first + fragments.held_at(i % 2, j * len(run) + n) for n in run]
+    finish = tiling.write_fragments(totals, places, (i, j), (row, column))
+    return tiling.finish([each(*start), tiling.steps(stages, Work(work)), *end, *finish])
 
 
 def _config(

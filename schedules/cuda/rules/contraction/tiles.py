@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opkiln.dsl.dtypes import FLOATS
 from opkiln.dsl.ir import index, logic
-from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, variable
+from opkiln.dsl.ir.expr import TRUE, ZERO, Expr, Tensor, variable
 from opkiln.dsl.ir.numeric import volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.rewrite import substitute_all
@@ -12,16 +13,17 @@ from opkiln.dsl.ir.values import select
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.analysis.guards import side_guards
 from opkiln.schedules.analysis.stores import Store
-from opkiln.schedules.cuda.kernels import At, Kernel, Statement
-from opkiln.schedules.cuda.rules.staging.fragments import QUAD
+from opkiln.schedules.cuda.kernels import At, Kernel, Loop, Statement, When
+from opkiln.schedules.cuda.rules.staging.fragments import QUAD, has_nan
 from opkiln.schedules.cuda.rules.staging.pipeline import Fill, Work, pipeline
 from opkiln.schedules.cuda.rules.staging.tiles import Shape, Tile, is_deep, zero_outside
 from opkiln.schedules.cuda.rules.threads import positions, serial, size_of, writes_of
-from opkiln.schedules.lowering.memory import guarded, with_fetches
+from opkiln.schedules.lowering.memory import fetch, guarded, with_fetches
 
 # Blocks go down so many rows of tiles before the next column, so that those which run together
 # share both operands in L2. A rough estimate.
 _BAND = 8
+TENSOR_RUN = 4096  # terms, after which a long sum on tensor cores is added to its total
 
 
 @dataclass(frozen=True)
@@ -133,3 +135,27 @@ class Tiling:
             effects += substitute_all(writes_of(store), point)
         inner = At(j, (self.columns.start + column) // count, [serial(effects)])
         return [At(i, self.rows.start + row, [inner])]
+
+    def write_fragments(
+        self,
+        totals: Tensor,
+        places: Sequence[Expr | int],
+        loops: tuple[Expr, Expr],
+        corner: tuple[Expr, Expr],
+        *,
+        is_split: bool = False,
+    ) -> list[Statement]:
+        """Write the totals at `places` from the row and column `corner`, in each turn of `loops`.
+
+        A term that is left out became 0 times the other side, which is NaN if that is not finite,
+        and pieces make NaN of an infinity. A thread that has one computes its results as declared.
+        """
+        contraction, (i, j), (row, column) = self.contraction, loops, corner
+        stores = [contraction.finished([fetch(totals, place)]) for place in places]
+        writes = self.write(stores, row, column)
+        body: list[Statement] = [Loop(i, [Loop(j, writes, unrolled=True)], unrolled=True)]
+        if is_split or (totals.dtype in FLOATS and contraction.reduction.where is not TRUE):
+            n = variable("column", len(places))
+            exact = Loop(i, [Loop(j, [Loop(n, self.write([contraction.store], row, column + n))])])
+            body.append(When(has_nan(totals), [exact]))
+        return body

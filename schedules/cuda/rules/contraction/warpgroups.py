@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from opkiln.dsl.dtypes import FLOATS, itemsize
-from opkiln.dsl.ir.expr import TRUE, Expr, Tensor, variable
+from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir.expr import Tensor, variable
 from opkiln.dsl.ir.values import const
 from opkiln.schedules.analysis.contractions import Contraction
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, When
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.cuda.rules.contraction import group_tiles
 from opkiln.schedules.cuda.rules.contraction.group_tiles import GroupConfig, Product
-from opkiln.schedules.cuda.rules.contraction.tiles import Tiling
+from opkiln.schedules.cuda.rules.contraction.tiles import TENSOR_RUN, Tiling
 from opkiln.schedules.cuda.rules.staging import fragments, warpgroups
 from opkiln.schedules.cuda.rules.staging.fragments import QUAD, SIDE
 from opkiln.schedules.cuda.rules.staging.pipeline import Work
 from opkiln.schedules.cuda.rules.staging.tiles import Tile
 from opkiln.schedules.interface.choices import Choices
 from opkiln.schedules.interface.gpu import VECTOR_BYTES, WARP, WARPGROUP
-from opkiln.schedules.lowering.memory import fetch, write
+from opkiln.schedules.lowering.memory import write
 
 _LAG_FROM = 4  # stages
 
@@ -59,7 +59,7 @@ def plan(
     def clear(tensor: Tensor) -> Statement:
         return Loop(own, [Do([write(tensor, own, const(0, dtype))])], unrolled=True)
 
-    is_in_runs = product.is_split or product.is_long
+    is_in_runs = product.sets_of_totals > 1
     lag = int(not is_in_runs and config.stages >= _LAG_FROM)
     if is_in_runs:
         part = kernel.new_private("part", own.extent.data, dtype)
@@ -68,28 +68,15 @@ def plan(
         body.append(warpgroups.add_to(totals, part))
     elif product.is_long:
         end.append(warpgroups.add_to(totals, part))
-        body.append(When(tiling.ends_run(group_tiles.RUN), [end[-1], clear(part)]))
+        body.append(When(tiling.ends_run(TENSOR_RUN), [end[-1], clear(part)]))
     multiplier = warpgroups.Multiplier(product.instruction, a, b, top)
     start = multiplier.start(part, tiling.step, adds=not product.is_split)
     steps = tiling.steps(
         config.stages, Work(body, True, [start], [warpgroups.end_products(part, lag)], lag)
     )
-    # Pieces make NaN of an infinity, and so does a term that is left out, by 0 times it.
-    may_fail = product.is_split or (dtype in FLOATS and contraction.reduction.where is not TRUE)
-    finish = _epilogue(tiling, totals, top, may_fail)
+    run = tiling.columns.run
+    i, j = variable("row", 2), variable("run", config.columns // (QUAD * run))
+    corner = top + fragments.own_row(kernel.thread, i), (j * QUAD + kernel.thread % QUAD) * run
+    places = [fragments.held_at(i, j * run + n) for n in range(run)]
+    finish = tiling.write_fragments(totals, places, (i, j), corner, is_split=product.is_split)
     return tiling.finish([*map(clear, dict.fromkeys([totals, part])), steps, *end, *finish])
-
-
-def _epilogue(tiling: Tiling, totals: Tensor, top: Expr, may_fail: bool) -> list[Statement]:
-    """Write the results. If `may_fail`, a thread that has a NaN computes its own as declared."""
-    thread, run, contraction = tiling.kernel.thread, tiling.columns.run, tiling.contraction
-    i, j = variable("row", 2), variable("run", tiling.columns.size // (QUAD * run))
-    row, column = top + fragments.own_row(thread, i), (j * QUAD + thread % QUAD) * run
-    held = [fetch(totals, fragments.held_at(i, j * run + n)) for n in range(run)]
-    writes = tiling.write([contraction.finished([total]) for total in held], row, column)
-    body: list[Statement] = [Loop(i, [Loop(j, writes, unrolled=True)], unrolled=True)]
-    if may_fail:
-        n = variable("column", run)
-        exact = Loop(i, [Loop(j, [Loop(n, tiling.write([contraction.store], row, column + n))])])
-        body.append(When(warpgroups.has_nan(totals), [exact]))
-    return body

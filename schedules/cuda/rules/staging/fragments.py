@@ -1,13 +1,16 @@
 """The choice of a matrix instruction, and where a warp's threads hold its totals."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from opkiln.dsl.ir.expr import Expr
+from opkiln.dsl.ir.expr import Expr, Tensor
+from opkiln.dsl.ir.values import is_nan
 from opkiln.schedules.analysis.narrowing import narrowed
 from opkiln.schedules.cuda.rules.context import Context
 from opkiln.schedules.interface.gpu import WARP
 from opkiln.schedules.interface.grid import first_level
 from opkiln.schedules.interface.instructions import GPU, Instruction
+from opkiln.schedules.lowering.memory import fetch
 
 SIDE = 16  # of a fragment, which is the totals of two instructions side by side
 HELD = SIDE**2 // WARP  # by each thread
@@ -59,3 +62,10 @@ def own_column(thread: Expr, column: Expr | int, is_interleaved: bool = False) -
     if is_interleaved:
         return pair * 2 + column // 4 * SIDE + column // 2 % 2
     return pair + column // 2 * 8
+
+
+def has_nan(totals: Tensor, places: Iterable[Expr | int] | None = None) -> Expr:
+    """Return the condition that one of a thread's totals, or of those at `places`, is NaN."""
+    chosen = range(totals.shape[0].data) if places is None else places
+    first, *others = (fetch(totals, place) for place in chosen)
+    return is_nan(sum(others, first))

@@ -139,24 +139,26 @@ class Tile:
         points = [{across: line, along: element + i} for i in range(count)]
         where = f"{self.layout}, {count}", self.start(step), line, element
 
-        def each(*body: Statement, most: int = _MOST_UNROLLED) -> list[Statement]:
-            return [Loop(turn, [When(is_used, body)], unrolled=turn.extent.data <= most)]
+        turns, plain = turn.extent.data, _as_copy(value)
 
-        if is_moved(shape, value, along, count) and (plain := _as_copy(value)):
-            offset, is_real = substitute_all([plain[0].args[0], plain[1]], points[0])
-            origin = address(plain[0].data, select(is_real, offset, 0))
+        def each(*body: Statement, unrolled: bool = turns <= _MOST_UNROLLED) -> list[Statement]:
+            return [Loop(turn, [When(is_used, body)], unrolled)]
+
+        if plain and is_moved(shape, value, along, count):
+            offset, is_real = substitute_all(plain.args, points[0])
+            origin = address(plain.data, select(is_real, offset, 0))
             return Fill(each(Do([invoke(f"opkiln_copy<{where[0]}>", *where[1:], origin, is_real)])))
-        if loads_early and (plain := _as_copy(value)):  # a selection would wait for the load
-            value = fetch(plain[0].data, plain[0].args[0], plain[1])
-        loads_early &= turn.extent.data * count * max(itemsize(value.dtype), 2) <= _MOST_HELD_BYTES
-        first = turn * count * loads_early
-        held = kernel.new_private("staged", count * turn.extent.data**loads_early, value.dtype)
+        if loads_early and plain:  # a selection would wait for the load
+            value = plain
+        loads_early &= turns * count * max(itemsize(value.dtype), 2) <= _MOST_HELD_BYTES
+        first, size = (turn * count, turns * count) if loads_early else (ZERO, count)
+        held = kernel.new_private("staged", size, value.dtype)
         values = (substitute_all([value], point)[0] for point in points)
         loading = serial([write(held, first + i, e) for i, e in enumerate(values)])
         function = f"opkiln_put{'_pieces' * shape.is_split}<{where[0]}>"
         putting = Do([invoke(function, *where[1:], address(held, first))])
         if loads_early:
-            return Fill(each(putting, most=_MOST_HELD_BYTES), each(loading, most=_MOST_HELD_BYTES))
+            return Fill(each(putting, unrolled=True), each(loading, unrolled=True))
         return Fill(each(loading, putting))
 
     def _run_length(self, value: Expr, along: Expr) -> int:
@@ -195,18 +197,18 @@ def is_moved(shape: Shape, value: Expr, axis: Expr, count: int) -> bool:
     plain = _as_copy(value)
     if not plain or shape.is_split or count * itemsize(value.dtype) < _WORD_BYTES:
         return False
-    return _reach(fetch(plain[0].data, plain[0].args[0], plain[1]), axis, count) == count
+    return _reach(plain, axis, count) == count
 
 
-def _as_copy(value: Expr) -> tuple[Expr, Expr] | None:
-    """Return a fetch and a condition, if `value` is that fetch where it holds and else 0."""
+def _as_copy(value: Expr) -> Expr | None:
+    """Return a fetch, if `value` is that where its guard holds, and else 0."""
     if value.op is Op.FETCH:
-        return value, value.args[1]
+        return value
     if value.op is Op.SELECT:
         test, a, b = value.args
         for holds, kept, other in ((test, a, b), (logic.negate(test), b, a)):
             if other is const(0, value.dtype) and (inner := _as_copy(kept)):
-                return inner[0], logic.all_of([holds, inner[1]])
+                return fetch(inner.data, inner.args[0], logic.all_of([holds, inner.args[1]]))
     return None
 
 

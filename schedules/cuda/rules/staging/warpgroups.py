@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir.expr import Expr, Tensor, variable
-from opkiln.dsl.ir.values import is_nan
 from opkiln.schedules.analysis.narrowing import narrowed
 from opkiln.schedules.cuda.kernels import Do, Kernel, Loop, Statement, address, invoke
 from opkiln.schedules.cuda.rules.context import Context
@@ -74,9 +73,3 @@ def end_products(totals: Tensor, pending: int = 0) -> Statement:
 def add_to(totals: Tensor, part: Tensor) -> Statement:
     own = variable("element", totals.shape[0])
     return Loop(own, [Do([write(totals, own, fetch(totals, own) + fetch(part, own))])], True)
-
-
-def has_nan(totals: Tensor) -> Expr:
-    """Return a condition that holds if one of a thread's totals is NaN."""
-    first, *others = (fetch(totals, place) for place in range(totals.shape[0].data))
-    return is_nan(sum(others, first))
