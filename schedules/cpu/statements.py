@@ -23,6 +23,8 @@ class Prefetch:
     # If given, there is one prefetch for so many elements, at `offset // every * pace + ahead`.
     every: int | None = None
     pace: Expr = ONE
+    # How far the reads move in an iteration of each loop. What the last one read is not asked for.
+    strides: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -729,6 +729,18 @@ def test_a_small_tile_takes_several_steps_with_one_prefetch_and_no_spill(dtypes)
     assert loop.count("prefetch") == 1 and "(%rsp)" not in loop
 
 
+@pytest.mark.parametrize(("stride", "new_taps"), [(2, 4), (3, 9)])
+def test_a_window_prefetches_only_the_taps_that_no_earlier_window_has_read(stride, new_taps):
+    kernel = opkiln.build(
+        ops.max_pool2d,
+        [(256, 15, 15, 128)],
+        attrs={"kernel": 3, "stride": stride, "layout": "NHWC"},
+        target={"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"},
+        config=dump({"0.nest.0": {"rows": 1}}),
+    )
+    assert kernel.source("asm").count("prefetch") == new_taps
+
+
 @pytest.mark.parametrize("depth", [15, 16, 17, 18, 19, 771])
 def test_steps_that_are_left_over_from_an_unrolled_tile(depth):
     rng = np.random.default_rng(depth)

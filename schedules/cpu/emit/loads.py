@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,13 +89,16 @@ def load(scope: Scope, e: Expr) -> Value:
     return tirx.NE(raw, tir.number(0, "uint8", lanes)) if e.dtype == "bool" else raw
 
 
-def prefetch(scope: Scope, fetches: Iterable[Expr]) -> None:
+def prefetch(scope: Scope, fetches: Sequence[Expr]) -> None:
     """Prefetch once for each cache line that `fetches` start in. A stray address cannot fault."""
+    places = {(e.data, e.args[0]) for e in fetches}
     for e in sorted(fetches, key=lambda e: (terms(e.args[0])[1], e.serial)):
         for hint in scope.shared.prefetches:
             _, offset = index.separate(e.args[0], scope.shared.vectors)
             # A sum may have been moved out of a loop that its hint follows.
             if hint.beside is not e.data or scope.lanes(e) == 1 or not scope.has_bound(hint.ahead):
+                continue
+            if any((e.data, e.args[0] + stride) in places for stride in hint.strides):
                 continue
             constant = terms(offset)[1]
             row, line = (hint, offset - constant), ALIGNMENT // itemsize(hint.tensor.dtype)

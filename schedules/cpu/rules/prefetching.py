@@ -21,7 +21,6 @@ from opkiln.schedules.interface.program import ALIGNMENT
 # These distances and thresholds are rough estimates.
 _AHEAD, _FARTHEST = 1024, 1 << 14  # elements
 _MANY_READS = 3  # of one tensor in a loop's body
-_WINDOW = 9  # reads, of which most are a neighbour's too
 _LIGHT, _MOST_STEPS = 120, 8  # nodes in a nest, and how often they are then repeated
 
 
@@ -39,7 +38,7 @@ def along_streams(context: Context, nest: Nest) -> Nest:
     fetches = [e for e in find(Op.FETCH, *nest.writes) if e.data in far]
     reads = {e.data: e.args[0] for e in fetches}
     hints = [
-        Prefetch(t, t, _further(nest, offset), into_l1=True)
+        Prefetch(t, t, _further(nest, offset), into_l1=True, strides=_strides(nest, offset))
         for t, offset in reads.items()
         if not offset.reads and not _is_followed(context, nest, [e for e in fetches if e.data is t])
     ]
@@ -47,6 +46,13 @@ def along_streams(context: Context, nest: Nest) -> Nest:
     each = tuple(Prefetch(t, t, index.integer(2 * _AHEAD), into_l1=True) for t in reads)
     nest = _throughout(nest, each)
     return replace(nest, prefetches=tuple(hints), steps=_steps_in_a_line(nest, hints))
+
+
+def _strides(nest: Nest, offset: Expr) -> tuple[Expr, ...]:
+    """Return how far `offset` moves in an iteration of each loop around the vectors' own."""
+    around = [axis for axis in nest.axes if nest.vector and axis is not nest.vector]
+    steps = ((index.coefficient(offset, axis), nest.unroll.get(axis, 1)) for axis in around)
+    return tuple(step * copies for step, copies in steps if step is not None and step is not ZERO)
 
 
 def _reads(nest: Nest) -> set[Tensor]:
@@ -78,7 +84,7 @@ def _is_followed(context: Context, nest: Nest, fetches: Sequence[Expr]) -> bool:
         return False
     if nest.vector is None:
         return context.machine.vector_bytes >= ALIGNMENT
-    return len(offsets) >= _WINDOW or any(offset + 1 in offsets for offset in offsets)
+    return any(offset + 1 in offsets for offset in offsets)
 
 
 def _further(nest: Nest, offset: Expr) -> Expr:
