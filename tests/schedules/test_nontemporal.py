@@ -55,6 +55,14 @@ def test_the_last_stage_of_a_tile_bypasses_the_caches():
     assert_allclose(kernel(x), x - x.mean(1, keepdims=True), atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [0, 7, 1201])
+def test_a_tile_of_several_stages_takes_either_kind_of_store_at_run_time(rows):
+    kernel = opkiln.build(centred, [("rows", 512)], config=FROM_A_MEGABYTE)
+    assert "past the caches if it is large" in kernel.explain()
+    x = numbers((rows, 512))
+    assert_allclose(kernel(x), x - x.mean(1, keepdims=True), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "target", "bypasses"),
     [

@@ -35,28 +35,31 @@ def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Ne
         return list(nests)
     if len(nests) > 1 and any(has_long_chain(nest.writes) for nest in nests):
         return list(nests)  # that much arithmetic hides the prefetches of its outputs
+    suited = {place: _suits(nest, outputs) for place, nest in enumerate(nests)}
+    suited = {place: test for place, test in suited.items() if test is not FALSE}
+    bypassed = {nests[place].writes[0].data[0] for place in suited}
+    condition = logic.all_of([logic.below(beyond, touched), *suited.values()])
+    if condition is FALSE or (condition is not TRUE and any(nest.shortcut for nest in nests)):
+        return list(nests)
 
-    def changed(nest: Nest) -> Nest:
-        # With several streams, a load at the same place in its page as a store may wait for
-        # memory. On a Zen 3 that made a kernel 17 times slower.
-        tensor, *others = (tensor for write in nest.writes for tensor in write.data)
-        if others or nest.unroll.keys() - {nest.vector} or tensor not in outputs:
+    def changed(place: int, nest: Nest) -> Nest:
+        hints = tuple(hint for hint in nest.prefetches if hint.tensor not in bypassed)
+        if place not in suited and hints == nest.prefetches:
             return nest
-        fills = _fills_lines(nest, itemsize(tensor.dtype))
-        condition = logic.all_of([logic.below(beyond, touched), fills])
-        bypassing = replace(nest, is_nontemporal=True)
-        if condition is TRUE:
-            return bypassing
-        # Other nests of the tile would still prefetch its lines.
-        has_both = condition is not FALSE and len(nests) == 1
-        return replace(nest, shortcut=(condition, bypassing)) if has_both else nest
+        bypassing = replace(nest, is_nontemporal=place in suited, prefetches=hints)
+        return bypassing if condition is TRUE else replace(nest, shortcut=(condition, bypassing))
 
-    made = list(map(changed, nests))
-    bypassed = {nest.writes[0].data[0] for nest in made if nest.is_nontemporal}
-    return [
-        replace(nest, prefetches=tuple(p for p in nest.prefetches if p.tensor not in bypassed))
-        for nest in made
-    ]
+    return [changed(place, nest) for place, nest in enumerate(nests)]
+
+
+def _suits(nest: Nest, outputs: Sequence[Tensor]) -> Expr:
+    """Return the condition that a nest writes one of `outputs`, in one stream of whole lines."""
+    # With several streams, a load at the same place in its page as a store may wait for
+    # memory. On a Zen 3 that made a kernel 17 times slower.
+    tensor, *others = (tensor for write in nest.writes for tensor in write.data)
+    if others or nest.unroll.keys() - {nest.vector} or tensor not in outputs:
+        return FALSE
+    return _fills_lines(nest, itemsize(tensor.dtype))
 
 
 def _bytes(tensors: Sequence[Tensor]) -> Expr:
