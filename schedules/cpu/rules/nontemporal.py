@@ -33,7 +33,8 @@ def past_caches(context: Context, nests: Sequence[Nest], beyond: int) -> list[Ne
     total, written = (typical(size, Assume.LONG) for size in (touched, _bytes(outputs)))
     if total <= beyond or total > _SMALL_PART * written:
         return list(nests)
-    if len(nests) > 1 and any(has_long_chain(nest.writes) for nest in nests):
+    is_narrow = context.machine.vector_bytes < ALIGNMENT
+    if is_narrow and len(nests) > 1 and any(has_long_chain(nest.writes) for nest in nests):
         return list(nests)  # that much arithmetic hides the prefetches of its outputs
     suited = {place: _suits(nest, outputs) for place, nest in enumerate(nests)}
     suited = {place: test for place, test in suited.items() if test is not FALSE}
