@@ -8,9 +8,10 @@ into the output.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index, logic
 from opkiln.dsl.ir.expr import INDEX, ONE, ZERO, Expr, Tensor, find, node, tokens, variable
-from opkiln.dsl.ir.numeric import Assume, volume
+from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
 from opkiln.dsl.ir.reductions import Reduction
 from opkiln.dsl.ir.rewrite import replace as replace_nodes
@@ -183,9 +184,15 @@ class _Task:
         ]
 
     def _waits_for_writes(self, store: Store) -> bool:
-        """Return whether short sums fill an output in memory, which is best written row by row."""
-        is_short = volume(self.sides.depth) <= _SHALLOW and volume(self.contraction.rows) > _SHALLOW
-        return is_short and not self.context.is_cached(store.tensors)
+        """Return whether short sums fill an output in memory, which is best written row by row.
+
+        Each row then reads all the panels, so they must stay in L1.
+        """
+        depth = volume(self.sides.depth)
+        is_short = depth <= _SHALLOW and volume(self.contraction.rows) > _SHALLOW
+        panels = depth * typical(tiling.capacity(self.columns)) * itemsize(self.sides.dtype)
+        is_near = panels <= self.context.machine.l1_bytes
+        return is_short and is_near and not self.context.is_cached(store.tensors)
 
     def _on_tiles(self, tile: MatrixTile) -> list[Statement]:
         """Return the body for an instruction on tiles, which reads both operands from copies."""
