@@ -127,6 +127,16 @@ def test_a_transposed_read_at_a_run_time_edge(any_machine, dtype):
         assert_array_equal(kernel(x), x @ x.T)
 
 
+@pytest.mark.parametrize("depth", [1024, 1027])
+def test_weights_that_end_inside_a_panel_are_packed_by_transposing(any_machine, depth):
+    """Taken one at a time, elements whose rows are 4 KiB apart evict each other's lines."""
+    x, w = gaussian((150, depth), (250, depth))
+    config = dump({"0.layout.0": {"swapped": False}, "0.contraction.0": {"columns": 128}})
+    kernel = opkiln.build(lambda x, w: x @ w.T, [x.shape, w.shape], config=config)
+    assert re.search(r"write panels for .*k < .*\(\d+ at a time\), column", kernel.explain())
+    assert_allclose(kernel(x, w), x.astype("float64") @ w.T, atol=1e-3)
+
+
 def test_rows_whose_lanes_are_folded_together_keep_their_own_totals(any_machine):
     def totals(x, y, z):
         return x.sum(1), y.sum(1), z.sum(1), x.amax(1), y.argmax(1)

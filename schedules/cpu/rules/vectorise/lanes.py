@@ -26,9 +26,11 @@ def can_vectorise(axis: Expr, axes: Sequence[Expr], roots: Sequence[Expr]) -> bo
 def transposing_axis(read: Expr, vector: Expr, axes: Sequence[Expr]) -> Expr | None:
     """Return an axis whose unrolling turns a strided read into row reads and a transposition."""
     is_across_rows = read.op is Op.FETCH and 4 < stride(read.args[0], vector) < math.inf
-    if not is_across_rows or read.args[1].uses(vector):
+    if not is_across_rows:
         return None
     along_rows = (a for a in axes if a is not vector and stride(read.args[0], a) == 1)
+    if read.args[1].uses(vector):  # rows that are off are read at the tensor's start instead
+        along_rows = (a for a in along_rows if not read.args[1].uses(a))
     return next((a for a in along_rows if typical(a.extent) >= TRANSPOSED_SIDE), None)
 
 
