@@ -59,6 +59,23 @@ def test_any_box_and_block_gives_the_values(sequences, steps):
     assert_trains(kernel, "selective_scan", uniform(*shapes))
 
 
+def lstm_shapes(batch):
+    return [(9, batch, 24), (128, 24), (128, 32), (128,), (128,), (9, batch, 32)]
+
+
+@pytest.mark.parametrize(("batch", "tasks"), [(7, 1), (8, 2), (13, 2), (64, 4)])
+def test_a_small_batch_of_a_layer_is_shared_by_two_tasks(batch, tasks):
+    text = opkiln.build(scan_declarations.lstm, lstm_shapes(batch)[:-1]).explain()
+    found = re.search(r"in parallel for i0_tile < (\d+)", text.split("rule scan")[1])
+    assert (int(found[1]) if found else 1) == tasks
+
+
+def test_a_layer_trains_at_any_run_time_batch():
+    kernel = opkiln.build(training("lstm", 5), lstm_shapes("n"))
+    for batch in (1, 5, 9, 20, 35):
+        assert_trains(kernel, "lstm", uniform(*lstm_shapes(batch)))
+
+
 def test_a_layers_input_product_leaves_the_loop_and_no_step_packs_its_weights():
     shapes = [(20, 24, 64), (256, 64), (256, 64), (256,), (256,)]
     before, scan = opkiln.build(scan_declarations.lstm, shapes).explain().split("rule scan")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
+from opkiln.dsl.ir import index
 from opkiln.dsl.ir.expr import find
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
@@ -19,6 +20,7 @@ SEQUENCES = Sizes(1 << n for n in range(2, 14))
 STEPS = (4, 8, 16, 32, 64, 128, 256)
 # These figures are rough estimates.
 _ROWS_FOR_WEIGHTS = 16  # that share each pass over the weights of a step's product
+_FEW_ROWS = 4  # with fewer, that product only waits for its weights
 _TRANSPOSED = 32  # sequences that are each a stream of their own
 _LEAST_STEPS = 8
 _LIGHT = 16  # operations in a step
@@ -56,6 +58,11 @@ def cuts_of(scan: Scan, config: ScanConfig) -> list[tiling.Cut]:
         for axis in scan.sequences
     ]
     sizes = tiling.box_sizes(axes, config.sequences, multiples, Assume.TILED)
+    has_weights = len(axes) == 1 and any(map(is_contraction, scan.recurrence.stages))
+    if has_weights and volume(axes, Assume.TILED) >= 2 * _FEW_ROWS:
+        # A second core is worth a second pass over the weights, once each has a few rows.
+        half = index.maximum(index.ceildiv(axes[0].extent, 2), max(_FEW_ROWS, *multiples))
+        return [tiling.Cut.of(axes[0], index.minimum(half, sizes[0] or axes[0].extent))]
     return [tiling.Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
 
 
