@@ -1,5 +1,6 @@
 """The schedules of scans: what is stored, packed, computed again or cut into chunks."""
 
+import json
 import re
 
 import numpy as np
@@ -11,6 +12,7 @@ import opkiln
 from opkiln import ops
 from opkiln.schedules.interface.choices import dump
 from opkiln.tools.bench import scan_declarations, scan_forms, torch_forms
+from opkiln.tools.compile.request import Request
 
 TARGETS = pytest.mark.parametrize("target", ["llvm", "cuda-emu"])
 
@@ -68,6 +70,18 @@ def test_a_small_batch_of_a_layer_is_shared_by_two_tasks(batch, tasks):
     text = opkiln.build(scan_declarations.lstm, lstm_shapes(batch)[:-1]).explain()
     found = re.search(r"in parallel for i0_tile < (\d+)", text.split("rule scan")[1])
     assert (int(found[1]) if found else 1) == tasks
+
+
+def test_a_config_from_before_halved_batches_still_gives_its_plan():
+    step, shapes = training("lstm", 5), lstm_shapes(16)
+    keys = re.findall(r"\d+\.small_batch\.0", opkiln.build(step, shapes).config.to_json())
+    request = Request.of(step, shapes, "float32", None, None, "llvm", None)
+    unhalved = dump({key: {"halved": False} for key in keys})
+    taken = json.loads(request.schedule(unhalved, strict=False).config)["choices"]
+    earlier = dump({key: fields for key, fields in taken.items() if key not in keys})
+    kernel = opkiln.build(step, shapes, config=earlier)
+    assert keys and "halved=True" not in kernel.explain()
+    assert_trains(kernel, "lstm", uniform(*shapes))
 
 
 def test_a_layer_trains_at_any_run_time_batch():

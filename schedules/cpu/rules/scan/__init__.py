@@ -30,6 +30,11 @@ def apply(builder: Builder, scan: Scan, read_later: Set[Tensor]) -> None:
         usual = blocking.heuristic(context, scan)
         config = choices.pick("scan", usual, sequences=blocking.SEQUENCES, steps=blocking.STEPS)
         cuts = blocking.cuts_of(scan, config)
+        halves = blocking.halved(scan, cuts)
+        if halves and choices.switch(
+            "small_batch", "halved", not choices.group_omits("small_batch")
+        ):
+            cuts = halves
     alone = replace(context, machine=replace(context.machine, threads=1))
     inside = replace(builder, context=replace(alone, repeats=max(typical(own.length), 1)))
     frame = Frame(inside, scan, cuts, config.steps, stored)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from opkiln.dsl.dtypes import itemsize
 from opkiln.dsl.ir import index
+from opkiln.dsl.ir.bounds import least
 from opkiln.dsl.ir.expr import find
 from opkiln.dsl.ir.numeric import Assume, typical, volume
 from opkiln.dsl.ir.ops import Op
@@ -58,12 +59,21 @@ def cuts_of(scan: Scan, config: ScanConfig) -> list[tiling.Cut]:
         for axis in scan.sequences
     ]
     sizes = tiling.box_sizes(axes, config.sequences, multiples, Assume.TILED)
-    has_weights = len(axes) == 1 and any(map(is_contraction, scan.recurrence.stages))
-    if has_weights and volume(axes, Assume.TILED) >= 2 * _FEW_ROWS:
-        # A second core is worth a second pass over the weights, once each has a few rows.
-        half = index.maximum(index.ceildiv(axes[0].extent, 2), max(_FEW_ROWS, *multiples))
-        return [tiling.Cut.of(axes[0], index.minimum(half, sizes[0] or axes[0].extent))]
     return [tiling.Cut.of(axis, size) for axis, size in zip(axes, sizes, strict=True)]
+
+
+def halved(scan: Scan, cuts: list[tiling.Cut]) -> list[tiling.Cut] | None:
+    """Return cuts that give a small batch two tasks, or None if that is not worth a second core.
+
+    Each task passes over the weights of a step's product, so it needs a few rows.
+    """
+    if len(cuts) != 1 or not any(map(is_contraction, scan.recurrence.stages)):
+        return None
+    (cut,) = cuts
+    half = index.maximum(index.ceildiv(cut.axis.extent, 2), _FEW_ROWS)
+    if volume([cut.axis], Assume.TILED) < 2 * _FEW_ROWS or least(half - cut.size) >= 0:
+        return None
+    return [tiling.Cut.of(cut.axis, index.minimum(half, cut.size))]
 
 
 def _most_transposed(context: Context, scan: Scan) -> int:
