@@ -279,8 +279,13 @@ def test_products_of_the_least_int16_wrap_around():
         ("sapphirerapids", ("bfloat16", "bfloat16"), r"tdpbf16ps\s+%tmm7, %tmm5, %tmm3"),
         ("sapphirerapids", ("int8", "int8"), "tdpbssd"),
         ("sapphirerapids", ("uint8", "int8"), "tdpbusd"),
+        ("sapphirerapids", ("int8", "uint8"), "tdpbsud"),
+        ("sapphirerapids", ("uint8", "uint8"), "tdpbuud"),
         ("neoverse-n1", ("int8", "int8"), "sdot"),
+        ("neoverse-n1", ("uint8", "uint8"), "udot"),
         ("neoverse-v1", ("int8", "int8"), r"\bsmmla"),
+        ("neoverse-v1", ("uint8", "int8"), "usmmla"),
+        ("neoverse-v1", ("uint8", "uint8"), "ummla"),
         ("neoverse-v1", ("bfloat16", "bfloat16"), "bfdot"),
     ],
 )
